@@ -1,0 +1,187 @@
+"""One call as its planner sees it: checked arguments in, results and kernel launches out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .arrays import HOST, NUMPY, Array, Library, adopt
+from .cuda.program import Program
+from .cuda.target import Target, find_target
+from .overlap import Separation, check_no_self_overlap
+from .views import BOOL, FLOATS, INT32, INT64, VECTOR_BYTES, Buffer, Shape, View, contiguous_strides
+
+
+class Call:
+    """Hands a planner its arguments as views, and records what it allocates, writes and launches.
+
+    The first argument decides the array library and the device. `program` collects the launches of a GPU
+    call, and is None on the host, where the planner computes at once on `View.numpy()`.
+    """
+
+    def __init__(self, arrays: dict[str, Any], download: bool = False, target: Target | None = None) -> None:
+        self.leader = next(iter(arrays))
+        library, first = adopt(arrays[self.leader])
+        if library is None:
+            raise _not_an_array(self.leader, first)
+        self.library = library
+        self.device = library.layout(self.leader, first).device
+        self.download = download  # fetch index arrays, so that the host can check them
+        self.objects = [array for array in arrays.values() if array is not None]  # by slot
+        self.addresses = [0] * len(self.objects)
+        self.allocators: list[Callable[[], Array]] = []  # of the slots after the arguments'
+        self.reusable = not download  # whether the plan holds for other arrays with these layouts
+        self.written: list[View] = []
+        self.program = None if self.device == HOST else Program(target or find_target(self.device))
+        self._slots = {name: i for i, name in enumerate(n for n in arrays if arrays[n] is not None)}
+        self._views: dict[str, View] = {}
+        self._in_place: set[tuple[str, str]] = set()
+        self._adopted: list[Array] = []  # keeps DLPack imports alive
+
+    def has(self, name: str) -> bool:
+        return name in self._slots
+
+    def array(self, name: str, dtypes: Sequence[np.dtype] = FLOATS, like: View | None = None) -> View:
+        """An argument of the call's own library and device, with one of `dtypes` or the dtype of `like`."""
+        library, array = adopt(self._argument(name))
+        if library is None:
+            raise _not_an_array(name, array)
+        view = self._view(name, library, array)
+        if library is not self.library:
+            raise self._mixed(name, library, library.layout(name, array).device)
+        if like is not None and view.dtype != like.dtype:
+            raise TypeError(
+                f"{name} has dtype {view.dtype}, but must have {like.name}'s dtype, {like.dtype}."
+            )
+        return view if like is not None else _check_dtype(view, dtypes)
+
+    def mask(self, name: str) -> View:
+        return self.array(name, (BOOL,))
+
+    def constants(self, name: str) -> View:
+        """A small float argument, which may also be a list."""
+        if isinstance(self._argument(name), list | tuple):
+            return self._upload(name, _from_list(name, self._argument(name), np.float64))
+        return self.array(name)
+
+    def indices(self, name: str) -> View:
+        """An int32 or int64 argument. Lists and host arrays are uploaded."""
+        library, array = adopt(self._argument(name))
+        if library is None:
+            values = _from_list(name, array)
+            values = values if values.size else values.astype(INT64)
+        elif library.layout(name, array).device == HOST:
+            values = library.to_numpy(array)
+        else:
+            return self._device_indices(name, library, array)
+        _check_dtype(View(name, values.dtype, (), (), Buffer(0)), (INT32, INT64))
+        return self._upload(name, values)
+
+    def empty(self, name: str, shape: Shape, dtype: np.dtype) -> View:
+        """A new array for the planner to return."""
+        self.allocators.append(self.library.allocator(shape, dtype, self.device))
+        slot, host = len(self.objects), None
+        self.objects.append(self.allocators[-1]() if self.program is None else None)
+        if self.program is None:
+            host = self.library.to_numpy(self.objects[-1])
+        return View(name, dtype, shape, contiguous_strides(shape), Buffer(slot, 0, host))
+
+    def output(self, name: str, shape: Shape, dtype: np.dtype, may_be: Sequence[str] = ()) -> View:
+        """The argument `name` if it was given, else a new array. It may coincide with those in `may_be`."""
+        if not self.has(name):
+            return self.empty(name, shape, dtype)
+        view = self.array(name, (dtype,))
+        if view.shape != shape:
+            raise ValueError(f"{name} has shape {view.shape}, but the result has shape {shape}.")
+        return self.writes(view, may_be)
+
+    def writes(self, view: View, may_be: Sequence[str] = ()) -> View:
+        """Declare that an argument is written. Read every other argument first, so that overlaps show."""
+        if view.buffer.host is not None and not view.buffer.host.flags.writeable:
+            raise ValueError(f"{view.name} is read-only, but this call writes to it.")
+        check_no_self_overlap(view)
+        self.written.append(view)
+        self._in_place.update((view.name, other) for other in may_be)
+        if self.program is None:
+            for rule in self.separations():
+                rule.check(self.addresses)
+        return view
+
+    def separations(self) -> list[Separation]:
+        return [
+            Separation(written, other, (written.name, name) in self._in_place)
+            for written in self.written
+            for name, other in self._views.items()
+            if name != written.name and written.size and other.size
+        ]
+
+    def _argument(self, name: str) -> Any:
+        if name not in self._slots:
+            raise _not_an_array(name, None)
+        return self.objects[self._slots[name]]
+
+    def _view(self, name: str, library: Library, array: Array) -> View:
+        dtype, shape, strides, address, device = library.layout(name, array)
+        if (device == HOST) != (self.device == HOST):
+            raise self._mixed(name, library, device)
+        if device != self.device:
+            raise ValueError(f"{name} is on GPU {device}, but {self.leader} is on GPU {self.device}.")
+        if library.needs_gradient(array):
+            raise NotImplementedError(
+                f"{name} requires a gradient, but this call has none. "
+                f"Call it under torch.no_grad(), or pass {name}.detach()."
+            )
+        if device != HOST and address % dtype.itemsize:
+            raise ValueError(
+                f"{name} is at address {address:#x}, which must be a multiple of {dtype.itemsize}."
+            )
+        slot = self._slots[name]
+        self.addresses[slot] = address
+        self._adopted.append(array)
+        host = library.to_numpy(array) if device == HOST else None
+        self._views[name] = View(name, dtype, shape, strides, Buffer(slot, address % VECTOR_BYTES, host))
+        return self._views[name]
+
+    def _device_indices(self, name: str, library: Library, array: Array) -> View:
+        view = _check_dtype(self._view(name, library, array), (INT32, INT64))
+        if self.download:
+            return self._upload(name, library.to_numpy(array))
+        if library is not self.library and self.program is not None:
+            self.program.foreign_streams.append(library.stream(self.device))
+        return view
+
+    def _upload(self, name: str, values: np.ndarray) -> View:
+        if self.program is None:
+            return self._view(name, NUMPY, values)
+        self.reusable = False
+        return self.program.upload(name, values)
+
+    def _mixed(self, name: str, library: Library, device: int) -> TypeError:
+        def describe(library: Library, device: int) -> str:
+            return f"a {library.noun} on the {'host' if device == HOST else 'GPU'}"
+
+        return TypeError(
+            f"{name} is {describe(library, device)}, but {self.leader} is "
+            f"{describe(self.library, self.device)}. Convert one of them: data is never moved unasked."
+        )
+
+
+def _check_dtype(view: View, dtypes: Sequence[np.dtype]) -> View:
+    if view.dtype not in dtypes:
+        names = [dtype.name for dtype in dtypes]
+        allowed = " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+        raise TypeError(f"{view.name} has dtype {view.dtype}, but must be {allowed}.")
+    return view
+
+
+def _from_list(name: str, values: Any, dtype: type | None = None) -> np.ndarray:
+    try:
+        return np.asarray(values, dtype)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be an array or a rectangular list of numbers: {error}") from None
+
+
+def _not_an_array(name: str, value: Any) -> TypeError:
+    return TypeError(f"{name} must be a CuPy, NumPy or torch array, but is {type(value).__name__}.")

@@ -1,0 +1,35 @@
+// Names that every kernel uses. The host defines ARCH, the compute capability whose code paths to take.
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+
+constexpr u32 ALL_LANES = ~0u;
+
+template <class A, class B>
+constexpr bool SAME = false;
+template <class A>
+constexpr bool SAME<A, A> = true;
+
+template <class Int>
+DEVICE constexpr Int ceil_div(Int a, Int b) {
+  return (a + b - 1) / b;
+}
+
+DEVICE int lane_id() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that all lanes agree, so the value can live in a uniform register.
+DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
+
+// From Hopper on, a kernel starts while the one before it drains. Every kernel must call this before it
+// touches global memory.
+DEVICE void await_prior_kernel() {
+#if ARCH >= 90
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}

@@ -1,0 +1,29 @@
+// Index arrays, read as the type and with the strides that they have.
+#include "common/base.cuh"
+
+struct Indices {
+  const void* data;  // null if the argument was not given
+  i64 strides[4];
+  int wide;  // int64, not int32
+
+  DEVICE explicit operator bool() const { return data; }
+
+  DEVICE i64 offset(i64 a, i64 b = 0, i64 c = 0, i64 d = 0) const {
+    return a * strides[0] + b * strides[1] + c * strides[2] + d * strides[3];
+  }
+
+  DEVICE i64 wide_at(i64 offset) const {
+    return wide ? static_cast<const i64*>(data)[offset] : static_cast<const int*>(data)[offset];
+  }
+
+  // A value that no int holds becomes -1, so that it fails a range check and cannot wrap into range.
+  DEVICE int at(i64 offset) const {
+    const i64 value = wide_at(offset);
+    return value == int(value) ? value : -1;
+  }
+
+  DEVICE int operator()(i64 a, i64 b = 0, i64 c = 0, i64 d = 0) const { return at(offset(a, b, c, d)); }
+};
+
+// Whether 0 <= index < count.
+DEVICE bool within(int index, int count) { return u32(index) < u32(count); }

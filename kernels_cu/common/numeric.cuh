@@ -1,0 +1,86 @@
+// The element types and their conversions, in PTX so that no CUDA header is needed.
+#include "common/base.cuh"
+
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+
+// The type that sums over T are kept in.
+template <class T>
+struct SumTypeOf {
+  using type = float;
+};
+template <>
+struct SumTypeOf<double> {
+  using type = double;
+};
+template <class T>
+using SumType = typename SumTypeOf<T>::type;
+
+#define INF __int_as_float(0x7f800000)
+#define NOT_A_NUMBER __int_as_float(0x7fffffff)
+constexpr double LOG2_E = 1.4426950408889634, LN_2 = 0.6931471805599453;
+
+DEVICE float widen(f16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+DEVICE float widen(float x) { return x; }
+DEVICE double widen(double x) { return x; }
+
+// Two 16-bit values in one register, rounded to nearest.
+template <class T>
+DEVICE u32 narrow_pair(float low, float high) {
+  u32 pair;
+  if constexpr (SAME<T, f16>) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  if constexpr (SAME<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+template <class T>
+DEVICE T narrow(SumType<T> x) {
+  if constexpr (sizeof(T) == 2) {
+    return T{u16(narrow_pair<T>(x, 0))};
+  } else {
+    return x;
+  }
+}
+
+// N elements that move in one access, or in as few 16-byte accesses as can be.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+  T items[N];
+
+  template <class Real>
+  DEVICE void widen_to(Real (&values)[N]) const {
+    UNROLL for (int i = 0; i < N; i++) values[i] = widen(items[i]);
+  }
+
+  static DEVICE Vector narrowed(const SumType<T> (&values)[N]) {
+    Vector vector;
+    if constexpr (sizeof(T) == 2 && N % 2 == 0) {
+      u32* pairs = reinterpret_cast<u32*>(vector.items);
+      UNROLL for (int i = 0; i < N / 2; i++) pairs[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
+    } else {
+      UNROLL for (int i = 0; i < N; i++) vector.items[i] = narrow<T>(values[i]);
+    }
+    return vector;
+  }
+};
+
+// For float these are one special-function instruction each, good to about 2 units in the last place.
+DEVICE float pow2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE double pow2(double x) { return exp2(x); }
+DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE double reciprocal(double x) { return 1 / x; }

@@ -1,0 +1,74 @@
+"""Array kinds as fixtures. GPU kinds skip without a GPU, or fail if CUPYATTN_REQUIRE_GPU=1."""
+
+import os
+
+import hypothesis
+import pytest
+import torch
+
+from cupyattn import dispatch
+
+from .kinds import GPU_KINDS, KINDS, gpu_problem
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def require_gpu():
+    if problem := gpu_problem():
+        (pytest.fail if os.environ.get("CUPYATTN_REQUIRE_GPU") == "1" else pytest.skip)(f"no GPU: {problem}")
+
+
+def kind_params(names):
+    return [pytest.param(KINDS[n], id=n, marks=[pytest.mark.gpu] * (n in GPU_KINDS)) for n in names]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        require_gpu()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=kind_params(KINDS))
+def kind(request):
+    """NumPy, torch on the CPU, CuPy, and torch on the GPU."""
+    return request.param
+
+
+@pytest.fixture(params=kind_params(GPU_KINDS))
+def gpu_kind(request):
+    return request.param
+
+
+@pytest.fixture(params=kind_params(["numpy", "cupy"]))
+def backend(request):
+    """One kind for each back end, for tests of arithmetic rather than of conversion."""
+    return request.param
+
+
+@pytest.fixture
+def force_arch(monkeypatch):
+    """Call it with 80, say, to get that architecture's kernels for the rest of the test."""
+
+    def force(arch):
+        monkeypatch.setenv("CUPYATTN_ARCH", str(arch or ""))
+        dispatch.forget_plans()
+
+    yield force
+    dispatch.forget_plans()
