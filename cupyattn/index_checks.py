@@ -9,7 +9,7 @@ from .views import View
 
 
 def check_range(view: View, low: object, high: object, what: str, used: np.ndarray | None = None) -> None:
-    """Raise unless every `used` entry is in [low, high]. The bounds may be arrays, and `what` explains them."""
+    """Raise unless every `used` entry is in [low, high]. The bounds, which `what` explains, may vary."""
     if not view.on_host:
         return
     values = view.numpy()

@@ -1,0 +1,30 @@
+"""Fills the structs of attention/batch.cuh."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..problem import Batch
+from .structs import indices
+
+
+def divisor(value: int) -> dict[str, int]:
+    shift = 31 + (value - 1).bit_length()
+    return {"value": value, "multiplier": -(-(1 << shift) // value), "shift": shift}
+
+
+def batch_values(batch: Batch) -> dict[str, Any]:
+    return {
+        "q_offsets": indices(batch.q_offsets),
+        "kv_offsets": indices(batch.kv_offsets),
+        "kv_lens": indices(batch.kv_lens),
+        "kv_starts": indices(batch.kv_starts),
+        "page_table": indices(batch.page_table),
+        "page_size": divisor(batch.page_size),
+        "count": batch.count,
+        "q_rows": batch.q_rows,
+        "capacity": batch.capacity,
+        "appended": batch.appended,
+        "right_aligned": batch.right_aligned,
+        "pages": batch.pages,
+    }

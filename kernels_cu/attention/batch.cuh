@@ -1,0 +1,89 @@
+// Where each sequence has its queries and keys. `Batch` in problem.py explains the fields.
+#include "common/indices.cuh"
+
+// Division by a run-time constant as a multiplication, exact for 0 <= n < 2^31.
+struct Divisor {
+  int value;
+  u32 multiplier;
+  int shift;
+
+  DEVICE int quotient(int n) const { return u64(u32(n)) * multiplier >> shift; }
+};
+
+struct Batch {
+  Indices q_offsets, kv_offsets, kv_lens, kv_starts, page_table;
+  Divisor page_size;
+  int count, q_rows, capacity, appended, right_aligned, pages;
+};
+
+struct Sequence {
+  int index;  // in the batch
+  int q_begin, q_len;
+  int kv_begin, kv_len;  // key j is column kv_begin + j
+  int bad;               // an index was out of range, so it has no keys and its output is NaN
+};
+
+DEVICE Sequence with_keys(const Batch& batch, int index, int q_begin, int q_len) {
+  int begin = 0, end = batch.capacity;
+  bool bad = false;
+  if (batch.kv_offsets) {
+    begin = batch.kv_offsets(index), end = batch.kv_offsets(index + 1);
+    bad = begin < 0 || end < begin;
+    if (batch.page_table && !bad) end -= begin, begin = 0;
+  } else if (batch.kv_lens) {
+    const int length = batch.kv_lens(index);
+    bad = length < 0 || length > batch.capacity - batch.appended;
+    if (batch.right_aligned) {
+      begin = end - length;
+    } else if (!bad) {
+      end = length + batch.appended;
+    }
+  }
+  if (batch.kv_starts) begin = batch.kv_starts(index);
+  bad |= begin < 0 || end < begin || end > batch.capacity;
+  return {index, q_begin, q_len, bad ? 0 : begin, bad ? 0 : end - begin, bad};
+}
+
+// Inclusive scan across a warp.
+template <class Value, class Combine>
+DEVICE Value warp_scan(Value value, Combine combine) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const Value lower = __shfl_up_sync(ALL_LANES, value, distance);
+    if (lane_id() >= distance) value = combine(value, lower);
+  }
+  return value;
+}
+
+DEVICE Sequence from_lane(const Sequence& s, int lane) {
+  auto get = [&](int value) { return __shfl_sync(ALL_LANES, value, lane); };
+  return {get(s.index), get(s.q_begin), get(s.q_len), get(s.kv_begin), get(s.kv_len), get(s.bad)};
+}
+
+// Walks a batch with one warp, a sequence to a lane. Packed rows before the first offset and after the last
+// count as two more sequences, without keys. Whatever the offsets hold, each row is in exactly one sequence.
+class SequenceScan {
+  int first = 0, rows_taken = 0;
+
+ public:
+  DEVICE bool done(const Batch& batch) const { return first >= batch.count + (batch.q_offsets ? 2 : 0); }
+
+  // Lanes past the end get a sequence without queries.
+  DEVICE Sequence next(const Batch& batch) {
+    const int entry = first + lane_id();
+    first += 32;
+    if (!batch.q_offsets) return entry < batch.count ? with_keys(batch, entry, 0, batch.q_rows) : Sequence{};
+
+    const int index = entry - 1;
+    auto offset = [&](int i) { return i < 0 ? 0 : i > batch.count ? batch.q_rows : batch.q_offsets(i); };
+    const int claimed_begin = offset(index), claimed_end = offset(index + 1);
+    Sequence sequence = within(index, batch.count) ? with_keys(batch, index, 0, 0) : Sequence{};
+    const int reach = within(claimed_end, batch.q_rows + 1) ? claimed_end : 0;
+    const int end = warp_scan(max(reach, rows_taken), [](int a, int b) { return max(a, b); });
+    const int previous_end = __shfl_up_sync(ALL_LANES, end, 1);
+    sequence.q_begin = lane_id() ? previous_end : rows_taken;
+    sequence.q_len = end - sequence.q_begin;
+    rows_taken = __shfl_sync(ALL_LANES, end, 31);
+    if (sequence.q_begin != claimed_begin || end != claimed_end) sequence.bad = true, sequence.kv_len = 0;
+    return sequence;
+  }
+};
