@@ -1,0 +1,66 @@
+"""Fills the structs of common/rows.cuh, for kernels that make one pass over rows with any strides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..views import VECTOR_BYTES, View, collapse
+from .batch import divisor
+
+ROW_AXES = 4  # as in common/rows.cuh
+MAX_ITEMS = 2**31 - 2**20  # of one launch, so that even its last block's idle threads count in an int
+
+
+def vector_width(views: Sequence[View]) -> int:
+    """The most elements along the last axis that every view can move in one aligned access."""
+    width = VECTOR_BYTES // views[0].dtype.itemsize
+    while width > 1 and not all(
+        view.vectorizes(min(width * view.dtype.itemsize, VECTOR_BYTES)) and view.shape[-1] % width == 0
+        for view in views
+    ):
+        width //= 2
+    return width
+
+
+def row_launches(
+    operands: Mapping[str, View | None], axes: int, items_per_row: int = 1
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """For each launch, its number of rows and the values of a `Rows rows` and of a `Strided` per operand.
+
+    The operands share the lengths of their first `axes` axes, which number the rows. One launch does, unless
+    more than ROW_AXES of those cannot be joined or there are more than MAX_ITEMS items. No rows, no launch.
+    """
+    given = {name: view for name, view in operands.items() if view is not None}
+    views = collapse(list(given.values()), axes)
+    kept = axes + views[0].ndim - next(iter(given.values())).ndim
+    for piece, depth in _split(views, kept, max(MAX_ITEMS // max(items_per_row, 1), 1)):
+        lengths = piece[0].shape[:depth][::-1]
+        count = math.prod(lengths)
+        padded = lengths + (1,) * (ROW_AXES - depth)
+        rows = {"lengths": [divisor(length) for length in padded], "count": count, "deep": depth > 2}
+        fields = {name: _strided(view, depth) for name, view in zip(given, piece, strict=True)}
+        yield count, {"rows": rows, **fields}
+
+
+def _split(views: list[View], axes: int, max_rows: int) -> Iterator[tuple[list[View], int]]:
+    lengths = views[0].shape[:axes]
+    if 0 in lengths:
+        return
+    if axes > ROW_AXES:
+        axis = lengths.index(min(lengths))
+        for index in range(lengths[axis]):
+            yield from _split([view.select(axis, index) for view in views], axes - 1, max_rows)
+    elif math.prod(lengths) > max_rows:
+        axis = lengths.index(max(lengths))
+        half = lengths[axis] // 2
+        for start, length in ((0, half), (half, lengths[axis] - half)):
+            yield from _split([view.narrow(axis, start, length) for view in views], axes, max_rows)
+    else:
+        yield views, axes
+
+
+def _strided(view: View, axes: int) -> dict[str, Any]:
+    strides = [stride * view.dtype.itemsize for stride in view.strides]
+    return {"data": view, "strides": strides[:axes][::-1], "step": strides[-1]}
