@@ -1,0 +1,109 @@
+"""Attention written out in torch, and the accuracy rule that every attention test applies."""
+
+import math
+
+import torch
+from einops import einsum, rearrange, repeat
+
+
+def attention(
+    q, k, v, *, scale=None, softcap=None, alibi_slopes=None, bias=None, mask=None, causal=False, window=None,
+    sinks=None, listings=None, dtype=torch.float64,
+):  # fmt: skip
+    """`(out, lse)` for tensors with the axes (..., seq, heads, dim), every step computed in `dtype`.
+
+    `listings` broadcasts to (..., heads, queries, keys), and says how many times each key counts.
+    """
+    q, k, v = (x.to(dtype) for x in (q, k, v))
+    k, v = (repeat(x, "... j h d -> ... j (h g) d", g=q.shape[-2] // k.shape[-2]) for x in (k, v))
+    q_len, kv_len = q.shape[-3], k.shape[-3]
+    positions = torch.arange(kv_len - q_len, kv_len, device=q.device)
+    ahead = torch.arange(kv_len, device=q.device) - positions[:, None]
+
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    scores = einsum(q, k, "... i h d, ... j h d -> ... h i j") * scale
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if alibi_slopes is not None:
+        scores = scores - (rearrange(alibi_slopes.double(), "... h -> ... h 1 1") * ahead.abs()).to(dtype)
+    if bias is not None:
+        scores = scores + bias.to(dtype)
+    if listings is not None:
+        scores = scores + listings.double().log().to(dtype)
+    visible = in_window(ahead, causal, window)
+    scores = torch.where(visible if mask is None else visible & mask, scores, -math.inf)
+
+    sinks = scores.new_full(scores.shape[-3:-2], -math.inf) if sinks is None else sinks.to(dtype)
+    scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
+    empty = (scores == -math.inf).all(dim=-1, keepdim=True)
+    scores = scores.masked_fill(empty, 0)  # keeps NaN out of the weights, and out of their gradients
+    weights = scores.softmax(dim=-1).masked_fill(empty, 0)[..., :-1]
+    lse = scores.logsumexp(dim=-1, keepdim=True).masked_fill(empty, -math.inf)
+    return einsum(weights, v, "... h i j, ... j h d -> ... i h d"), rearrange(lse, "... h i 1 -> ... i h")
+
+
+def in_window(ahead, causal=False, window=None):
+    """Whether a key that is `ahead` positions after a query is visible from it."""
+    left, right = (math.inf if side is None else side for side in window or (None, None))
+    return (ahead >= -left) & (ahead <= (0 if causal else right))
+
+
+def assert_accurate(actual, exact, plain, what="out", axes=None):
+    """The error against `exact` is at most twice that of `plain`, torch's result, plus one rounding.
+
+    Infinities must match, and NaN never passes. `axes` names the axes in the report.
+    """
+    assert actual.shape == exact.shape, f"{what} has shape {tuple(actual.shape)}, not {tuple(exact.shape)}"
+    if not actual.numel():
+        return
+    rounding = torch.finfo(actual.dtype).eps
+    if actual.dtype == torch.float64:
+        rounding *= 256  # here `exact` is plain torch too, and carries the roundings of all its sums
+    actual, plain = actual.to(exact), plain.to(exact)
+    finite = exact.isfinite()
+    plain_error = torch.where(finite, plain - exact, 0).abs().max()
+    assert plain_error.isfinite() and not exact.isnan().any(), f"the reference for {what} is not finite"
+    allowed = 2 * plain_error + rounding * torch.where(finite, exact, 0).abs().max()
+    wrong = ~(((actual - exact).abs() <= allowed) | (actual == exact))
+    if wrong.any():
+        raise AssertionError(report(wrong, actual, exact, f"{what} (allowed error {allowed:.3g})", axes))
+
+
+def assert_attention(result, q, k, v, what="attention", **options):
+    """`result`, an output or an `(out, lse)` pair, is accurate attention of these tensors."""
+    out, lse = result if isinstance(result, tuple) else (result, None)
+    assert out.dtype == q.dtype
+    exact = attention(q, k, v, **options)
+    plain = attention(q, k, v, **options, dtype=q.dtype)
+    assert_accurate(out, exact[0], plain[0], f"{what}: out")
+    if lse is not None:
+        assert lse.dtype == torch.promote_types(q.dtype, torch.float32)
+        assert_accurate(lse, exact[1], plain[1], f"{what}: lse")
+
+
+def report(wrong, actual, expected, what, axes=None):
+    """Says where a result is wrong, axis by axis, which usually points at the tile or split to blame."""
+    wrong, actual, expected = (x.detach().cpu() for x in (wrong, actual.double(), expected.double()))
+    places = wrong.nonzero()
+    errors = torch.where(wrong, actual - expected, 0).abs().nan_to_num(nan=0.0)
+    worst = torch.unravel_index(errors.argmax(), wrong.shape) if errors.any() else places[0]
+    lines = [
+        f"{what}: {len(places)} of {wrong.numel()} are wrong, of which "
+        f"{int(actual[wrong].isnan().sum())} are NaN and {int((actual[wrong] == 0).sum())} are 0"
+    ]
+    for label, place in (("first", places[0]), ("worst", worst)):
+        at = tuple(map(int, place))
+        lines.append(f"{label} at {at}: {actual[at]:.6g}, but should be {expected[at]:.6g}")
+    for axis, length in enumerate(wrong.shape):
+        name = axes[axis] if axes else f"axis {axis}"
+        lines.append(f"{name} (of {length}): {runs(places[:, axis].unique().tolist())}")
+    return "\n  ".join(lines)
+
+
+def runs(numbers, most=12):
+    """[0, 1, 2, 5] as "0-2, 5"."""
+    present = set(numbers)
+    firsts = [n for n in numbers if n - 1 not in present]
+    lasts = [n for n in numbers if n + 1 not in present]
+    pieces = [str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True)]
+    return ", ".join(pieces[:most]) + f" and {len(pieces) - most} more runs" * (len(pieces) > most)
