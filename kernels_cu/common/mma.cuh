@@ -1,0 +1,80 @@
+// Matrix products of one warp, on 16 x 16 blocks of tiles in shared memory.
+#include "common/numeric.cuh"
+#include "common/shared.cuh"
+
+// A warp's 16 rows of a product, as both mma.sync and wgmma leave them. A thread holds two rows, lane / 4 and
+// eight further down, and of every eight columns the two from 2 * (lane % 4).
+template <int COLUMNS>
+struct Accumulator {
+  static constexpr int PER_ROW = COLUMNS / 4;
+  float values[COLUMNS / 2];
+
+  // The i-th value of the thread's row `half`, which lies in column first_column() + column_step(i).
+  DEVICE float& at(int half, int i) { return values[i / 2 * 4 + half * 2 + i % 2]; }
+  static DEVICE int row(int half) { return lane_id() / 4 + 8 * half; }
+  static DEVICE int first_column() { return lane_id() % 4 * 2; }
+  static DEVICE constexpr int column_step(int i) { return i / 2 * 8 + i % 2; }
+
+  DEVICE void clear() { UNROLL for (float& value : values) value = 0; }
+};
+
+// 16 x 16 values of 16 bits, as four 8 x 8 quarters.
+struct Block {
+  u32 quarters[4];
+};
+
+// 16 rows of a product's left operand, in registers.
+template <int COLUMNS>
+struct LeftOperand {
+  Block blocks[COLUMNS / 16];
+
+  // An accumulator's layout is the left operand's, so no value changes threads.
+  template <class T>
+  DEVICE void narrow_from(const Accumulator<COLUMNS>& x) {
+    UNROLL for (int i = 0; i < COLUMNS / 4; i++) {
+      blocks[i / 4].quarters[i % 4] = narrow_pair<T>(x.values[2 * i], x.values[2 * i + 1]);
+    }
+  }
+};
+
+enum class Role { LEFT, RIGHT_TRANSPOSED, RIGHT };  // of A in A B, of B in A B^T, and of B in A B
+
+// The block of `tile` at `row`, a multiple of 8, and at column 16 * step.
+template <Role ROLE, class AnyTile>
+DEVICE Block load_block(const AnyTile& tile, int row, int step) {
+  const int lane = lane_id();
+  const u32 own = ROLE == Role::RIGHT_TRANSPOSED ? swizzled(lane / 16 * 8 + lane % 8, lane / 8 % 2)
+                                                 : swizzled(lane % 16, lane / 16);
+  const u32 address = tile.address(row, step / 4) + (own ^ step % 4 * 32);
+  Block block;
+  u32* q = block.quarters;
+  if constexpr (ROLE == Role::RIGHT) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
+                 : "r"(address)
+                 : "memory");
+  }
+  return block;
+}
+
+// Adds left x right to the 16 columns of `sum` from 16 * step.
+template <class T, int COLUMNS>
+DEVICE void multiply_add(Accumulator<COLUMNS>& sum, int step, const Block& left, const Block& right) {
+#define MMA(TYPE)                                                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                                             \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                             \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                   \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  UNROLL for (int half = 0; half < 2; half++) {
+    float* d = sum.values + step * 8 + half * 4;
+    const u32 *a = left.quarters, *b = right.quarters + half * 2;
+    if constexpr (SAME<T, f16>) MMA("f16");
+    if constexpr (SAME<T, bf16>) MMA("bf16");
+  }
+#undef MMA
+}
