@@ -1,0 +1,1 @@
+"""Measures cupyattn beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,113 @@
+"""Measure cupyattn beside its peers. A row starts with the best peer's figure over ours: above 1, we lead."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+try:
+    import torch
+except ImportError:
+    sys.exit("The benchmark needs torch, with CUDA: pip install torch")
+
+from cupyattn import dispatch
+
+from . import timing
+from .report import Report, describe_machine
+from .workload import OURS, Contenders, Workload
+from .workloads import GROUPS, Group
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    names = list(dict.fromkeys(group.name for group in GROUPS))
+    peers = sorted({name for group in GROUPS for row in group.rows for name in row.contenders()} - {OURS})
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog=f"PEER is one of {', '.join(peers)}, in any case; flashinfer stands for all its modes.",
+    )
+    add = parser.add_argument
+    add("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(names)}; all by default")
+    add("--rows", nargs="+", metavar="TEXT", default=[""], help="only rows whose name contains any TEXT")
+    add("--peers", nargs="*", metavar="PEER", help="race these instead of those that can win")
+    add("--add", nargs="+", metavar="PEER", default=[], help="race these too")
+    add("--skip", nargs="+", metavar="PEER", default=[], help="do not race these")
+    add("--quick", action="store_true", help="shorter heating and fewer rounds, so noisier")
+    add("--json", type=Path, metavar="FILE", help="write the results here, after every row")
+    add("--list", action="store_true", help="list the rows and their contenders, and run nothing")
+    args = parser.parse_args(argv)
+    if unknown := set(args.groups) - set(names):
+        parser.error(f"no group is called {min(unknown)!r}; choose from {', '.join(names)}")
+    for text in [*(args.peers or []), *args.add, *args.skip]:
+        if not any(_is_named(peer, [text]) for peer in peers):
+            parser.error(f"no peer is called {text!r}; choose from {', '.join(peers)}")
+    if not any(chosen_rows(group, args) for group in GROUPS):
+        parser.error(f"no row's name contains any of {args.rows}; --list shows the names")
+    return args
+
+
+def chosen_rows(group: Group, args: argparse.Namespace) -> list[Workload]:
+    if args.groups and group.name not in args.groups:
+        return []
+    return [row for row in group.rows if any(text in row.name for text in args.rows)]
+
+
+def chosen_contenders(group: Group, work: Workload, args: argparse.Namespace) -> Contenders:
+    def wanted(name: str) -> bool:
+        usual = name in (*group.peers, *group.beside) if args.peers is None else _is_named(name, args.peers)
+        return name == OURS or ((usual or _is_named(name, args.add)) and not _is_named(name, args.skip))
+
+    return {name: contender for name, contender in work.contenders().items() if wanted(name)}
+
+
+def _is_named(peer: str, texts: list[str]) -> bool:
+    family = "flashinfer" if peer.startswith("FlashInfer") else None
+    return any(text.lower() in (peer.lower(), family) for text in texts)
+
+
+@contextlib.contextmanager
+def kernels_of(arch: int | None) -> Iterator[None]:
+    with mock.patch.dict(os.environ, {"CUPYATTN_ARCH": str(arch)} if arch else {}):
+        dispatch.forget_plans()
+        yield
+    dispatch.forget_plans()
+
+
+def run(args: argparse.Namespace) -> Report:
+    method = timing.QUICK if args.quick else timing.FULL
+    report = Report(args.json, describe_machine(), method)
+    for group in GROUPS:
+        rows = chosen_rows(group, args)
+        for work in rows:
+            with kernels_of(group.arch):
+                try:
+                    results, notes = work.measure(chosen_contenders(group, work, args), method)
+                except Exception as error:
+                    results, notes = {OURS: timing.describe(error)}, {}
+            report.add(group, work, results, notes)
+            torch.cuda.synchronize()  # raises after a fault on the GPU, which no later row could survive
+            torch.cuda.empty_cache()
+        if rows:
+            report.close(group)
+    return report
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv)
+    if args.list:
+        for group in GROUPS:
+            for work in chosen_rows(group, args):
+                print(group.name, work.name, " ".join(chosen_contenders(group, work, args)), sep=" | ")
+    elif not torch.cuda.is_available():
+        sys.exit(f"No GPU found by torch {torch.__version__}. The benchmark needs one, and torch with CUDA.")
+    elif run(args).ours_failed:
+        sys.exit("cupyattn failed on some rows.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,184 @@
+"""Attention workloads: dense, ragged and paged."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+import cupyattn as ca
+
+from . import peers, yardsticks
+from .workload import OURS, Contenders, Draw, Inputs, Run, Workload, spread
+
+
+@dataclass(frozen=True)
+class Attention(Workload):
+    """Its inputs `q`, `k` and `v` are packed, ``(tokens, heads, dim)``; paged rows also have caches."""
+
+    lengths: tuple[tuple[int, int], ...]  # each sequence's queries and keys
+    heads: int = 32
+    kv_heads: int = 8
+    dim: int = 128
+    dim_v: int | None = None
+    causal: bool = False
+    softcap: float | None = None
+    window: int | None = None  # how far a query sees to its left; it sees nothing to its right
+    bias: bool = False
+    mask: bool = False
+    page_size: int | None = None  # divides every number of keys
+    table_keys: int = 0  # the page table's capacity, if more than it needs
+    dtype: torch.dtype = torch.bfloat16
+
+    sampled_rows = 12
+
+    @property
+    def name(self) -> str:
+        runs = [(len(list(same)), q, kv) for (q, kv), same in itertools.groupby(self.lengths)]
+        sizes = " + ".join(f"{n} x {kv if q in (1, kv) else (q, kv)}" for n, q, kv in runs)
+        parts = [
+            sizes if len(runs) < 4 else f"{len(self.lengths)} ragged",
+            f"{self.heads}/{self.kv_heads}",
+            f"d {self.dim}" + (f"/{self.dim_v}" if self.dim_v else ""),
+            *(option for option in ("causal", "softcap", "bias", "mask") if getattr(self, option)),
+            self.window and f"window {self.window}",
+            self.page_size and f"pages of {self.page_size}",
+            self.table_keys and f"table for {self.table_keys}",
+            self.dtype != torch.bfloat16 and str(self.dtype).removeprefix("torch."),
+        ]
+        return ", ".join(filter(None, parts))
+
+    @property
+    def q_lens(self) -> list[int]:
+        return [q for q, _ in self.lengths]
+
+    @property
+    def kv_lens(self) -> list[int]:
+        return [kv for _, kv in self.lengths]
+
+    @property
+    def uniform(self) -> bool:
+        return len(set(self.lengths)) == 1
+
+    @property
+    def options(self) -> dict[str, Any]:
+        window = None if self.window is None else (self.window, 0)
+        return {"causal": self.causal, "softcap": self.softcap, "window": window}
+
+    @property
+    def visible_pairs(self) -> int:
+        """Of a query and a key, over all heads. Those that a random mask hides count too."""
+        if not self.causal and self.window is None:
+            return self.heads * sum(q * kv for q, kv in self.lengths)
+        seen = np.concatenate([np.arange(kv - q, kv) + 1 for q, kv in self.lengths])
+        return self.heads * int((seen if self.window is None else seen.clip(max=self.window + 1)).sum())
+
+    @property
+    def flops(self) -> int:
+        return 2 * (self.dim + (self.dim_v or self.dim)) * self.visible_pairs
+
+    @property
+    def visible_keys(self) -> int:
+        return sum(kv if self.window is None else min(kv, q + self.window) for q, kv in self.lengths)
+
+    @property
+    def nbytes(self) -> int:
+        rows = sum(self.q_lens) * self.heads + self.visible_keys * self.kv_heads
+        return rows * (self.dim + (self.dim_v or self.dim)) * self.dtype.itemsize
+
+    def rate(self, microseconds: float) -> str:
+        if max(self.q_lens) <= 16:
+            return super().rate(microseconds)
+        return f"{self.flops / microseconds / 1e6:.0f} TFLOP/s"
+
+    def contenders(self) -> Contenders:
+        return {OURS: type(self).ours, **peers.for_attention(self), "floor": type(self).floor}
+
+    def inputs(self, draw: Draw, first: Inputs | None) -> Inputs:
+        x = Inputs(**vars(first)) if first else self._indices(draw)
+        queries, keys = sum(self.q_lens), sum(self.kv_lens)
+        x.q = draw.normal(queries, self.heads, self.dim, dtype=self.dtype)
+        x.k = draw.normal(keys, self.kv_heads, self.dim, dtype=self.dtype)
+        x.v = draw.normal(keys, self.kv_heads, self.dim_v or self.dim, dtype=self.dtype)
+        if self.page_size:
+            x.k_cache, x.v_cache = (t.unflatten(0, (-1, self.page_size))[x.page_contents] for t in (x.k, x.v))
+        return x
+
+    def _indices(self, draw: Draw) -> Inputs:
+        batch, (queries, keys) = len(self.lengths), self.lengths[0]
+        x = Inputs(
+            q_offsets=draw.integers(offsets(self.q_lens)),
+            kv_offsets=draw.integers(offsets(self.kv_lens)),
+            kv_lens=draw.integers(self.kv_lens),
+            bias=draw.normal(1, self.heads, queries, keys, dtype=self.dtype) if self.bias else None,
+            mask=draw.chance(0.5, batch, 1, queries, keys) if self.mask else None,
+        )
+        if self.page_size:
+            x.page_contents = draw.shuffled(sum(self.kv_lens) // self.page_size)
+            x.pages = x.page_contents.argsort().int()  # every sequence's pages, end to end
+            starts = torch.arange(0, max(self.table_keys, *self.kv_lens), self.page_size, device=draw.device)
+            used = starts < x.kv_lens[:, None]
+            x.page_table = torch.zeros_like(used, dtype=torch.int32).masked_scatter_(used, x.pages)
+        return x
+
+    def batched(self, *packed: torch.Tensor) -> list[torch.Tensor]:
+        """Views with a batch axis, of a uniform batch."""
+        return [tensor.unflatten(0, (len(self.lengths), -1)) for tensor in packed]
+
+    def ours(self, first: Inputs) -> Run:
+        def run(x: Inputs) -> torch.Tensor:
+            if self.page_size:
+                q, q_offsets = (
+                    (*self.batched(x.q), None) if len(set(self.q_lens)) == 1 else (x.q, x.q_offsets)
+                )
+                cache = (x.k_cache, x.v_cache, x.page_table, x.kv_lens)
+                return ca.paged_attention(q, *cache, q_offsets=q_offsets, **self.options)
+            if self.uniform:
+                return ca.attention(*self.batched(x.q, x.k, x.v), bias=x.bias, mask=x.mask, **self.options)
+            return ca.varlen_attention(x.q, x.k, x.v, x.q_offsets, x.kv_offsets, **self.options)
+
+        return run
+
+    def floor(self, first: Inputs) -> Run:
+        keys = self.visible_keys
+        return lambda x: yardsticks.read(x.k[:keys], x.v[:keys])
+
+    def sample(self, result: torch.Tensor) -> torch.Tensor:
+        packed, starts = result.flatten(0, -3), offsets(self.q_lens)
+        return torch.cat([packed[[starts[b] + r for r in rows], head] for b, rows, head in self._samples()])
+
+    def reference(self, inputs: Inputs, contender: str) -> torch.Tensor:
+        q_starts, kv_starts, outs = offsets(self.q_lens), offsets(self.kv_lens), []
+        for b, row_list, head in self._samples():
+            (q_len, kv_len), rows = self.lengths[b], torch.tensor(row_list, device=inputs.q.device)
+            kv = slice(kv_starts[b], kv_starts[b + 1]), head // (self.heads // self.kv_heads)
+            scores = inputs.q[q_starts[b] + rows, head].double() @ inputs.k[kv].double().T * self.dim**-0.5
+            if self.softcap:
+                scores = self.softcap * torch.tanh(scores / self.softcap)
+            if self.bias:
+                scores += inputs.bias[0, head, rows]
+            distance = (kv_len - q_len + rows)[:, None] - torch.arange(kv_len, device=rows.device)
+            if self.causal or self.window is not None:
+                scores.masked_fill_((distance < 0) | (distance > (self.window or kv_len)), -torch.inf)
+            if (allowed := self.allowed(inputs, contender, b, head, rows)) is not None:
+                scores.masked_fill_(~allowed, -torch.inf)
+            outs.append(scores.softmax(-1) @ inputs.v[kv].double())
+        return torch.cat(outs)
+
+    def allowed(
+        self, x: Inputs, contender: str, b: int, head: int, rows: torch.Tensor
+    ) -> torch.Tensor | None:
+        """Which keys these rows may see, positions aside; None for all."""
+        return x.mask[b, 0, rows] if self.mask else None
+
+    def _samples(self) -> Iterator[tuple[int, list[int], int]]:
+        for b, head in itertools.product(spread(len(self.lengths), 3), spread(self.heads, 3)):
+            yield b, spread(self.lengths[b][0], self.sampled_rows), head
+
+
+def offsets(lengths: list[int]) -> list[int]:
+    return [0, *itertools.accumulate(lengths)]

@@ -1,0 +1,123 @@
+"""Other libraries' attention. Each is imported when it is raced, so one that is missing harms no other."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .workload import Contender, Inputs, Run
+
+if TYPE_CHECKING:
+    from .attention import Attention
+
+FLEX_BLOCK = 128
+_SDPA_BACKENDS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "FA2": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+
+
+def for_attention(work: Attention) -> dict[str, Contender]:
+    """The peers that have the workload's options. All but FlashInfer are given contiguous keys."""
+    peers: dict[str, Contender] = {}
+    decodes, square = max(work.q_lens) == 1, work.q_lens == work.kv_lens
+    additive, windowed = work.bias or work.mask, work.window is not None
+    if not additive and not windowed and work.dtype == torch.bfloat16:
+        peers["FA3"] = functools.partial(flash_attention_3, splits=1)
+        peers["FA3-split"] = functools.partial(flash_attention_3, splits=0)  # 0 lets it choose
+    if work.uniform and not work.softcap and not windowed and (square or not work.causal):
+        peers |= {name: functools.partial(sdpa, backend=backend) for name, backend in _SDPA_BACKENDS.items()}
+    if work.uniform and square and windowed:
+        peers["Flex"] = flex
+    if work.page_size and not windowed and decodes:
+        peers["FlashInfer-cores"] = functools.partial(flashinfer_decode, tensor_cores=False)
+        peers["FlashInfer-tensor"] = functools.partial(flashinfer_decode, tensor_cores=True)
+    if work.page_size and not windowed and not decodes:
+        peers |= {f"FlashInfer-{b}": functools.partial(flashinfer_prefill, backend=b) for b in ("fa2", "fa3")}
+    return peers
+
+
+def sdpa(work: Attention, first: Inputs, backend: SDPBackend) -> Run:
+    options = {"is_causal": work.causal, "enable_gqa": work.heads != work.kv_heads}
+
+    def run(x: Inputs) -> torch.Tensor:
+        with sdpa_kernel(backend):
+            out = torch.nn.functional.scaled_dot_product_attention(
+                *_heads_first(work, x), attn_mask=x.bias if work.bias else x.mask, **options
+            )
+        return out.transpose(1, 2)
+
+    return run
+
+
+def flash_attention_3(work: Attention, first: Inputs, splits: int) -> Run:
+    import fa3_fwd_interface as fa3
+
+    options = {"causal": work.causal, "softcap": work.softcap or 0.0, "num_splits": splits}
+    if work.uniform:
+        return lambda x: fa3.flash_attn_func(*work.batched(x.q, x.k, x.v), **options)
+    longest = max(work.q_lens), max(work.kv_lens)
+    return lambda x: fa3.flash_attn_varlen_func(x.q, x.k, x.v, x.q_offsets, x.kv_offsets, *longest, **options)
+
+
+def flex(work: Attention, first: Inputs, blocks: torch.Tensor | None = None) -> Run:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    compiled = torch.compile(flex_attention, dynamic=False)
+    options = {"block_mask": flex_mask(work, blocks, first.q.device), "enable_gqa": True}
+    return lambda x: compiled(*_heads_first(work, x), **options).transpose(1, 2)
+
+
+def flex_mask(work: Attention, blocks: torch.Tensor | None, device: torch.device) -> Any:
+    """A causal band, cut down to `blocks` if given. Blocks wholly inside it are listed as full."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    reach = work.window
+
+    def in_band(batch: Any, head: Any, query: Any, key: Any) -> Any:
+        return key <= query if reach is None else (key <= query) & (query - key <= reach)
+
+    first = torch.arange(0, work.q_lens[0], FLEX_BLOCK)
+    last = first + FLEX_BLOCK - 1
+    full = in_band(0, 0, first[:, None], last) & in_band(0, 0, last[:, None], first)
+    touched = in_band(0, 0, first[:, None], last) | in_band(0, 0, first[:, None], first)
+    lists = []
+    for kind in (touched & ~full, full):
+        listed = (kind[None] if blocks is None else kind & blocks)[None].to(device, torch.int32)
+        lists += [listed.sum(-1).int(), listed.argsort(dim=-1, descending=True, stable=True).int()]
+    return BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=FLEX_BLOCK, mask_mod=in_band)
+
+
+def flashinfer_decode(work: Attention, first: Inputs, tensor_cores: bool) -> Run:
+    import flashinfer
+
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(_workspace(), use_tensor_cores=tensor_cores)
+    wrapper.plan(*_flashinfer_plan(work, first), q_data_type=work.dtype)
+    return lambda x: wrapper.run(x.q, (x.k_cache, x.v_cache))
+
+
+def flashinfer_prefill(work: Attention, first: Inputs, backend: str) -> Run:
+    import flashinfer
+
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(), backend=backend)
+    wrapper.plan(first.q_offsets, *_flashinfer_plan(work, first), causal=work.causal, q_data_type=work.dtype)
+    return lambda x: wrapper.run(x.q, (x.k_cache, x.v_cache))
+
+
+def _flashinfer_plan(work: Attention, x: Inputs) -> tuple[Any, ...]:
+    page_offsets, last_page_lens = x.kv_offsets // work.page_size, (x.kv_lens - 1) % work.page_size + 1
+    return page_offsets, x.pages, last_page_lens, work.heads, work.kv_heads, work.dim, work.page_size
+
+
+@functools.cache
+def _workspace() -> torch.Tensor:
+    return torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
+
+
+def _heads_first(work: Attention, x: Inputs) -> list[torch.Tensor]:
+    return [tensor.transpose(1, 2) for tensor in work.batched(x.q, x.k, x.v)]

@@ -1,0 +1,129 @@
+"""The groups of rows, with the peers that they are rated against and their targets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .accuracy import Accuracy
+from .attention import Attention
+from .elementwise import AppendKV, MergeMany, MergePair, MergeSegments, Rotary, SwiGLU, SwiGLUGradient
+from .first_call import SUBJECTS, FirstCall
+from .host import Host
+from .sparse import BlockSparse, VerticalSlash
+from .workload import Workload
+
+
+class Group(NamedTuple):
+    """A row's ratio is its best peer's figure over ours, so above 1 we are ahead."""
+
+    title: str  # up to any colon, the name that picks it
+    mean_target: float | None
+    worst_target: float
+    peers: tuple[str, ...]  # those that can win; the others run only if asked for
+    rows: Sequence[Workload]
+    beside: tuple[str, ...] = ()  # shown, but not rated against
+    arch: int | None = None  # whose kernels to use, if not the card's
+
+    @property
+    def name(self) -> str:
+        return self.title.partition(":")[0]
+
+
+def square(batch: int, length: int) -> tuple[tuple[int, int], ...]:
+    return ((length, length),) * batch
+
+
+def decode(batch: int, keys: int, page_size: int = 16, **options: Any) -> Attention:
+    return Attention(((1, keys),) * batch, page_size=page_size, **options)
+
+
+def paged(lengths: tuple[tuple[int, int], ...]) -> Attention:
+    return Attention(lengths, causal=True, page_size=16)
+
+
+_RAGGED = tuple((n, n) for n in (4096, 37, 1500, 512, 8000, 129, 2048, 62))
+
+PREFILL = [
+    Attention(square(16384 // length, length), 2048 // dim, 2048 // dim, dim, causal=causal)
+    for dim in (64, 128, 256)
+    for causal in (False, True)
+    for length in (1024, 4096, 16384)
+]
+SHAPES = [
+    Attention(square(1, 8192), causal=True),
+    Attention(square(1, 512), causal=True),
+    Attention(square(64, 197), 12, 12, 64),
+    Attention(_RAGGED, causal=True),
+    Attention(_RAGGED, causal=True, softcap=30.0),
+]
+PAGED = [paged(square(4, 4096)), paged(((2048, 16384),) * 4)]
+MIXED = [paged(((2048, 8192),) + ((1, 4096),) * 64), paged(((4, 4096),) * 32)]
+SPARSE = [BlockSparse(square(1, 32768)), Attention(square(1, 16384), window=1023)]
+GENERAL = [
+    *(Attention(square(4, 4096), 16, 16, *dims, causal=True) for dims in ([80], [96], [192, 128])),
+    Attention(square(4, 4096), 16, 16, bias=True),
+    Attention(square(4, 4096), 16, 16, mask=True),
+]
+DECODE = [
+    decode(2, 2048, page_size=1, kv_heads=32),
+    decode(1, 1024),
+    decode(1, 8192),
+    decode(1, 131072),
+    decode(16, 4096),
+    decode(64, 4096),
+    decode(64, 4096, page_size=1),
+    decode(64, 4096, heads=8, kv_heads=1),
+    decode(256, 1024),
+    Attention(((1, 65536),) + ((1, 512),) * 63, page_size=16),
+]
+SWEEP = [  # each reads 256 MiB or more
+    *(decode(32, 4096, heads=8 * group) for group in (3, 4, 5, 7)),
+    decode(64, 4096, dim=64),
+    decode(16, 4096, dim=256),
+    *(decode(batch, keys) for batch, keys in ((7, 16384), (17, 8192), (67, 2048), (133, 1024))),
+    decode(64, 1024),
+    decode(64, 1024, table_keys=131072),
+    decode(32, 16384, window=4095),
+]
+ELEMENTWISE = [MergePair(2048), MergeMany(2048), Rotary(16384), SwiGLU(8192)]
+COPIES = [MergeSegments(2048), SwiGLUGradient(8192), SwiGLU(8192, operands=3), AppendKV(65536)]
+HOST = [
+    Host(kind, is_paged, changing)
+    for changing in (False, True)
+    for is_paged in (False, True)
+    for kind in ("CuPy", "torch")
+]
+ACCURACY = [
+    Accuracy(square(1, 4096), 8, 8, dim, causal=causal, outliers=outliers)
+    for outliers in (False, True)
+    for dim in (64, 128, 256)
+    for causal in (False, True)
+]
+FIRST_CALL = [FirstCall(subject, cached) for cached in (False, True) for subject in SUBJECTS]
+
+GROUPS = [
+    Group("prefill", 1.00, 0.95, ("FA3", "cuDNN"), PREFILL),
+    Group("shapes", 1.00, 0.95, ("FA3", "cuDNN"), SHAPES),
+    Group("paged", 0.97, 0.94, ("FA3",), PAGED),
+    Group("mixed", 1.05, 1.00, ("FA3", "FA3-split", "FlashInfer-fa2"), MIXED),
+    Group("sparse", 1.20, 1.00, ("Flex",), SPARSE),
+    Group("sparse: long context", None, 7.0, ("FA3",), [VerticalSlash(square(1, 131072))], beside=("index",)),
+    Group("general", 1.05, 0.90, ("FA3", "cuDNN"), GENERAL),
+    Group("decode", 1.00, 0.95, ("cuDNN", "FA3-split"), DECODE, beside=("floor",)),
+    Group("sweep", None, 0.90, ("floor",), SWEEP),
+    Group("elementwise", 1.02, 0.97, ("FlashInfer", "Liger"), ELEMENTWISE),
+    Group("elementwise: against a copy", None, 0.85, ("copy",), COPIES),
+    Group("host", 1.00, 0.95, ("SDPA",), HOST),
+    Group("mma", 0.95, 0.95, ("FA2",), PREFILL, arch=80),
+    Group("accuracy", None, 1 / 1.3, ("FA3",), ACCURACY),
+    Group("first-call", None, 1.00, ("limit",), FIRST_CALL),
+]
+
+
+def find(group: str, text: str) -> Workload:
+    """The group's first row whose name contains `text`."""
+    rows = [row for g in GROUPS if g.name == group for row in g.rows if text in row.name]
+    if not rows:
+        raise LookupError(f"Group {group!r} has no row whose name contains {text!r}.")
+    return rows[0]

@@ -1,0 +1,187 @@
+"""The benchmark's workloads at tiny sizes, its checks and its arithmetic."""
+
+import dataclasses
+import json
+import math
+
+import pytest
+import torch
+
+from benchmarks import __main__ as cli
+from benchmarks import elementwise, peers, report, timing, workloads, yardsticks
+from benchmarks.accuracy import Accuracy
+from benchmarks.attention import Attention
+from benchmarks.sparse import BlockSparse, VerticalSlash
+from benchmarks.workload import OURS
+from cupyattn.cuda.compiler import compile_cubin
+
+SMALL = {"heads": 4, "kv_heads": 2, "dim": 16}
+ATTENTION = [
+    Attention(((40, 40),) * 2, **SMALL, causal=True),
+    Attention(((40, 40),) * 2, **SMALL, dim_v=8),
+    Attention(((40, 40),) * 2, **SMALL, bias=True),
+    Attention(((40, 40),) * 2, **SMALL, mask=True),
+    Attention(((40, 40),), **SMALL, window=7),
+    Attention(((40, 40), (3, 3), (17, 17)), **SMALL, causal=True, softcap=1.0),
+    Attention(((20, 48), (1, 32), (1, 16)), **SMALL, causal=True, page_size=16),
+    Attention(((4, 48),) * 3, **SMALL, causal=True, page_size=16),
+    Attention(((1, 64), (1, 16)), **SMALL, page_size=1, table_keys=128),
+    Attention(((1, 64),) * 2, **SMALL, page_size=16, window=15),
+    BlockSparse(((1024, 1024),), **SMALL),
+    VerticalSlash(((1024, 1024),), **SMALL, verticals=40, slashes=128),
+]
+ELEMENTWISE = [dataclasses.replace(row, tokens=64) for row in workloads.ELEMENTWISE + workloads.COPIES]
+
+
+def name_of(work):
+    return work.name
+
+
+def build(work, contenders):
+    return timing.attempt(work.builders(work.input_sets("cpu", count=2), contenders))
+
+
+@pytest.mark.parametrize("work", ATTENTION + ELEMENTWISE, ids=name_of)
+def test_ours_and_plain_torch_pass_the_check(work):
+    contenders = {name: c for name, c in work.contenders().items() if name in (OURS, "math")}
+    for calls in build(work, contenders).values():
+        assert isinstance(calls, list) and len(calls) == 2, calls
+
+
+@pytest.mark.parametrize("spoil", [lambda out: out.roll(1, 1), lambda out: out * torch.nan])
+def test_wrong_and_missing_contenders_are_reported_and_the_rest_go_on(spoil):
+    work = ATTENTION[0]
+    contenders = {
+        "wrong": lambda work, first: lambda x: spoil(work.ours(first)(x)),
+        "absent": lambda work, first: __import__("no_such_peer"),
+        OURS: Attention.ours,
+    }
+    built = build(work, contenders)
+    assert built["wrong"].startswith("failed: ArithmeticError: wrong result")
+    assert built["absent"] == "missing: no_such_peer"
+    assert isinstance(built[OURS], list)
+
+
+def test_a_race_takes_the_median_of_each_contenders_turns():
+    builders = {"a": lambda: [9.0, 1.0, 2.0], "b": lambda: 1 / 0}
+    results = timing._take_turns(builders, lambda times: times.pop, rounds=3)
+    assert results == {"a": 2.0, "b": "failed: ZeroDivisionError: division by zero"}
+
+
+@pytest.mark.parametrize("work", [row for row in workloads.HOST if row.kind == "torch"], ids=name_of)
+def test_host_rows_change_their_pointers_only_if_they_say_so(work):
+    calls = work.ours("cpu")
+    assert len(calls) == len(work.sdpa("cpu"))
+    assert len({call.args[1].data_ptr() for call in calls}) == (len(calls) if work.changing else 1)
+
+
+def test_the_error_of_a_rounded_result_is_that_of_bfloat16():
+    work = Accuracy(((64, 64),), **SMALL, outliers=True)
+    errors = work.errors({OURS: Attention.ours}, *work.input_sets("cpu", count=1))
+    assert 2**-11 < errors[OURS] / 1e6 < 2**-8
+
+
+def test_work_is_counted_by_visible_pairs():
+    assert workloads.find("prefill", "4 x 4096, 16/16, d 128").flops == 4 * 128 * 16 * 4 * 4096**2
+    assert Attention(((2, 5), (1, 3)), 1, 1, 8, dim_v=4, causal=True).flops == 2 * 12 * (4 + 5 + 3)
+    assert Attention(((4, 4),), 2, 1, window=1).visible_pairs == 2 * (1 + 2 + 2 + 2)
+    assert workloads.find("sweep", "window").visible_keys == 32 * 4096
+    assert workloads.find("decode", "64 x 4096").nbytes == 2**30 + 2 * 64 * 32 * 128 * 2
+    assert elementwise.SwiGLU(8192).nbytes == 3 * 8192 * 14336 * 2
+    blocks = BlockSparse(((1024, 1024),), **SMALL)
+    assert (
+        blocks.visible_pairs == blocks.blocks.repeat_interleave(128, 1).repeat_interleave(128, 2).tril().sum()
+    )
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_flex_attention_is_given_the_same_pattern_with_its_full_blocks_marked(sparse):
+    work = (
+        BlockSparse(((1024, 1024),), **SMALL) if sparse else Attention(((1024, 1024),), **SMALL, window=383)
+    )
+    mask = peers.flex_mask(work, work.blocks if sparse else None, "cpu")
+    visible = torch.ones(1, 1024, 1024, dtype=torch.bool).tril().triu(-(work.window or 1024))
+    tiles = visible.view(1, 8, 128, 8, 128).transpose(2, 3).flatten(3)
+    chosen = work.blocks if sparse else True
+    assert torch.equal(mask.to_dense()[0].bool(), tiles.any(-1) & chosen)
+    assert torch.equal(mask.full_kv_num_blocks[0], (tiles.all(-1) & chosen).sum(-1))
+
+
+def test_rows_have_their_own_names_and_a_peer_to_be_rated_against():
+    for group in workloads.GROUPS:
+        assert len({row.name for row in group.rows}) == len(group.rows)
+        assert group.name == "first-call" or all(set(group.peers) & set(r.contenders()) for r in group.rows)
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ([], {"cuDNN", "FA3-split", "floor"}),
+        (["--peers"], set()),
+        (["--peers", "fa2"], {"FA2"}),
+        (
+            ["--add", "flashinfer", "--skip", "cudnn", "FA3-split", "FlashInfer-cores"],
+            {"floor", "FlashInfer-tensor"},
+        ),
+    ],
+)
+def test_options_pick_rows_and_peers(options, names):
+    args = cli.parse(["decode", "--rows", "1 x 8192", *options])
+    [(group, work)] = [(group, row) for group in workloads.GROUPS for row in cli.chosen_rows(group, args)]
+    assert set(cli.chosen_contenders(group, work, args)) == {OURS, *names}
+
+
+@pytest.mark.parametrize("argv", [["prefil"], ["--skip", "FA4"], ["--rows", "no such row"]])
+def test_a_misspelt_choice_is_refused(argv, capsys):
+    with pytest.raises(SystemExit):
+        cli.parse(argv)
+    assert argv[-1] in capsys.readouterr().err
+
+
+def test_without_a_gpu_it_says_so_and_fails(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="No GPU"):
+        cli.main(["prefill"])
+
+
+def test_the_report_rates_against_the_best_peer_and_saves_every_row(tmp_path, capsys):
+    [group] = [group for group in workloads.GROUPS if group.name == "decode"]
+    path = tmp_path / "results.json"
+    results = report.Report(path, {"card": "X"}, timing.QUICK)
+    results.add(group, group.rows[0], {OURS: 10.0, "a": 30.0, "b": 20.0, "c": "missing: c", "floor": 5.0}, {})
+    assert json.loads(path.read_text())["groups"]["decode"]["rows"][0]["ratio"] == 2.0
+    results.add(group, group.rows[1], {OURS: 10.0, "a": 9.0}, {})
+    assert not results.ours_failed
+    results.add(group, group.rows[2], {OURS: "failed: why", "a": 9.0}, {})
+    results.close(group)
+    saved = json.loads(path.read_text())
+    assert results.ours_failed and saved["machine"] == {"card": "X"}
+    assert saved["groups"]["decode"]["mean"] == pytest.approx(math.sqrt(2 * 0.9))
+    printed = capsys.readouterr().out
+    assert "c [missing: c], floor 5.0 (0.50)" in printed
+    assert "2 of 10 rows rated, mean 1.342 (meets 1.00), worst 0.900 (MISSES 0.95)" in printed
+
+
+def test_the_yardsticks_compile():
+    cubin, _ = compile_cubin(yardsticks.SOURCE.read_text(), 80)
+    assert b"read_pair" in cubin and b"copy_vectors" in cubin
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("place", [(0, 0), (0, 1500), (1, 2048), (1, -1)])
+def test_the_floor_reads_to_both_ends(place):
+    words = torch.zeros(2, 4096, dtype=torch.int32, device="cuda")
+    flag = yardsticks.read_flag().zero_()
+    yardsticks.read(*words)
+    assert flag.item() == 0
+    words[place] = 0x12345678
+    yardsticks.read(*words)
+    assert flag.item() == 1
+
+
+@pytest.mark.gpu
+def test_a_race_times_captured_graphs():
+    work = elementwise.SwiGLU(64)
+    contenders = {name: work.contenders()[name] for name in (OURS, "copy")}
+    results = timing.race(work.builders(work.input_sets(count=2), contenders), timing.Method(1, 1, 1))
+    assert all(isinstance(time, float) and time > 0.5 for time in results.values()), results
