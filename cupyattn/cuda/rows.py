@@ -8,8 +8,11 @@ from typing import Any
 
 from ..views import VECTOR_BYTES, View, collapse
 from .batch import divisor
+from .compiler import Kernel
+from .program import Program
 
 ROW_AXES = 4  # as in common/rows.cuh
+MAX_COLUMNS = 2**30  # so that a column past the end still fits an int
 MAX_ITEMS = 2**31 - 2**20  # of one launch, so that even its last block's idle threads count in an int
 
 
@@ -22,6 +25,29 @@ def vector_width(views: Sequence[View]) -> int:
     ):
         width //= 2
     return width
+
+
+def team_size(jobs: int) -> int:
+    """The fewest threads that divide a warp and take `jobs` in one round, or else a whole warp."""
+    return min(1 << max(jobs - 1, 0).bit_length(), 32)
+
+
+def launch_teams(
+    program: Program,
+    kernel: Kernel,
+    threads: int,
+    operands: Mapping[str, View | None],
+    axes: int,
+    values: Mapping[str, Any],
+    size: int,
+    per_row: int = 1,
+) -> None:
+    """Launch `per_row` teams of `size` threads for each row. The kernel's parameters have a `Teams teams`."""
+    teams = {"size": divisor(size), "per_row": divisor(per_row)}
+    for rows, fields in row_launches(operands, axes, size * per_row):
+        blocks = -(-rows * size * per_row // threads)
+        variant = kernel._replace(macros=(*kernel.macros, ("MAY_BE_DEEP", fields["rows"]["deep"])))
+        program.launch(variant, blocks, threads, {**fields, **values, "teams": teams})
 
 
 def row_launches(

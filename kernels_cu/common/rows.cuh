@@ -10,6 +10,11 @@
 #define STORE_HINT ""
 #endif
 
+// 0 promises that rows need at most two axes, which halves the address arithmetic.
+#ifndef MAY_BE_DEEP
+#define MAY_BE_DEEP 1
+#endif
+
 constexpr int ROW_AXES = 4;
 
 // A row's index along each leading axis, innermost first.
@@ -25,10 +30,10 @@ struct Rows {
   int deep;
 
   DEVICE Row locate(u32 number) const {
-    Row row = {{number}, deep != 0};
+    Row row = {{number}, MAY_BE_DEEP && deep};
     UNROLL
     for (int axis = 0; axis < ROW_AXES - 1; axis++) {
-      if (axis > 0 && !deep) break;
+      if (axis > 0 && !row.deep) break;
       row.index[axis + 1] = lengths[axis].quotient(row.index[axis]);
       row.index[axis] -= row.index[axis + 1] * lengths[axis].value;
     }
@@ -49,10 +54,30 @@ struct Strided {
     return row.deep ? start + row.index[2] * strides[2] + row.index[3] * strides[3] : start;
   }
 
-  // Where the N elements from `column` on lie. With N above 1, the host has found them adjacent and aligned.
+  // From a row's start to N elements of it. With N above 1, the host has found them adjacent and aligned.
+  template <class T, int N = 1>
+  DEVICE i64 skip(u32 column) const {
+    return column * (N > 1 ? i64(sizeof(T)) : step);
+  }
+
   template <class T, int N = 1>
   DEVICE char* at(const Row& row, u32 column = 0) const {
-    return start(row) + column * (N > 1 ? i64(sizeof(T)) : step);
+    return start(row) + skip<T, N>(column);
+  }
+};
+
+struct Seat {
+  u32 row, tile, member;
+};
+
+// Cuts each row into tiles, and gives each tile to a team of consecutive threads.
+struct Teams {
+  Divisor size, per_row;
+
+  DEVICE Seat seat() const {
+    const u32 thread = blockIdx.x * blockDim.x + threadIdx.x;
+    const u32 team = size.quotient(thread), row = per_row.quotient(team);
+    return {row, team - row * per_row.value, thread - team * size.value};
   }
 };
 
@@ -67,6 +92,25 @@ DEVICE Vector<T, N> load(const char* address) {
   } else {
     vector = *reinterpret_cast<const Vector<T, N>*>(address);
   }
+  return vector;
+}
+
+// Zeros if not `wanted`. An `if` around `load` would wait for the data there, to repack its 16-bit elements.
+template <class T, int N>
+DEVICE Vector<T, N> load_if(bool wanted, const char* address) {
+  constexpr int BYTES = sizeof(T) * N;
+  static_assert(BYTES <= 16);
+  u32 words[4] = {};
+#define LOAD_IF(instruction)                                                     \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p " instruction ", [%4];}" \
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])  \
+               : "l"(address), "r"(int(wanted)))
+  if constexpr (BYTES == 2) LOAD_IF("ld.global.u16 %0");
+  if constexpr (BYTES == 4) LOAD_IF("ld.global.b32 %0");
+  if constexpr (BYTES == 8) LOAD_IF("ld.global.v2.b32 {%0, %1}");
+  if constexpr (BYTES == 16) LOAD_IF("ld.global" LOAD_HINT ".v4.b32 {%0, %1, %2, %3}");
+  Vector<T, N> vector;
+  memcpy(&vector, words, BYTES);
   return vector;
 }
 

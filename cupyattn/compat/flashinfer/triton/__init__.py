@@ -1,0 +1,5 @@
+"""Stands in for `flashinfer.triton`."""
+
+from . import cascade
+
+__all__ = ["cascade"]

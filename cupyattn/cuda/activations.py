@@ -1,0 +1,69 @@
+"""Launches activations.cu."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ..views import VECTOR_BYTES, View, collapse
+from .compiler import Kernel
+from .program import Program
+from .rows import MAX_COLUMNS, launch_teams, team_size, vector_width
+
+THREADS = 256  # at most 512
+VECTORS = 2  # of each input, per thread; twice as many if they are narrower than VECTOR_BYTES
+CACHE_HINTS: dict[str, str] = {}  # LOAD_HINT and STORE_HINT of common/rows.cuh
+_LONG_ROW = 1 << 16  # from here on, a ragged end is worth a launch of its own
+
+
+def gated(
+    program: Program, activation: str, inputs: Sequence[View], outputs: Sequence[View | None], backward: bool
+) -> None:
+    """`inputs` are the gate, the factors and, going backward, the incoming gradient. All have one shape."""
+    operands = {f"output{i}": view for i, view in enumerate(outputs) if view is not None}
+    operands |= {f"input{i}": view for i, view in enumerate(inputs)}
+    operands = dict(zip(operands, _in_memory_order(list(operands.values())), strict=True))
+    repeated = sum(1 << i for i in range(len(inputs)) if operands[f"input{i}"].strides[-1] == 0)
+    wanted = sum(1 << i for i, view in enumerate(outputs) if view is not None)
+    *leading, columns = operands["input0"].shape
+    factors = len(inputs) - 1 - backward
+
+    for start, length in _pieces(operands, columns):
+        piece = _narrowed(operands, start, length)
+        width = _width(piece)
+        vectors = VECTORS if width * inputs[0].dtype.itemsize == VECTOR_BYTES else 2 * VECTORS
+        kernel = Kernel.of(
+            "activations.cu", "gated", ELEMENT=inputs[0].dtype, WIDTH=width, VECTORS=vectors,
+            ACTIVATION=activation, FACTORS=factors, BACKWARD=backward, WANTED=wanted, REPEATED=repeated,
+            **CACHE_HINTS,
+        )  # fmt: skip
+        jobs = -(-length // (width * vectors))
+        size = team_size(jobs)
+        launch_teams(
+            program, kernel, THREADS, piece, len(leading), {"columns": length}, size, -(-jobs // size)
+        )
+
+
+def _in_memory_order(views: list[View]) -> list[View]:
+    """The fewest axes, in the order that walks the first view forward through memory."""
+    order = sorted(range(views[0].ndim), key=lambda axis: -abs(views[0].strides[axis]))
+    permuted = [v.restride([v.shape[a] for a in order], [v.strides[a] for a in order]) for v in views]
+    return collapse(permuted, len(order))
+
+
+def _pieces(operands: Mapping[str, View], columns: int) -> list[tuple[int, int]]:
+    """The starts and lengths of the column ranges that get a launch each."""
+    body = columns - columns % VECTOR_BYTES
+    if columns < _LONG_ROW or _width(_narrowed(operands, 0, body)) == _width(operands):
+        body = columns
+    pieces = [(start, min(MAX_COLUMNS, body - start)) for start in range(0, body, MAX_COLUMNS)]
+    return pieces if body == columns else [*pieces, (body, columns - body)]
+
+
+def _narrowed(operands: Mapping[str, View], start: int, length: int) -> dict[str, View]:
+    return {name: view.narrow(-1, start, length) for name, view in operands.items()}
+
+
+def _width(operands: Mapping[str, View]) -> int:
+    """An input that repeats one element along its rows fills a vector of any width."""
+    output, *others = operands.values()
+    return vector_width([output, *(view for view in others if view.strides[-1])])

@@ -1,0 +1,181 @@
+"""Merges of attention states: from attention over disjoint sets of keys to attention over their union."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .arrays import Array
+from .call import Call
+from .cpu import merge as cpu
+from .cuda import merge as cuda
+from .cuda.rows import MAX_COLUMNS
+from .dispatch import run
+from .index_checks import check_offsets
+from .views import FLOATS, Shape, View, sum_dtype
+
+State = tuple[View, View]  # (out, lse)
+
+
+def merge_state(
+    out_a: Array, lse_a: Array, out_b: Array, lse_b: Array, *, out: tuple[Array, Array] | None = None
+) -> tuple[Array, Array]:
+    """Combine attention over two disjoint sets of keys into attention over both.
+
+    Parameters
+    ----------
+    out_a, out_b : array, shape (..., D)
+        The outputs of attention: CuPy or NumPy arrays, or torch tensors. Their leading axes broadcast.
+    lse_a, lse_b : array, shape (...)
+        The natural logs of the softmax sums, in float32 (float64 for float64). Where one is ``-inf`` that
+        state is empty, whatever its output holds.
+    out : (array, array), optional
+        Where the result goes. ``out=(out_a, lse_a)`` merges in place.
+
+    Returns
+    -------
+    out, lse : array
+        The merged state, which can be merged again. Two empty states give 0 and ``-inf``.
+
+    Examples
+    --------
+    >>> ca.merge_state(np.array([[1.0]]), np.log([1.0]), np.array([[5.0]]), np.log([3.0]))[0]
+    array([[4.]])
+    """
+    arrays = {"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}
+    return run(_plan_pair, arrays if out is None else _with_out(arrays, out))
+
+
+def merge_states(
+    outs: Array,
+    lses: Array,
+    *,
+    axis: int = 0,
+    offsets: Array | None = None,
+    out: tuple[Array, Array] | None = None,
+) -> tuple[Array, Array]:
+    """Combine attention over any number of disjoint sets of keys into attention over all.
+
+    Parameters
+    ----------
+    outs, lses : array, shapes (..., D) and (...)
+        States as in `merge_state`, stacked along `axis`.
+    axis : int
+        The axis to merge, counted in `lses`.
+    offsets : int array or list, shape (N + 1,), optional
+        Merge each segment ``offsets[i]:offsets[i + 1]`` of axis 0 by itself. On the GPU, a segment whose
+        offsets are out of range gives NaN.
+    out : (array, array), optional
+        Where the result goes. It must not overlap the inputs.
+
+    Returns
+    -------
+    out, lse : array
+        The merged state, without `axis`, or with `N` entries along it. No states give 0 and ``-inf``.
+
+    Examples
+    --------
+    >>> outs, lses = np.array([[1.0], [3.0], [8.0]]), np.zeros(3)
+    >>> ca.merge_states(outs, lses)[0]
+    array([4.])
+    >>> ca.merge_states(outs, lses, offsets=[0, 2, 3])[0].ravel()
+    array([2., 8.])
+    """
+    arrays = {"outs": outs, "lses": lses, "offsets": offsets}
+    return run(_plan_stack, arrays if out is None else _with_out(arrays, out), axis, type(axis))
+
+
+def read_state(
+    call: Call, out_name: str, lse_name: str, like: View | None = None, any_lse: bool = False
+) -> State:
+    """With `any_lse`, the log-sum-exp may have any float dtype."""
+    out = call.array(out_name, like=like)
+    lse = call.array(lse_name, FLOATS if any_lse else (sum_dtype(out.dtype),))
+    if out.ndim == 0 or out.shape[-1] > MAX_COLUMNS:
+        raise ValueError(
+            f"{out_name} has shape {out.shape}, but needs a last axis, of at most 2**30 elements."
+        )
+    if lse.shape != out.shape[:-1]:
+        raise ValueError(
+            f"{lse_name} has shape {lse.shape}, but {out_name} of shape {out.shape} needs {out.shape[:-1]}: "
+            "one value per row."
+        )
+    return out, lse
+
+
+def result_state(call: Call, shape: Shape, dtype: np.dtype) -> State:
+    out = call.output("out[0]", shape, dtype, may_be=("out_a", "out_b"))
+    return out, call.output("out[1]", shape[:-1], sum_dtype(dtype), may_be=("lse_a", "lse_b"))
+
+
+def compute_pair(
+    call: Call, a: State, b: State, result: State, mask: View | None = None, base2: bool = False
+) -> State:
+    """The states have one shape. Rows where `mask` is false are not written. In base 2, +inf is empty too."""
+    if call.program is None:
+        cpu.merge_pair(a, b, result, mask, base2)
+    else:
+        cuda.merge_pair(call.program, a, b, result, mask, base2)
+    return result
+
+
+def compute_stack(
+    call: Call, stack: State, axis: int, offsets: View | None = None, base2: bool = False
+) -> State:
+    outs, lses = (view.moveaxis(axis, 0) for view in stack)
+    shape = outs.shape[1:]
+    if offsets is not None:
+        if offsets.ndim != 1 or offsets.size == 0:
+            raise ValueError(f"{offsets.name} has shape {offsets.shape}, but needs (segments + 1,).")
+        check_offsets(offsets, lses.shape[0])
+        shape = (offsets.size - 1, *shape)
+    result = result_state(call, shape, outs.dtype)
+    if call.program is None:
+        cpu.merge_stack((outs, lses), offsets, result, base2)
+    else:
+        cuda.merge_stack(call.program, (outs, lses), offsets, result, base2)
+    return result
+
+
+def _with_out(arrays: dict[str, Array], out: Sequence[Array]) -> dict[str, Array]:
+    if not isinstance(out, tuple | list) or len(out) != 2:
+        got = f"has {len(out)} members" if isinstance(out, tuple | list) else f"is {type(out).__name__}"
+        raise TypeError(f"out must be a pair of arrays, (out, lse), but {got}.")
+    arrays["out[0]"], arrays["out[1]"] = out
+    return arrays
+
+
+def _plan_pair(call: Call) -> State:
+    out_a, lse_a = read_state(call, "out_a", "lse_a")
+    out_b, lse_b = read_state(call, "out_b", "lse_b", like=out_a)
+    mismatch = ValueError(
+        f"out_b has shape {out_b.shape}, but out_a has {out_a.shape}. Their last axes must be equal, "
+        "and the others must broadcast."
+    )
+    if out_a.shape[-1] != out_b.shape[-1]:
+        raise mismatch
+    try:
+        shape = np.broadcast_shapes(out_a.shape, out_b.shape)
+    except ValueError:
+        raise mismatch from None
+    a = out_a.broadcast_to(shape), lse_a.broadcast_to(shape[:-1])
+    b = out_b.broadcast_to(shape), lse_b.broadcast_to(shape[:-1])
+    return compute_pair(call, a, b, result_state(call, shape, out_a.dtype))
+
+
+def _plan_stack(call: Call, axis: Any, axis_type: type) -> State:
+    """`axis_type` keeps 1.0 from finding the plan made for 1."""
+    outs, lses = read_state(call, "outs", "lses")
+    if not issubclass(axis_type, numbers.Integral):
+        raise TypeError(f"axis must be an integer, but is {axis_type.__name__}.")
+    if not -lses.ndim <= axis < lses.ndim:
+        raise ValueError(f"axis is {axis}, but counts in lses, which has shape {lses.shape}.")
+    if call.has("offsets") and axis % lses.ndim:
+        raise ValueError(
+            f"axis is {axis}, but offsets cut axis 0. Move that axis first, which copies nothing."
+        )
+    offsets = call.indices("offsets") if call.has("offsets") else None
+    return compute_stack(call, (outs, lses), int(axis) % lses.ndim, offsets)
