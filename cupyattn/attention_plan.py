@@ -21,7 +21,22 @@ from .views import View, collapse, sum_dtype
 SPARSE_NAMES = tuple(f"index.{field}" for field in SparseLists._fields)
 
 
-def plan_attention(
+def plan_attention(call: Call, *options: Any) -> View | tuple[View, View]:
+    """The planner behind every attention function. The options are those of `describe_attention`."""
+    problems, result = describe_attention(call, *options)
+    for problem in problems:
+        attend(call, problem)
+    return result
+
+
+def attend(call: Call, problem: Problem) -> None:
+    if call.program is None:
+        cpu_attention.attend(problem)
+    else:
+        cuda_attention.attend(call.program, problem)
+
+
+def describe_attention(
     call: Call,
     form: Form,
     scale: Any,
@@ -29,8 +44,8 @@ def plan_attention(
     causal: Any,
     window: Any,
     return_lse: Any,
-) -> View | tuple[View, View]:
-    """The planner behind every attention function.
+) -> tuple[list[Problem], View | tuple[View, View]]:
+    """Checks every argument and writes nothing. Returns the work to do, and the call's result.
 
     The call's arrays are q, k and v (or k_cache and v_cache), those that `describe_batch` reads, the four of
     SPARSE_NAMES, alibi_slopes, bias, mask, sinks and out.
@@ -53,6 +68,7 @@ def plan_attention(
     each.update({view.name: view for view in lists})
 
     results = _outputs(call, form, leading, q, v, _flag("return_lse", return_lse))
+    problems = []
     if results.out.size or (results.lse and results.lse.size):
         rows = {"q": q, "out": results.out, "lse": results.lse}
         keys = {"k": k, "v": v}
@@ -72,11 +88,8 @@ def plan_attention(
                 *(piece, part["q"], part["k"], part["v"], part["out"], part.get("lse"), scale, softcap),
                 *(part.get("alibi_slopes"), part.get("bias"), part.get("mask"), left, right, sinks, sparse),
             )
-            if call.program is None:
-                cpu_attention.attend(problem)
-            else:
-                cuda_attention.attend(call.program, problem)
-    return results.returned
+            problems.append(problem)
+    return problems, results.returned
 
 
 def _read_qkv(call: Call, form: Form) -> tuple[View, View, View]:

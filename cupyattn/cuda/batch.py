@@ -5,12 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..problem import Batch
-from .structs import indices
-
-
-def divisor(value: int) -> dict[str, int]:
-    shift = 31 + (value - 1).bit_length()
-    return {"value": value, "multiplier": -(-(1 << shift) // value), "shift": shift}
+from .structs import divisor, indices
 
 
 def batch_values(batch: Batch) -> dict[str, Any]:

@@ -101,3 +101,9 @@ def read_type(file: str, name: str) -> Type:
 def indices(view: View | None) -> dict[str, Any] | None:
     """The value of an `Indices` field, for a view of up to four axes."""
     return view and {"data": view, "strides": view.strides, "wide": view.dtype.itemsize == 8}
+
+
+def divisor(value: int) -> dict[str, int]:
+    """The value of a `Divisor` field."""
+    shift = 31 + (value - 1).bit_length()
+    return {"value": value, "multiplier": -(-(1 << shift) // value), "shift": shift}

@@ -1,15 +1,6 @@
 // Where each sequence has its queries and keys. `Batch` in problem.py explains the fields.
 #include "common/indices.cuh"
 
-// Division by a run-time constant as a multiplication, exact for 0 <= n < 2^31.
-struct Divisor {
-  int value;
-  u32 multiplier;
-  int shift;
-
-  DEVICE int quotient(int n) const { return u64(u32(n)) * multiplier >> shift; }
-};
-
 struct Batch {
   Indices q_offsets, kv_offsets, kv_lens, kv_starts, page_table;
   Divisor page_size;

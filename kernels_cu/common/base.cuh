@@ -20,6 +20,15 @@ DEVICE constexpr Int ceil_div(Int a, Int b) {
   return (a + b - 1) / b;
 }
 
+// Division by a run-time constant as a multiplication, exact for 0 <= n < 2^31.
+struct Divisor {
+  int value;
+  u32 multiplier;
+  int shift;
+
+  DEVICE int quotient(int n) const { return u64(u32(n)) * multiplier >> shift; }
+};
+
 DEVICE int lane_id() { return threadIdx.x % 32; }
 
 // The shuffle tells the compiler that all lanes agree, so the value can live in a uniform register.

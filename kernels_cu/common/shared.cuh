@@ -56,7 +56,7 @@ static __device__ __noinline__ void copy_elements(u32 to, const u16* row, int co
 
 // One warp fills COUNT rows of a tile from `first_row`, a multiple of 8. `row_at(i)` is where the i-th of them
 // starts; it is called by eight lanes at a time. Null rows, and columns from `columns` on, become zeros.
-template <int COUNT, bool VECTORS, int ROWS, int COLUMNS, class RowAt>
+template <int COUNT, bool ALIGNED, int ROWS, int COLUMNS, class RowAt>
 DEVICE void copy_rows(Tile<ROWS, COLUMNS>& tile, int first_row, int columns, i64 stride, RowAt row_at) {
   const int chunk = lane_id() % 8;
   UNROLL for (int step = 0; step < COUNT; step += 4) {
@@ -64,7 +64,7 @@ DEVICE void copy_rows(Tile<ROWS, COLUMNS>& tile, int first_row, int columns, i64
     UNROLL for (int panel = 0; panel < tile.PANELS; panel++) {
       const int column = panel * PANEL + chunk * CHUNK;
       const u32 to = tile.address(first_row + step / 8 * 8, panel) + swizzled(step % 8 + lane_id() / 8, chunk);
-      if constexpr (VECTORS) {
+      if constexpr (ALIGNED) {
         copy_async(to, row + column, !row || column >= columns);
       } else {
         copy_elements(to, row, column, columns, stride);
@@ -74,9 +74,9 @@ DEVICE void copy_rows(Tile<ROWS, COLUMNS>& tile, int first_row, int columns, i64
 }
 
 // The same, where lane i has worked out the address of the i-th row.
-template <int COUNT, bool VECTORS, class AnyTile>
+template <int COUNT, bool ALIGNED, class AnyTile>
 DEVICE void gather_rows(AnyTile& tile, int first_row, int columns, i64 stride, const void* my_row) {
-  copy_rows<COUNT, VECTORS>(tile, first_row, columns, stride, [&](int i) {
+  copy_rows<COUNT, ALIGNED>(tile, first_row, columns, stride, [&](int i) {
     return reinterpret_cast<const void*>(__shfl_sync(ALL_LANES, reinterpret_cast<u64>(my_row), i));
   });
 }
