@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .arrays import HOST, Array, Layout, adopt, cupy_library, import_cupy, library_of, torch_library
+from .arrays import HOST, Array, Layout, adopt, cupy_library, import_cupy, torch_library
 from .cuda.driver import order_streams
 
 
@@ -34,7 +34,7 @@ def from_torch(tensor: Array) -> Array:
     >>> tensor
     tensor([0., 5.])
     """
-    library = library_of(type(tensor))
+    library, _ = adopt(tensor)
     if library is None or library.noun != "torch tensor":
         raise TypeError(f"tensor must be a torch tensor, but is {type(tensor).__name__}.")
     layout = library.layout("tensor", tensor)

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from einops import einsum, rearrange, repeat
+from einops import einsum, rearrange
 
 
 def attention(
@@ -15,13 +15,13 @@ def attention(
     `listings` broadcasts to (..., heads, queries, keys), and says how many times each key counts.
     """
     q, k, v = (x.to(dtype) for x in (q, k, v))
-    k, v = (repeat(x, "... j h d -> ... j (h g) d", g=q.shape[-2] // k.shape[-2]) for x in (k, v))
-    q_len, kv_len = q.shape[-3], k.shape[-3]
+    q_len, kv_len, kv_heads = q.shape[-3], k.shape[-3], k.shape[-2]
+    q = q.unflatten(-2, (kv_heads, q.shape[-2] // kv_heads))
     positions = torch.arange(kv_len - q_len, kv_len, device=q.device)
     ahead = torch.arange(kv_len, device=q.device) - positions[:, None]
 
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    scores = einsum(q, k, "... i h d, ... j h d -> ... h i j") * scale
+    scores = einsum(q, k, "... i h g d, ... j h d -> ... h g i j").flatten(-4, -3) * scale
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     if alibi_slopes is not None:
@@ -39,7 +39,8 @@ def attention(
     scores = scores.masked_fill(empty, 0)  # keeps NaN out of the weights, and out of their gradients
     weights = scores.softmax(dim=-1).masked_fill(empty, 0)[..., :-1]
     lse = scores.logsumexp(dim=-1, keepdim=True).masked_fill(empty, -math.inf)
-    return einsum(weights, v, "... h i j, ... j h d -> ... i h d"), rearrange(lse, "... h i 1 -> ... i h")
+    out = einsum(weights.unflatten(-3, q.shape[-3:-1]), v, "... h g i j, ... j h d -> ... i h g d")
+    return out.flatten(-3, -2), rearrange(lse, "... h i 1 -> ... i h")
 
 
 def in_window(ahead, causal=False, window=None):
@@ -48,10 +49,10 @@ def in_window(ahead, causal=False, window=None):
     return (ahead >= -left) & (ahead <= (0 if causal else right))
 
 
-def assert_accurate(actual, exact, plain, what="out", axes=None):
+def assert_accurate(actual, exact, plain, what="out", axes=None, locate=None):
     """The error against `exact` is at most twice that of `plain`, torch's result, plus one rounding.
 
-    Infinities must match, and NaN never passes. `axes` names the axes in the report.
+    Infinities must match, and NaN never passes. `axes` and `locate` are as in `assert_close`.
     """
     assert actual.shape == exact.shape, f"{what} has shape {tuple(actual.shape)}, not {tuple(exact.shape)}"
     if not actual.numel():
@@ -64,9 +65,17 @@ def assert_accurate(actual, exact, plain, what="out", axes=None):
     plain_error = torch.where(finite, plain - exact, 0).abs().max()
     assert plain_error.isfinite() and not exact.isnan().any(), f"the reference for {what} is not finite"
     allowed = 2 * plain_error + rounding * torch.where(finite, exact, 0).abs().max()
-    wrong = ~(((actual - exact).abs() <= allowed) | (actual == exact))
+    assert_close(actual, exact, allowed, what, axes, locate)
+
+
+def assert_close(actual, expected, allowed, what="out", axes=None, locate=None):
+    """`allowed` bounds the errors. In a report, `axes` names the axes and `locate(wrong)` adds a line."""
+    assert actual.shape == expected.shape, f"{what} has shape {actual.shape}, not {expected.shape}"
+    allowed = torch.where(expected.isfinite(), allowed, 0)
+    wrong = ~(((actual.double() - expected).abs() <= allowed) | (actual == expected))
     if wrong.any():
-        raise AssertionError(report(wrong, actual, exact, f"{what} (allowed error {allowed:.3g})", axes))
+        text = report(wrong, actual, expected, f"{what} (allowed error {allowed.max():.3g})", axes)
+        raise AssertionError(f"{text}\n  {locate(wrong.cpu())}" if locate else text)
 
 
 def assert_attention(result, q, k, v, what="attention", **options):

@@ -22,7 +22,7 @@ _BLOCK_ELEMENTS = 1 << 20  # roughly the size of each temporary array
 class _Sequences(NamedTuple):
     """Some sequences with the same lengths. The arrays have shape (S,)."""
 
-    index: np.ndarray
+    ids: np.ndarray  # in the batch
     first_row: np.ndarray
     first_column: np.ndarray
     q_len: int
@@ -61,8 +61,8 @@ def _equal_sequences(problem: Problem) -> Iterator[_Sequences]:
         q_len, kv_len = int(q_lens[members[0]]), int(kv_lens[members[0]])
         step = max(_keys_at_once(problem, q_len) // max(kv_len, q_len, 1), 1)
         for first in range(0, len(members), step):
-            index = members[first : first + step]
-            yield _Sequences(index, first_rows[index], columns[0][index], q_len, kv_len)
+            ids = members[first : first + step]
+            yield _Sequences(ids, first_rows[ids], columns[0][ids], q_len, kv_len)
 
 
 def _keys_at_once(problem: Problem, rows: int) -> int:
@@ -72,7 +72,7 @@ def _keys_at_once(problem: Problem, rows: int) -> int:
 
 
 def _attend_rows(problem: Problem, sequences: _Sequences, rows: np.ndarray) -> None:
-    outer = 0 if problem.batch.q_offsets else sequences.index[:, None]
+    outer = 0 if problem.batch.q_offsets else sequences.ids[:, None]
     where = (outer, sequences.first_row[:, None] + rows)
     q = _heads_first(problem.q.numpy()[where])  # (S, H, R, D)
     positions = rows + sequences.kv_len - sequences.q_len
@@ -88,7 +88,7 @@ def _attend_rows(problem: Problem, sequences: _Sequences, rows: np.ndarray) -> N
     softmax = _Softmax(q, problem.v.shape[-1], problem.sinks)
     for keys in blocks:
         scores = _grouped_matmul(q, keys.k.swapaxes(-1, -2))
-        _apply_options(problem, scores, sequences.index, rows, positions, keys)
+        _apply_options(problem, scores, sequences.ids, rows, positions, keys)
         softmax.absorb(scores, keys.v)
     out, lse = softmax.finish()
     _store(problem, where, out.swapaxes(1, 2), lse.swapaxes(1, 2))
@@ -97,7 +97,7 @@ def _attend_rows(problem: Problem, sequences: _Sequences, rows: np.ndarray) -> N
 def _consecutive_keys(problem: Problem, sequences: _Sequences, reach: range, step: int) -> Iterator[_Keys]:
     for first in reach[::step]:
         positions = np.arange(first, min(first + step, reach.stop))
-        where = _locate(problem, sequences.index[:, None], sequences.first_column[:, None] + positions)
+        where = _locate(problem, sequences.ids[:, None], sequences.first_column[:, None] + positions)
         yield _Keys(positions, True, *(_heads_first(x.numpy()[where]) for x in (problem.k, problem.v)))
 
 
@@ -106,16 +106,16 @@ def _listed_keys(
 ) -> Iterator[_Keys]:
     """A listed key outside `reach` is hidden from all the group's rows, and is not read."""
     for count_view, entry_view, width in ((*lists[:2], SPARSE_BLOCK), (*lists[2:], 1)):
-        counts = count_view.numpy()[sequences.index, :, group, None]  # (S, H, 1)
+        counts = count_view.numpy()[sequences.ids, :, group, None]  # (S, H, 1)
         for first in range(0, counts.max(), step // width):
             last = min(first + step // width, counts.max())
-            entries = entry_view.numpy()[sequences.index, :, group, first:last]
+            entries = entry_view.numpy()[sequences.ids, :, group, first:last]
             positions = (entries[..., None] + np.arange(width)).reshape(*counts.shape[:2], -1)
             present = np.repeat(np.arange(first, last) < counts, width, axis=-1)
             present &= (positions >= reach.start) & (positions < reach.stop)
             member, head, _ = np.nonzero(present)
             where = _locate(
-                problem, sequences.index[member], sequences.first_column[member] + positions[present]
+                problem, sequences.ids[member], sequences.first_column[member] + positions[present]
             )
             k, v = (
                 _scatter(x.numpy()[(*where, head // problem.group)], present) for x in (problem.k, problem.v)
@@ -137,7 +137,7 @@ def _locate(
 def _apply_options(
     problem: Problem,
     scores: np.ndarray,
-    index: np.ndarray,
+    ids: np.ndarray,
     rows: np.ndarray,
     positions: np.ndarray,
     keys: _Keys,
@@ -145,7 +145,7 @@ def _apply_options(
     """Turn the products (S, H, R, C) into scores in place, with -inf where a key is hidden."""
 
     def block_of(view: View) -> np.ndarray:
-        return view.numpy()[index, :, rows[0] : rows[-1] + 1, keys.positions[0] : keys.positions[-1] + 1]
+        return view.numpy()[ids, :, rows[0] : rows[-1] + 1, keys.positions[0] : keys.positions[-1] + 1]
 
     scores *= problem.scale
     if problem.softcap is not None:
@@ -154,7 +154,7 @@ def _apply_options(
         scores *= problem.softcap
     ahead = keys.positions - positions[:, None]
     if problem.alibi_slopes is not None:
-        slopes = problem.alibi_slopes.numpy()[index, :, None, None].astype(scores.dtype)
+        slopes = problem.alibi_slopes.numpy()[ids, :, None, None].astype(scores.dtype)
         scores -= slopes * np.abs(ahead).astype(scores.dtype)
     if problem.bias is not None:
         scores += block_of(problem.bias).astype(scores.dtype, copy=False)

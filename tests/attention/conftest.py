@@ -1,0 +1,20 @@
+import pytest
+
+from ..kinds import KINDS
+
+pytest.register_assert_rewrite(f"{__package__}.cases", f"{__package__}.probes")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(("numpy", None), id="numpy"),
+        pytest.param(("cupy", None), id="native", marks=pytest.mark.gpu),
+        pytest.param(("cupy", 80), id="sm80", marks=pytest.mark.gpu),
+    ]
+)
+def kernels(request, force_arch):
+    """A kind of array for each set of kernels: NumPy's, this GPU's own, and Ampere's."""
+    name, arch = request.param
+    if arch:
+        force_arch(arch)
+    return KINDS[name]

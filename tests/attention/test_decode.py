@@ -1,0 +1,89 @@
+"""Few queries to a sequence, whose keys are split among blocks and merged."""
+
+import pytest
+
+from .cases import GPU_DTYPES, MEDIUM, SMALL, Case, check, draw_lengths, each_size
+
+KEY_EDGES = [0, 1, 2, 15, 16, 17, 31, 33, 63, 64, 65, 127, 128, 129, 255, 257, 511, 513, 1025]
+
+
+def one_query(*keys):
+    return [(1, n) for n in keys]
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dtype", GPU_DTYPES, ids=str)
+def test_lengths_around_tile_edges(kernels, dtype, dim):
+    settings = {"dtype": dtype, "dim": dim, "heads": (8, 2)}
+    alone = [Case("dense", one_query(n), **settings) for n in (1, 64, 65, 1000, 4097)]
+    check(kernels, Case("padded", one_query(*KEY_EDGES), **settings), *alone)
+
+
+@each_size
+def test_group_sizes(kernels, size):
+    groups = [(1, 5), (3, 2), (5, 3), (8, 8), (16, 2), (17, 1), (32, 1), (48, 1), (64, 2), (71, 1)]
+    check(kernels, *[Case("paged", one_query(1328, 18, 463), (g * n, n), **size) for g, n in groups])
+
+
+@each_size
+def test_a_few_queries_each(kernels, size):
+    shapes = [(2, (8, 2)), (3, (5, 1)), (4, (8, 2)), (5, (6, 2)), (8, (8, 1)), (13, (5, 1)), (16, (2, 2))]
+    shapes += [(17, (2, 2)), (33, (1, 1)), (64, (2, 2)), (2, (32, 1))]
+    cases = [Case("paged", [(m, n) for n in (1025, m, 1, 130)], h, causal=True, **size) for m, h in shapes]
+    check(kernels, *cases, Case("dense", [(7, 900)] * 2, **size))
+
+
+@each_size
+def test_one_long_sequence(kernels, size):
+    """With one KV head, every block of the GPU holds a part of the same rows."""
+    check(
+        kernels,
+        Case("dense", one_query(40_000), (8, 1), **size),
+        Case("paged", one_query(40_001), (32, 1), sinks=True, **size),
+        Case("paged", [(4, 17_000)], (16, 1), causal=True, **size),
+        Case("tokens", one_query(20_011), (4, 2), return_lse=False, **size),
+        *[Case("dense", one_query(n), (4, 1), **size) for n in (2047, 2200, 4300, 8500, 33_800)],
+    )
+
+
+@each_size
+def test_skewed_batches(kernels, size):
+    check(
+        kernels,
+        Case("paged", one_query(30_000, *[5] * 40), (8, 2), **size),
+        Case("paged", one_query(*[3] * 17, 20_000, 0, 0, 9000, 1), (4, 1), **size),
+        Case("paged", one_query(*[0] * 35, 6000), (8, 8), sinks=True, **size),
+        Case("paged", one_query(0, 0, 0), **size),
+        Case("ragged", [(1, 12_000), (0, 3000), (3, 7), (2, 5000), (1, 0)], (8, 2), causal=True, **size),
+    )
+
+
+@pytest.mark.parametrize("form", ["padded", "paged", "tokens", "paged_ragged"])
+def test_hundreds_of_short_sequences(kernels, form):
+    check(
+        kernels,
+        Case(form, draw_lengths(300, [1], range(150)), (8, 2), **MEDIUM),
+        Case(form, draw_lengths(67, [1], range(1200)), (12, 3), **SMALL),
+    )
+
+
+@each_size
+def test_page_sizes(kernels, size):
+    lengths = one_query(1, 54, 293, 70, 2048, 0)
+    check(
+        kernels, *[Case("paged", lengths, page_size=n, **size) for n in (1, 2, 7, 16, 32, 48, 100, 256, 4096)]
+    )
+
+
+@each_size
+def test_windows(kernels, size):
+    keys = (5000, 1, 64, 129, 1024, 0)
+    cases = [Case("paged", one_query(*keys), window=(left, 0), **size) for left in (0, 15, 16, 127, 1000)]
+    cases += [Case("padded", [(5, n) for n in keys], window=w, **size) for w in ((0, 0), (2, 1), (700, None))]
+    check(kernels, *cases, Case("tokens", one_query(*keys), window=(100, 0), **size))
+
+
+@each_size
+def test_token_tables(kernels, size):
+    lengths = one_query(2048, 1, 777, 0, 65)
+    check(kernels, *[Case("tokens", lengths, heads, **size) for heads in ((32, 32), (8, 2), (3, 1))])
