@@ -53,8 +53,8 @@ class BlockSparse(Attention):
 class VerticalSlash(Attention):
     """Ours estimates the lines and attends to them; the peers attend to every key.
 
-    As in a model, the last queries favour recent keys and a scattering of others. The rate counts the
-    whole triangle.
+    As in a model, the last queries favour recent keys and a scattering of others. At 131,072 tokens the
+    pattern covers about 5% of the causal triangle. The rate counts the whole triangle.
     """
 
     causal: bool = True
@@ -71,7 +71,7 @@ class VerticalSlash(Attention):
     def inputs(self, draw: Draw, first: Inputs | None) -> Inputs:
         x = super().inputs(draw, first)
         length = len(x.k)
-        favour = 3.0 * draw.chance(self.verticals / length, length, self.kv_heads)
+        favour = 2.4 * draw.chance(self.verticals / length, length, self.kv_heads)
         favour[-self.slashes :].clamp_(min=2.0)
         x.q[..., 0], x.k[..., 0] = self.dim**0.5, favour  # adds `favour` to each scaled score
         return x
