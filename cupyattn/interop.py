@@ -47,7 +47,8 @@ def from_torch(tensor: Array) -> Array:
     bits = tensor.detach().view(getattr(torch_library().torch, _carrier(layout.dtype).name))
     if layout.device == HOST:
         return bits.numpy().view(layout.dtype)
-    _order(layout.device, library.stream(layout.device), cupy_library().stream(layout.device))
+    with import_cupy().cuda.Device(layout.device):
+        order_streams(library.stream(layout.device), cupy_library().stream(layout.device))
     return _wrap_in_cupy(layout, owner=bits)
 
 
@@ -89,18 +90,14 @@ def to_torch(array: Array) -> Array:
     bits = _without_negative_strides(array).view(_carrier(array.dtype))
     if device == HOST:
         return torch.from_numpy(bits).view(dtype)
-    _order(device, library.stream(device), torch_library().stream(device))
-    return torch.from_dlpack(bits.__dlpack__(stream=-1)).view(dtype)  # -1: the streams are in order already
+    with import_cupy().cuda.Device(device):
+        order_streams(library.stream(device), torch_library().stream(device))
+        return torch.from_dlpack(bits.__dlpack__(stream=-1)).view(dtype)  # -1 orders nothing more
 
 
 def _carrier(dtype: np.dtype) -> np.dtype:
     """A dtype of the same size that all three libraries know."""
     return np.dtype(f"int{8 * dtype.itemsize}") if dtype.type.__module__ == "ml_dtypes" else dtype
-
-
-def _order(device: int, first: int, second: int) -> None:
-    with import_cupy().cuda.Device(device):
-        order_streams(first, second)
 
 
 def _wrap_in_cupy(layout: Layout, owner: Array) -> Array:

@@ -110,12 +110,15 @@ def test_heads_before_seq(kernels, queries):
 @pytest.mark.parametrize("axis", range(4))
 def test_reversed_axes(kernels, queries, axis):
     def reversed_view(tensor):
-        return kernels(tensor.flip(axis))[(slice(None),) * axis + (slice(None, None, -1),)]
+        return kernels(tensor)[(slice(None),) * axis + (slice(None, None, -1),)]
 
     q, k, v = normal(kernels, (2, queries, 4, 64), (2, 200, 2, 64), (2, 200, 2, 64))
-    out = reversed_view(torch.zeros_like(q))
-    _, lse = ca.attention(*map(reversed_view, (q, k, v)), causal=True, return_lse=True, out=out)
-    reference.assert_attention((kernels.tensor(out.copy()), kernels.tensor(lse)), q, k, v, causal=True)
+    out = torch.zeros_like(q)
+    _, lse = ca.attention(
+        *map(reversed_view, (q, k, v)), causal=True, return_lse=True, out=reversed_view(out)
+    )
+    out, q, k, v = (x.flip(axis) for x in (out, q, k, v))
+    reference.assert_attention((out, kernels.tensor(lse)), q, k, v, causal=True)
 
 
 @each_head_count
