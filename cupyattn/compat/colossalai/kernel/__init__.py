@@ -1,0 +1,5 @@
+"""Stands in for ``colossalai.kernel``."""
+
+from . import triton
+
+__all__ = ["triton"]

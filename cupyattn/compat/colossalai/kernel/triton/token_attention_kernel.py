@@ -1,0 +1,71 @@
+"""ColossalAI's decode attention over a pool of slots."""
+
+from __future__ import annotations
+
+import math
+import operator
+
+from cupyattn.arrays import Array, library_of
+from cupyattn.attention_plan import plan_attention
+from cupyattn.compat.translate import run_as, shape_of
+from cupyattn.sequences import Form
+
+_NAMES = {
+    "out": "attn_out",
+    "token_table": "kv_cache_loc",
+    "kv_lens": "kv_cache_seq_len",
+    "alibi_slopes": "alibi",
+}
+
+
+def token_attention_fwd(
+    q: Array, k: Array, v: Array, attn_out: Array, kv_cache_loc: Array, kv_cache_start_loc: Array,
+    kv_cache_seq_len: Array, max_len_in_batch: int, alibi: Array = None,
+) -> None:  # fmt: skip
+    """`cupyattn.token_attention` into `attn_out`, with table rows that end at column `max_len_in_batch`.
+
+    `q` and `attn_out` are viewed as (B, H, D). `kv_cache_start_loc` lays out a scratch that is not needed.
+    """
+    try:
+        form = Form("tokens", table_end=operator.index(max_len_in_batch))
+    except TypeError:
+        raise TypeError(f"max_len_in_batch must be an integer, but is {max_len_in_batch!r}.") from None
+    arrays = {
+        "q": _by_head("q", q, kv_cache_loc, k),
+        "k": k,
+        "v": v,
+        "token_table": kv_cache_loc,
+        "kv_lens": kv_cache_seq_len,
+        "alibi_slopes": alibi,
+        "out": _by_head("attn_out", attn_out, kv_cache_loc, v),
+    }
+    run_as(_NAMES, plan_attention, arrays, form, None, None, False, None, False)
+
+
+class Llama2TokenAttentionForwards:
+    @staticmethod
+    def token_attn(
+        q: Array, k: Array, v: Array, attn_out: Array, kv_cache_loc: Array, kv_cache_start_loc: Array,
+        kv_cache_seq_len: Array, max_len_in_batch: int, other_kv_index: int,
+    ) -> None:  # fmt: skip
+        """`token_attention_fwd` without ALiBi. Unused slots are never loaded, so `other_kv_index` is idle."""
+        token_attention_fwd(
+            q, k, v, attn_out, kv_cache_loc, kv_cache_start_loc, kv_cache_seq_len, max_len_in_batch
+        )
+
+
+def _by_head(name: str, array: Array, table: Array, pool: Array) -> Array:
+    """The same memory with the axes (batch, heads, dim). Models also pass (batch, heads * dim)."""
+    library = library_of(type(array))
+    if library is None:
+        raise TypeError(f"{name} must be a CuPy, NumPy or torch array, but is {type(array).__name__}.")
+    count, dim = len(table), shape_of("k and v each", pool, "slots", "kv_heads", "dim")[2]
+    if array.ndim == 3 and array.shape[::2] == (count, dim):
+        return array
+    heads, rest = divmod(math.prod(array.shape), max(count * dim, 1))
+    view = None if rest or array.shape[-1] % max(dim, 1) else array.reshape(count, heads, dim)
+    if view is None or library.address(view) != library.address(array):
+        raise ValueError(
+            f"{name} has shape {tuple(array.shape)}, and cannot be viewed as ({count}, heads, {dim})."
+        )
+    return view

@@ -1,0 +1,140 @@
+"""FlashAttention's cache call: rotate, append and attend, planned as one call."""
+
+from __future__ import annotations
+
+import numbers
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Array
+from ..attention_plan import attend, describe_attention
+from ..cache import append, describe_append
+from ..call import Call
+from ..problem import Batch
+from ..rope import check_rotation, rotate
+from ..sequences import Form, expect_axes
+from ..views import Buffer, View, contiguous_strides
+from .translate import FLASH_NAMES, run_as, shape_of
+
+_NAMES = {**FLASH_NAMES, "k_new": "k", "v_new": "v", "kv_lens": "cache_seqlens", "kv_starts": "cache_leftpad"}
+_ROW_NAMES = {**_NAMES, "page_table": "cache_batch_idx"}
+
+
+def attend_cache(
+    q: Array, k_cache: Array, v_cache: Array, k: Array, v: Array, rotary_cos: Array, rotary_sin: Array,
+    cache_seqlens: Any, cache_batch_idx: Array, cache_leftpad: Array, block_table: Array,
+    options: tuple[Any, ...], interleaved: bool, alibi_slopes: Array, return_lse: bool,
+    out: Array = None, sinks: Array = None,
+) -> Any:  # fmt: skip
+    """`options` are those of `score_options`."""
+    if block_table is not None and (cache_batch_idx is not None or cache_leftpad is not None):
+        raise ValueError("block_table cannot be combined with cache_batch_idx or cache_leftpad.")
+    if (k is not None or v is not None) and cache_seqlens is None:
+        raise ValueError("k and v were given without cache_seqlens, which says where they go in the cache.")
+    if (rotary_cos is not None or rotary_sin is not None) and k is None:
+        raise ValueError("rotary_cos and rotary_sin were given without k and v, the new tokens to rotate.")
+    count = shape_of("q", q, "batch", "seq", "heads", "dim")[0]
+    rows, room = shape_of("k_cache", k_cache, "batch or pages", "slots", "kv_heads", "dim")[:2]
+    appended = 0 if k is None else shape_of("k", k, "batch", "seq", "kv_heads", "dim")[1]
+
+    table = block_table
+    if cache_batch_idx is not None:  # a table whose one page is a whole row of the cache
+        shape_of("cache_batch_idx", cache_batch_idx, "batch")
+        table = cache_batch_idx[:, None]
+    if table is not None:
+        if cache_seqlens is None:
+            cache_seqlens = room * shape_of("block_table", table, "batch", "entries")[1]
+        if isinstance(cache_seqlens, int | np.integer):
+            cache_seqlens = np.full(count, cache_seqlens)
+    else:
+        if rows < count or shape_of("v_cache", v_cache, "batch", "slots", "kv_heads", "dim")[:2] != (
+            rows,
+            room,
+        ):
+            raise ValueError(
+                f"k_cache has shape {tuple(k_cache.shape)} and v_cache has shape {tuple(v_cache.shape)}, but "
+                f"they need the same rows and slots, and a row for each of q's {count} sequences."
+            )
+        used = room
+        if isinstance(cache_seqlens, numbers.Integral):  # a slice needs no lengths on the device
+            if not 0 <= int(cache_seqlens) <= room - appended:
+                raise IndexError(
+                    f"cache_seqlens is {cache_seqlens}, but must be from 0 to {room - appended}."
+                )
+            used, cache_seqlens = int(cache_seqlens) + appended, None
+        if (count, used) != (rows, room):
+            k_cache, v_cache = k_cache[:count, :used], v_cache[:count, :used]
+
+    arrays = {
+        "q": q, "k_cache": k_cache, "v_cache": v_cache, "k_new": k, "v_new": v,
+        "rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "page_table": table, "kv_lens": cache_seqlens,
+        "kv_starts": cache_leftpad, "alibi_slopes": alibi_slopes, "sinks": sinks, "out": out,
+    }  # fmt: skip
+    names = _NAMES if cache_batch_idx is None else _ROW_NAMES
+    return run_as(names, _plan, arrays, appended, interleaved, *options, return_lse)
+
+
+def _plan(
+    call: Call, appended: int, interleaved: Any, scale: Any, softcap: Any, causal: Any, window: Any, lse: Any
+) -> View | tuple[View, View]:
+    form = Form("paged" if call.has("page_table") else "dense", lse_heads_first=True, appended=appended)
+    problems, result = describe_attention(call, form, scale, softcap, causal, window, lse)
+    if call.has("k_new") or call.has("v_new"):
+        q = call.array("q")
+        k, v, k_cache, v_cache = (call.array(x, like=q) for x in ("k_new", "v_new", "k_cache", "v_cache"))
+        if k.shape[0] != q.shape[0]:
+            raise ValueError(f"k has shape {k.shape}, but q has {q.shape[0]} sequences.")
+        cos = call.array("rotary_cos") if call.has("rotary_cos") or call.has("rotary_sin") else None
+        sin = cos and call.array("rotary_sin", like=cos)
+        batch = describe_append(call, form, [(k, k_cache), (v, v_cache)])
+        if cos and sin:
+            q, k = _rotated(call, batch, q, k, cos, sin, bool(interleaved), causal or window != (None, None))
+            problems = [replace(problem, q=q) for problem in problems]
+        append(call, batch, [(k, k_cache), (v, v_cache)])
+    for problem in problems:
+        attend(call, problem)
+    return result
+
+
+def _rotated(
+    call: Call, batch: Batch, q: View, k: View, cos: View, sin: View, interleaved: bool, queries_advance: bool
+) -> tuple[View, View]:
+    """New token i is at position cache_seqlens + i, and so is query i if `queries_advance`."""
+    length, pairs = expect_axes(cos, "positions", "pairs").shape
+    if sin.shape != cos.shape or length < batch.capacity:
+        raise ValueError(
+            f"rotary_cos has shape {cos.shape} and rotary_sin has shape {sin.shape}, but they need the same "
+            f"shape, with a row for each of the {batch.capacity} positions in the cache."
+        )
+    check_rotation([q], cos)
+    first = batch.capacity - batch.appended if batch.kv_lens is None else 0
+    steps = (int(queries_advance or q.shape[1] == 1), 1)
+    if batch.kv_lens is None or batch.kv_lens.on_host:
+        start = first if batch.kv_lens is None else batch.kv_lens.numpy().max(initial=0)
+        if (last := start + steps[0] * (q.shape[1] - 1)) >= length:
+            raise IndexError(f"rotary_cos has {length} rows, but a query is at position {last}.")
+
+    q_member, k_member = (q, temporary(call, q)), (k, temporary(call, k))
+    launches = [([q_member], steps[0]), ([k_member], 1)]
+    if (q.shape[1], steps[0]) == (k.shape[1], 1):
+        launches = [([q_member, k_member], 1)]
+    for members, step in launches:
+        tokens = members[0][0].shape[:2]
+        # Token i sees the tables from row i * step on, so a whole sequence shares one position.
+        shape = (tokens[1], max(length - first - step * (tokens[1] - 1), 0), pairs)
+        views = [
+            t.restride(shape, (step * t.strides[0], *t.strides), first * t.strides[0]) for t in (cos, sin)
+        ]
+        positions = batch.kv_lens and batch.kv_lens.expand_dims(1).broadcast_to(tokens)
+        rotate(call, members, views[0], views[1], positions, interleaved)
+    return q_member[1], k_member[1]
+
+
+def temporary(call: Call, like: View) -> View:
+    """Memory that one step of a call leaves for the next."""
+    if call.program is not None:
+        return call.program.scratch(like.shape, like.dtype)
+    memory = Buffer(-1, host=np.empty(like.shape, like.dtype))
+    return View("scratch", like.dtype, like.shape, contiguous_strides(like.shape), memory)

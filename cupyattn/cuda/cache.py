@@ -1,0 +1,54 @@
+"""Launches cache.cu."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..problem import MAX_LENGTH, Batch
+from ..views import View
+from .batch import batch_values
+from .compiler import Kernel
+from .program import Program
+from .rows import vector_width
+from .structs import divisor
+
+WARPS = 4  # of a block
+DEPTH = 2  # loads that a thread has in flight, for each of K and V
+_BUSY_WARPS = 32  # per multiprocessor
+_SEQUENCES_PER_TOKEN = 16  # that a warp may have to scan for each token that it copies
+_PIECES = {2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
+
+
+def append(program: Program, batch: Batch, copies: Sequence[tuple[View, View]]) -> None:
+    width = vector_width([view for copy in copies for view in copy])
+    described = [_copy_values(source, cache, width) for source, cache in copies]
+    slices = -(-max(copy["pieces"] for copy in described) // (32 * DEPTH))
+    source = copies[0][0]
+    tokens = source.shape[0] * source.shape[1]
+    if tokens * slices >= MAX_LENGTH:
+        raise ValueError(f"{source.name} has shape {source.shape}, which is too much for one call. Split it.")
+    share = 1
+    if batch.q_offsets is not None:  # each warp scans the offsets, so in a large call it takes several tokens
+        rounds = tokens * slices // (program.target.processors * _BUSY_WARPS)
+        share = max(min(rounds, batch.count // _SEQUENCES_PER_TOKEN), 1)
+    values = {"batch": batch_values(batch), "copies": described, "tokens": tokens, "share": share}
+    values.update(slices=divisor(slices), rows=divisor(source.shape[1]))
+    kernel = Kernel.of("cache.cu", "append", PIECE=_PIECES[width * source.dtype.itemsize], DEPTH=DEPTH)
+    warps = -(-tokens // share) * slices
+    program.launch(kernel, -(-warps // WARPS), 32 * WARPS, values)
+
+
+def _copy_values(source: View, cache: View, width: int) -> dict[str, Any]:
+    def strides(view: View) -> list[int]:
+        return [stride * view.dtype.itemsize for stride in (*view.strides[:3], view.strides[3] * width)]
+
+    heads, pieces = source.shape[2], source.shape[3] // width
+    return {
+        "source": source,
+        "cache": cache,
+        "source_strides": strides(source),
+        "cache_strides": strides(cache),
+        "head_pieces": divisor(pieces),
+        "pieces": heads * pieces,
+    }

@@ -1,0 +1,215 @@
+"""Rotary position embedding, and its tables."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .arrays import Array, import_cupy
+from .call import Call
+from .cpu import rope as cpu_rope
+from .cuda import rope as cuda_rope
+from .dispatch import run
+from .index_checks import check_range
+from .rope_scaling import DEFAULT_BASE, scaled_frequencies
+from .sequences import expect_axes
+from .views import FLOAT32, View
+
+
+def rotary(
+    x: Array | tuple[Array, ...],
+    cos: Array,
+    sin: Array,
+    *,
+    positions: Array | None = None,
+    interleaved: bool = False,
+    out: Array | tuple[Array, ...] | None = None,
+) -> Any:
+    """Turn each pair of features ``(a, b)`` into ``(a * cos - b * sin, a * sin + b * cos)``.
+
+    Parameters
+    ----------
+    x : array, shape (..., seq, heads, dim), or a tuple of them
+        A tuple such as ``(q, k)`` is done in one launch. Its members share a dtype and the axes
+        ``(..., seq)``. A 2-D array is one head.
+    cos, sin : array, broadcasting to (..., seq, r / 2), or with `positions` of shape (length, r / 2)
+        The first ``r <= dim`` features are rotated, and the rest pass through. The tables may have another
+        float dtype than `x`, and are best kept in float32.
+    positions : int array or list that broadcasts to (..., seq), optional
+        Each token's row of the tables. On the GPU, a token whose position is out of range becomes NaN.
+    interleaved : bool
+        Pair features ``(2i, 2i + 1)`` instead of ``(i, i + r / 2)``.
+    out : array, or a tuple like `x`, optional
+        Where the result goes. It may be `x`.
+
+    Returns
+    -------
+    array, or a tuple like `x`
+
+    See Also
+    --------
+    rotary_table : Makes `cos` and `sin`.
+
+    Examples
+    --------
+    >>> cos, sin = np.array([[1.0], [0.0]]), np.array([[0.0], [1.0]])
+    >>> ca.rotary(np.array([[1.0, 2.0, 3.0]]), cos, sin, positions=[1])
+    array([[-2.,  1.,  3.]])
+    """
+    several = isinstance(x, tuple)
+    if not several:
+        arrays = {"x": x, "out": None if out is x else out}
+        in_place: tuple[bool, ...] = (out is x,)
+    else:
+        outs = (None,) * len(x) if out is None else out
+        if not x or not isinstance(outs, tuple) or len(outs) != len(x):
+            raise ValueError(
+                f"x is a tuple of {len(x)} arrays, but it needs at least one, and out, if given, must be a "
+                "tuple of as many."
+            )
+        arrays, in_place = {}, ()
+        for i, (member, result) in enumerate(zip(x, outs, strict=True)):
+            arrays[f"x[{i}]"], arrays[f"out[{i}]"] = member, None if result is member else result
+            in_place += (result is member,)
+    arrays["cos"], arrays["sin"], arrays["positions"] = cos, sin, positions
+    return run(plan_rotary, arrays, several, in_place, interleaved)
+
+
+def plan_rotary(
+    call: Call, several: bool, in_place: tuple[bool, ...], interleaved: Any
+) -> View | tuple[View, ...]:
+    """`in_place` tells for each member whether it is its own output, which then is not among the arrays."""
+    if not isinstance(interleaved, numbers.Integral | np.bool_) or interleaved not in (0, 1):
+        raise TypeError(f"interleaved is {interleaved!r}, but must be True or False.")
+    suffixes = [f"[{i}]" for i in range(len(in_place))] if several else [""]
+    first = call.array(call.leader)
+    given = [call.array(f"x{suffix}", like=first) for suffix in suffixes]
+    xs = [_with_heads(x) for x in given]
+    cos = call.array("cos")
+    sin = call.array("sin", like=cos)
+    positions = call.indices("positions") if call.has("positions") else None
+    if positions is not None:
+        cos, sin = (expect_axes(table, "positions", "pairs") for table in (cos, sin))
+        if sin.shape != cos.shape:
+            raise ValueError(f"sin has shape {sin.shape}, but must have cos's shape, {cos.shape}.")
+        check_range(positions, 0, cos.shape[0] - 1, f"cos and sin have {cos.shape[0]} rows")
+        positions = positions.broadcast_to(xs[0].shape[:-2], "(..., seq)")
+    else:
+        shape = (*xs[0].shape[:-2], max((*cos.shape[-1:], *sin.shape[-1:]), default=1))
+        cos, sin = (table.broadcast_to(shape, "(..., seq, r / 2)").expand_dims(-2) for table in (cos, sin))
+    check_rotation(xs, cos)
+
+    results = tuple(
+        call.writes(x) if same else call.output(f"out{suffix}", x.shape, x.dtype, may_be=[x.name])
+        for x, same, suffix in zip(given, in_place, suffixes, strict=True)
+    )
+    members = [
+        (x, x if same else _with_heads(out)) for x, out, same in zip(xs, results, in_place, strict=True)
+    ]
+    rotate(call, members, cos, sin, positions, bool(interleaved))
+    return results if several else results[0]
+
+
+def _with_heads(x: View) -> View:
+    if x.ndim < 2:
+        raise ValueError(f"{x.name} has shape {x.shape}, but needs the axes (..., seq, heads, dim).")
+    return x.expand_dims(1) if x.ndim == 2 else x
+
+
+def check_rotation(xs: Sequence[View], cos: View) -> None:
+    """The arrays share their tokens, and have the features that the table turns."""
+    for x in xs:
+        if x.shape[:-2] != xs[0].shape[:-2]:
+            raise ValueError(
+                f"{x.name} has the axes (..., seq) = {x.shape[:-2]}, but {xs[0].name} has {xs[0].shape[:-2]}. "
+                "They need the same tokens."
+            )
+        if 2 * cos.shape[-1] > x.shape[-1]:
+            raise ValueError(
+                f"{cos.name} has {cos.shape[-1]} entries on its last axis, one for each pair of features, "
+                f"but {x.name} has only {x.shape[-1]} features."
+            )
+
+
+def rotate(
+    call: Call,
+    members: Sequence[tuple[View, View]],
+    cos: View,
+    sin: View,
+    positions: View | None,
+    interleaved: bool,
+) -> None:
+    """Rotate each checked `(x, out)`, which is in place if the two are one object.
+
+    The tables broadcast to (..., seq, rows, r / 2). `positions`, (..., seq), picks a row; the default is 0.
+    """
+    members = [(x, out) for x, out in members if x.size]
+    if not members:
+        return
+    cos, sin = (table.broadcast_to(members[0][0].shape[:-2] + table.shape[-2:]) for table in (cos, sin))
+    if call.program is None:
+        cpu_rope.rotate(members, cos, sin, positions, interleaved)
+    else:
+        cuda_rope.rotate(call.program, members, cos, sin, positions, interleaved)
+
+
+def rotary_table(
+    length: int,
+    dim: int,
+    *,
+    base: float = DEFAULT_BASE,
+    scaling: Mapping[str, Any] | None = None,
+    like: Array | None = None,
+) -> tuple[Array, Array]:
+    """The cosines and sines of ``position * base ** (-2 * i / dim)``, for `rotary`.
+
+    Parameters
+    ----------
+    length : int
+        The number of positions.
+    dim : int
+        The number of features to rotate, which is even.
+    base : float
+    scaling : dict, optional
+        A model config's ``rope_scaling`` or ``rope_parameters``, whose ``rope_type`` is "default", "linear",
+        "llama3" or "yarn". Its ``rope_theta``, if it has one, is the base. Yarn's attention factor is
+        multiplied into both tables.
+    like : array, optional
+        The tables get its kind and device. By default they are CuPy arrays on the current device.
+
+    Returns
+    -------
+    cos, sin : float32 array, shape (length, dim / 2)
+        The angles are computed in float64, so late positions are as accurate as early ones.
+
+    Examples
+    --------
+    >>> cos, sin = ca.rotary_table(2, 4, like=np.empty(0))
+    >>> sin.astype(float).round(4)
+    array([[0.    , 0.    ],
+           [0.8415, 0.01  ]])
+    """
+    for name, value in (("length", length), ("dim", dim)):
+        if not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} must be an integer, but is {type(value).__name__}.")
+        if value < 0:
+            raise ValueError(f"{name} is {value}, but must not be negative.")
+    if dim % 2:
+        raise ValueError(f"dim is {dim}, but must be even: features are rotated in pairs.")
+    frequencies, amplitude = scaled_frequencies(dim, base, scaling)
+    arrays = {"like": import_cupy().empty(1) if like is None else like}
+    return run(_plan_table, arrays, int(length), tuple(frequencies.tolist()), amplitude)
+
+
+def _plan_table(
+    call: Call, length: int, frequencies: tuple[float, ...], amplitude: float
+) -> tuple[View, View]:
+    cos, sin = (call.empty(name, (length, len(frequencies)), FLOAT32) for name in ("cos", "sin"))
+    if cos.size and call.program is None:
+        cpu_rope.fill_table(cos, sin, np.array(frequencies), amplitude)
+    elif cos.size and call.program is not None:
+        cuda_rope.fill_table(call.program, cos, sin, np.array(frequencies), amplitude)
+    return cos, sin
