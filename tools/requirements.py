@@ -26,8 +26,10 @@ def requirements(purpose: str, major: int | None) -> list[str]:
     cuda = "cuda12" if major == 12 else "cuda13"
     if purpose == "demo":
         return ["-e", f".[{cuda}]" if major else "."]
-    # The tests compile every kernel even with no GPU. Torch brings CUDA libraries, which must match CuPy's.
-    return ["-e", f".[{cuda},test]", "torch==2.10.0" if major == 12 else "torch==2.13.0"]
+    # The tests compile every kernel even with no GPU. They use the NVRTC that torch's CUDA build pins, so
+    # that register counts and spills are the same on every machine.
+    torch, toolkit = ("2.10.0", "12.8") if major == 12 else ("2.13.0", "13.0")
+    return ["-e", f".[{cuda},test]", f"torch=={torch}", f"cuda-toolkit=={toolkit}.*"]
 
 
 if __name__ == "__main__":
