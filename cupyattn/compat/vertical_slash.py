@@ -1,0 +1,92 @@
+"""The converter from lines to sparse lists that vLLM and MInference have."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from .. import index_checks, sparse_plan
+from ..arrays import Array
+from ..attention_plan import _flag
+from ..call import Call
+from ..dispatch import run
+from ..pattern import NO_LINE, Groups
+from ..problem import MAX_LENGTH, SPARSE_BLOCK, Batch, SparseLists
+from ..sequences import expect_axes
+
+
+def _with_minference_form(convert: Callable[..., Any]) -> Callable[..., Any]:
+    """MInference passes one `seqlens` for the first two arguments, so its calls are one argument short."""
+
+    @functools.wraps(convert)
+    def either(*args: Any, **options: Any) -> Any:
+        if "seqlens" in options:
+            options["q_seqlens"] = options["kv_seqlens"] = options.pop("seqlens")
+        elif args and len(args) + len(options.keys() - {"causal"}) == 6 and "kv_seqlens" not in options:
+            args = (args[0], *args)
+        return convert(*args, **options)
+
+    return either
+
+
+@_with_minference_form
+def convert_vertical_slash_indexes(
+    q_seqlens: Array,
+    kv_seqlens: Array,
+    vertical_indexes: Array,
+    slash_indexes: Array,
+    context_size: int,
+    block_size_M: int,
+    block_size_N: int,
+    causal: bool = True,
+) -> tuple[Array, Array, Array, Array]:
+    """vLLM's function of this name, or with one `seqlens` for the first two arguments MInference's.
+
+    Unlike upstream it takes lines in any order, lists a repeated vertical once, and loses no vertical when
+    distance 0 is missing. A sequence whose length on the GPU is out of range gets empty lists.
+
+    Parameters
+    ----------
+    q_seqlens, kv_seqlens : int array, shape (B,)
+    vertical_indexes, slash_indexes : int array, shapes (B, H, NV) and (B, H, NS)
+    context_size : int
+        The most queries of a sequence.
+    block_size_M, block_size_N : int
+        Both must be 64.
+    causal : bool
+        If false, distances are measured as if query ``i`` sat at ``Lk + i``.
+
+    Returns
+    -------
+    block_count, block_offset, column_count, column_index : int32 array
+        Padded with zeros to (B, H, R), (B, H, R, NS), (B, H, R) and (B, H, R, NV), where `R` is
+        ``ceil(context_size / 64)``.
+    """
+    arrays = {
+        "vertical_indexes": vertical_indexes,
+        "slash_indexes": slash_indexes,
+        "q_seqlens": q_seqlens,
+        "kv_seqlens": kv_seqlens,
+    }
+    return run(_plan, sparse_plan.gpu_first(arrays), context_size, block_size_M, block_size_N, causal)
+
+
+def _plan(call: Call, context_size: Any, block_rows: Any, block_keys: Any, causal: Any) -> SparseLists:
+    for name, size in (("block_size_M", block_rows), ("block_size_N", block_keys)):
+        if sparse_plan.length(name, size) != SPARSE_BLOCK:
+            raise ValueError(f"{name} is {size}, but must be {SPARSE_BLOCK}.")
+    lists = sparse_plan.count_blocks(sparse_plan.length("context_size", context_size))
+    verticals, slashes = sparse_plan.read_lines(call, "vertical_indexes", "slash_indexes")
+    count, heads = verticals.shape[:2]
+    q_lens, kv_lens = (
+        expect_axes(call.indices(name), "batch").broadcast_to((count,), "(batch,)")
+        for name in ("q_seqlens", "kv_seqlens")
+    )
+    batch = Batch(count, lists * SPARSE_BLOCK, MAX_LENGTH - 1, kv_lens=kv_lens)
+    index_checks.check_range(q_lens, 0, batch.q_rows, f"context_size is {context_size}")
+    index_checks.check_batch(batch)
+    groups = Groups(batch, causal=True, q_lens=q_lens, after_keys=not _flag("causal", causal))
+    index = sparse_plan.empty_index(call, (count, heads, lists), slashes.shape[2], verticals.shape[2])
+    sparse_plan.list_lines(call, verticals, slashes, NO_LINE, groups, index)
+    return index

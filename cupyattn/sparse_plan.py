@@ -1,0 +1,171 @@
+"""Checks the arguments of the functions that build and expand sparse indexes."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from . import index_checks
+from .attention_plan import (
+    SPARSE_NAMES,
+    _finite,
+    _flag,
+    _leading_shape,
+    _one_batch_axis,
+    _read_qkv,
+    _sparse_lists,
+)
+from .call import Call
+from .cpu import sparse as cpu
+from .cuda import sparse as cuda
+from .pattern import Budget, Estimate, Groups
+from .problem import MAX_LENGTH, SPARSE_BLOCK, Batch, SparseLists
+from .sequences import Form, describe_batch, expect_axes
+from .views import BOOL, INT32, Shape, View
+
+_MINFERENCE = {"verticals": (30, 30), "slashes": (50, 100)}  # the least count, and the lines forced in
+
+
+def gpu_first(arrays: dict[str, Any]) -> dict[str, Any]:
+    """A call's first array decides where it runs. Of index arguments, any may be the one on a GPU."""
+    leader: dict[str, Any] = {}
+    for name, array in arrays.items():
+        if isinstance(array, np.ndarray) or getattr(array, "is_cpu", False):
+            leader = leader or {name: array}
+        elif hasattr(array, "__dlpack_device__"):
+            return {name: array, **arrays}
+    return {**(leader or {"host": np.empty(0)}), **arrays}
+
+
+def plan_estimate(call: Call, form: Form, verticals: Any, slashes: Any, scale: Any) -> SparseLists:
+    """A count is an option if it is one number, and otherwise an array of the call."""
+    q, k, _ = _read_qkv(call, form)
+    scale = q.shape[-1] ** -0.5 if scale is None else _finite("scale", scale)
+    leading = _leading_shape(q, k, k, form)
+    batch = describe_batch(call, form, leading, q, k)
+    index_checks.check_batch(batch)
+    sequences = (batch.count,) if form.packed else leading or (1,)
+    heads = (*sequences, q.shape[-2])
+
+    columns = index_checks.key_columns(batch)
+    q_lens = index_checks.query_lengths(batch)
+    q_len = int(q_lens.max(initial=0)) if form.packed and q_lens is not None else batch.q_rows
+    kv_len = int((columns[1] - columns[0]).max(initial=0)) if form.packed and columns else batch.capacity
+    budgets = {
+        name: _budget(call, name, count, heads, kv_len)
+        for name, count in (("verticals", verticals), ("slashes", slashes))
+    }
+    blocks = min(budgets["slashes"].capacity, count_blocks(kv_len))
+    index = empty_index(call, (*heads, count_blocks(q_len)), blocks, budgets["verticals"].capacity)
+    if not index.block_count.size:
+        return index
+
+    each = {view.name: view for view in index}
+    each.update({name: b.counts for name, b in budgets.items() if isinstance(b.counts, View)})
+    if not form.packed:
+        each.update({view.name: view.broadcast_to(sequences + view.shape[-3:]) for view in (q, k)})
+    for count, part in _one_batch_axis(each, sequences):
+        groups = Groups(Batch(**{**vars(batch), "count": count}), causal=True)
+        estimate = Estimate(
+            *(part.get("q", q.expand_dims(0)), part.get("k", k.expand_dims(0)), scale),
+            *(budget._replace(counts=part.get(name, budget.counts)) for name, budget in budgets.items()),
+        )
+        lists = SparseLists(*[part[name] for name in SPARSE_NAMES])
+        if call.program is None:
+            cpu.list_estimate(estimate, groups, lists)
+        else:
+            cuda.list_estimate(call.program, estimate, groups, lists)
+    return index
+
+
+def plan_lines(call: Call, q_len: Any, kv_len: Any, causal: Any) -> SparseLists:
+    q_len, kv_len = length("q_len", q_len), length("kv_len", kv_len)
+    verticals, slashes = read_lines(call, "verticals", "slashes")
+    count, heads = verticals.shape[:2]
+    groups = Groups(Batch(count, q_len, kv_len), _flag("causal", causal))
+    blocks, columns = min(slashes.shape[2], count_blocks(kv_len)), min(verticals.shape[2], kv_len)
+    index = empty_index(call, (count, heads, count_blocks(q_len)), blocks, columns)
+    list_lines(call, verticals, slashes, kv_len, groups, index)
+    return index
+
+
+def plan_block_mask(call: Call) -> SparseLists:
+    mask = expect_axes(call.mask("block_mask"), "batch", "heads", "query_blocks", "key_blocks")
+    if max(mask.shape[2:]) > MAX_LENGTH // SPARSE_BLOCK:
+        raise ValueError(f"block_mask has shape {mask.shape}, but a sequence has at most 2**24 blocks.")
+    index = empty_index(call, mask.shape[:3], mask.shape[3], 0)
+    if call.program is None:
+        cpu.list_blocks(mask, index)
+    else:
+        cuda.list_blocks(call.program, mask, index)
+    return index
+
+
+def plan_mask(call: Call, q_len: Any, kv_len: Any) -> View:
+    q_len, kv_len = length("q_len", q_len), length("kv_len", kv_len)
+    counts = call.indices(SPARSE_NAMES[0])
+    if counts.ndim < 3:
+        raise ValueError(f"{counts.name} has shape {counts.shape}, but needs (batch, heads, lists).")
+    sequences, heads = counts.shape[:-2], counts.shape[-2]
+    lists = _sparse_lists(call, Batch(0, q_len, kv_len), sequences, heads)
+    mask = call.empty("mask", (*sequences, heads, q_len, kv_len), BOOL)
+    for _, part in _one_batch_axis({view.name: view for view in (*lists, mask)}, sequences):
+        piece = SparseLists(*[part[name] for name in SPARSE_NAMES])
+        if call.program is None:
+            cpu.fill_mask(piece, part["mask"])
+        else:
+            cuda.fill_mask(call.program, piece, part["mask"])
+    return mask
+
+
+def list_lines(
+    call: Call, verticals: View, slashes: View, limit: int, groups: Groups, index: SparseLists
+) -> None:
+    """Lines from `limit` on are ignored."""
+    if not index.block_count.size:
+        return
+    if call.program is None:
+        cpu.list_lines(verticals, slashes, limit, groups, index)
+    else:
+        cuda.list_lines(call.program, verticals, slashes, limit, groups, index)
+
+
+def read_lines(call: Call, *names: str) -> list[View]:
+    """Arrays of lines, broadcast to the same sequences and heads."""
+    views = [expect_axes(call.indices(name), "batch", "heads", "lines") for name in names]
+    shared = [next((v.shape[axis] for v in views if v.shape[axis] != 1), 1) for axis in (0, 1)]
+    for view in views:
+        length(f"the number of {view.name}", view.shape[2])
+    return [view.broadcast_to((*shared, view.shape[2]), "(batch, heads, lines)") for view in views]
+
+
+def empty_index(call: Call, lists: Shape, blocks: int, columns: int) -> SparseLists:
+    shapes = lists, (*lists, blocks), lists, (*lists, columns)
+    return SparseLists(*[call.empty(n, shape, INT32) for n, shape in zip(SPARSE_NAMES, shapes, strict=True)])
+
+
+def count_blocks(tokens: int) -> int:
+    return -(-tokens // SPARSE_BLOCK)
+
+
+def length(name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, but is {type(value).__name__}.")
+    if not 0 <= int(value) < MAX_LENGTH:
+        raise ValueError(f"{name} is {value}, but must be from 0 to 2**30 - 1.")
+    return int(value)
+
+
+def _budget(call: Call, name: str, count: Any, heads: Shape, kv_len: int) -> Budget:
+    counts: View | int
+    if call.has(name):
+        view = call.indices(name)
+        index_checks.check_range(view, 0, MAX_LENGTH - 1, "it is a number of lines")
+        counts = view.broadcast_to(heads, "(batch, heads)")
+        most = int(view.numpy().max(initial=0)) if view.on_host else kv_len
+    else:
+        counts = most = length(name, count)
+    least, forced = _MINFERENCE[name]
+    return Budget(counts, least, forced, min(max(most, least), kv_len))

@@ -1,0 +1,141 @@
+// From vertical and diagonal lines to the lists of blocks and columns of a sparse index.
+#include "sparse/pattern.cuh"
+
+struct SortParams {
+  Indices lines;  // (B, H, width)
+  int* sorted;
+  int heads, width, limit;  // lines from `limit` on become NO_LINE
+};
+
+// Each thread counts the lines that come before its own. That is quadratic, but a head has a few thousand.
+extern "C" __global__ void __launch_bounds__(128) sort_lines(const __grid_constant__ SortParams p) {
+  __shared__ int others[128];
+  const int pieces = ceil_div(p.width, 128), head = blockIdx.x / pieces;
+  const int own = blockIdx.x % pieces * 128 + threadIdx.x;
+  auto read = [&](int i) {
+    const i64 line =
+        i < p.width ? p.lines.wide_at(p.lines.offset(head / p.heads, head % p.heads, i)) : NO_LINE;
+    return line > -NO_LINE && line < p.limit ? int(line) : NO_LINE;
+  };
+  await_prior_kernel();
+  const int line = read(own);
+  int rank = 0;
+  for (int first = 0; first < p.width; first += 128) {
+    others[threadIdx.x] = read(first + threadIdx.x);
+    __syncthreads();
+    for (int i = 0; i < 128; i++) rank += first + i < own ? others[i] <= line : others[i] < line;
+    __syncthreads();
+  }
+  if (own < p.width) p.sorted[i64(head) * p.width + rank] = line;
+}
+
+// Yields the fewest blocks that cover the diagonals of the 64 positions before `end`, from left to right.
+class BlockWalk {
+  const int* distances;  // ascending, so they are taken from the back
+  int left = 0, kv_len, covered = 0;
+  i64 end;
+
+ public:
+  DEVICE BlockWalk(const int* distances, int width, i64 end, int kv_len)
+      : distances(distances), kv_len(kv_len), end(end) {
+    while (left < width) {  // distances from `end` on lead to no key
+      const int middle = (left + width) / 2;
+      if (distances[middle] < end) {
+        left = middle + 1;
+      } else {
+        width = middle;
+      }
+    }
+  }
+
+  DEVICE int next() {
+    while (left > 0) {
+      const i64 wanted = max(end - distances[--left] - BLOCK, 0ll);
+      if (wanted + BLOCK <= covered) continue;
+      if (wanted >= kv_len || covered >= kv_len) break;
+      covered = max(covered, int(wanted)) + BLOCK;
+      return covered - BLOCK;
+    }
+    left = 0;
+    return NO_LINE;
+  }
+};
+
+// Yields each vertical from 0 to before `end` that lies in no block, once.
+struct ColumnWalk {
+  BlockWalk blocks;
+  const int* verticals;
+  int width, end;
+  int taken = 0, latest = -1, block = -BLOCK;
+
+  DEVICE int next() {
+    while (taken < width) {
+      const int key = verticals[taken++];
+      if (key >= end) break;
+      if (key <= latest) continue;
+      latest = key;
+      while (block <= key - BLOCK) block = blocks.next();
+      if (key < block) return key;
+    }
+    width = 0;
+    return NO_LINE;
+  }
+};
+
+struct ListKind {
+  const int* lines;     // (B, H, width), ascending
+  int* counts;          // (B, H, groups)
+  int* entries;         // (B, H, groups, capacity)
+  i64 sequence_stride;  // of `counts`
+  int width, capacity;
+};
+
+struct ListParams {
+  Batch batch;
+  Indices q_lens;
+  ListKind blocks, columns;
+  int heads, groups, causal, after_keys;
+};
+
+// Each lane walks one of `count` lists. They swap entries through `tile`, so that the warp writes whole runs.
+template <class Walk>
+DEVICE void write_walks(Walk walk, const ListKind& kind, i64 first_list, int count, int (&tile)[32][33]) {
+  const int lane = lane_id();
+  int listed = 0;
+  for (int first = 0; first < kind.capacity; first += 32) {
+    for (int i = 0; i < 32; i++) {
+      const int entry = walk.next();
+      listed += entry != NO_LINE;
+      tile[lane][i] = entry != NO_LINE ? entry : 0;
+    }
+    __syncwarp();
+    if (first + lane < kind.capacity) {
+      int* entry = kind.entries + first_list * kind.capacity + first + lane;
+      for (int list = 0; list < count; list++, entry += kind.capacity) *entry = tile[list][lane];
+    }
+    __syncwarp();
+  }
+  if (lane < count) kind.counts[first_list + lane] = listed;
+}
+
+// A block takes 32 neighbouring groups of a head: one warp lists their blocks, the other their columns.
+extern "C" __global__ void __launch_bounds__(64) write_lists(const __grid_constant__ ListParams p) {
+  __shared__ int tiles[2][32][33];
+  const int pieces = ceil_div(p.groups, 32), head = blockIdx.x / pieces,
+            first_group = blockIdx.x % pieces * 32;
+  const int index = head / p.heads, count = min(p.groups - first_group, 32);
+  const i64 first_list = index * p.blocks.sequence_stride + i64(head % p.heads) * p.groups + first_group;
+  await_prior_kernel();
+  const Sequence sequence = locate(p.batch, index);
+  const int q_len = p.q_lens ? p.q_lens(index) : sequence.q_len;
+  const i64 first_row = i64(first_group + lane_id()) * BLOCK;
+  const int kv_len = first_row < q_len && q_len <= p.batch.q_rows ? sequence.kv_len : 0;
+  const i64 end = first_row + BLOCK + kv_len - (p.after_keys ? 0 : q_len);
+
+  const BlockWalk blocks(p.blocks.lines + i64(head) * p.blocks.width, p.blocks.width, end, kv_len);
+  if (warp_id() == 0) return write_walks(blocks, p.blocks, first_list, count, tiles[0]);
+  const int columns_end = p.causal && end < kv_len ? max(end, 0ll) : kv_len;
+  const ColumnWalk columns{blocks, p.columns.lines + i64(head) * p.columns.width, p.columns.width,
+                           columns_end};
+  write_walks(columns, p.columns, first_list, count, tiles[1]);
+}
