@@ -1,15 +1,40 @@
 """The attention primitives of language models, as NumPy-style functions on CuPy arrays."""
 
+from . import compat
+from .activations import geglu, swiglu
 from .attend import attention, paged_attention, sparse_attention, token_attention, varlen_attention
+from .cache import append_kv
 from .dispatch import checked
+from .gradients import vjp
+from .interop import from_torch, to_torch
+from .merge import merge_state, merge_states
+from .norm import rms_norm
+from .rope import rotary, rotary_table
+from .sparse import SparseIndex, block_mask_to_index, lines_to_index, vertical_slash_index
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "SparseIndex",
+    "append_kv",
     "attention",
+    "block_mask_to_index",
     "checked",
+    "compat",
+    "from_torch",
+    "geglu",
+    "lines_to_index",
+    "merge_state",
+    "merge_states",
     "paged_attention",
+    "rms_norm",
+    "rotary",
+    "rotary_table",
     "sparse_attention",
+    "swiglu",
+    "to_torch",
     "token_attention",
     "varlen_attention",
+    "vertical_slash_index",
+    "vjp",
 ]

@@ -77,7 +77,7 @@ def describe_attention(
             for name, view in views.items():
                 if view is not None and by_sequence:
                     tail = view.shape[-2:] if name == "lse" else view.shape[-3:]
-                    each[name] = view.broadcast_to(leading + tail)
+                    each[name] = view.broadcast_to(sequences + tail)
                 elif view is not None:
                     shared[name] = view if views is keys and form.keys != "packed" else view.expand_dims(0)
         for count, part in _one_batch_axis(each, sequences):

@@ -15,7 +15,7 @@ struct Accumulator {
   static DEVICE int first_column() { return lane_id() % 4 * 2; }
   static DEVICE constexpr int column_step(int i) { return i / 2 * 8 + i % 2; }
 
-  DEVICE void clear() { UNROLL for (float& value : values) value = 0; }
+  DEVICE void clear() { UNROLL for (int i = 0; i < COLUMNS / 2; i++) values[i] = 0; }
 };
 
 // 16 x 16 values of 16 bits, as four 8 x 8 quarters.

@@ -44,7 +44,7 @@ DEVICE void await_copies() {
 }
 
 // For rows that are misaligned, strided, or not a whole number of chunks.
-static __device__ __noinline__ void copy_elements(u32 to, const u16* row, int column, int columns, i64 stride) {
+[[maybe_unused]] static __device__ __noinline__ void copy_elements(u32 to, const u16* row, int column, int columns, i64 stride) {
   u32 pairs[4] = {};
   UNROLL for (int i = 0; i < CHUNK; i++) {
     if (row && column + i < columns) pairs[i / 2] |= u32(row[(column + i) * stride]) << i % 2 * 16;

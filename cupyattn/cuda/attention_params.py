@@ -1,0 +1,117 @@
+"""Turns a problem into the macros and the struct of attention/params.cuh."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from ..problem import MAX_LENGTH, Problem, SparseLists
+from ..views import FLOATS, View
+from .batch import batch_values
+from .compiler import Constant
+from .structs import divisor, indices
+from .tiles import padded_dim
+
+_SMALLEST_UNIT = (
+    1e-20  # folding a smaller, or negative, scale into the exponent would break the running maximum
+)
+
+
+class Packing(NamedTuple):
+    """A tile's rows are `tokens` queries with `heads` heads each. A unit is such a set of heads."""
+
+    heads: int
+    tokens: int
+    units_per_kv_head: int
+    units: int
+
+    @classmethod
+    def of(cls, problem: Problem, rows: int, heads: int) -> Packing:
+        per_kv_head = -(-problem.group // heads)
+        return cls(heads, rows // heads, per_kv_head, per_kv_head * problem.k.shape[2])
+
+
+class Lengths(NamedTuple):
+    """The sequences that one kernel takes, by their number of queries."""
+
+    shortest: int = 1
+    longest: int = MAX_LENGTH
+
+
+def padded_dims(problem: Problem) -> tuple[int, int]:
+    return padded_dim(problem.q.shape[3]), padded_dim(problem.v.shape[3])
+
+
+def has_vector_rows(problem: Problem) -> bool:
+    return all(view.vectorizes() for view in (problem.q, problem.k, problem.v, problem.out))
+
+
+def adds_terms(problem: Problem) -> bool:
+    return problem.alibi_slopes is not None or problem.bias is not None
+
+
+def _prescales(problem: Problem) -> bool:
+    return adds_terms(problem) or (problem.softcap or problem.scale) < _SMALLEST_UNIT
+
+
+def macros(problem: Problem, rows: int, keys: int) -> dict[str, Constant]:
+    dim, value_dim = padded_dims(problem)
+    return {
+        "ELEMENT": problem.q.dtype,
+        "DIM": dim,
+        "VALUE_DIM": value_dim,
+        "TILE_ROWS": rows,
+        "KEYS": keys,
+        "SOURCE": "SPARSE" if problem.sparse else "PAGED" if problem.batch.page_table else "CONTIGUOUS",
+        "VECTORS": has_vector_rows(problem),
+        "SOFTCAP": problem.softcap is not None,
+        "PRESCALE": _prescales(problem),
+        "ALIBI": problem.alibi_slopes is not None,
+        "BIAS": problem.bias.dtype if problem.bias else "void",
+        "MASK": problem.mask is not None,
+    }
+
+
+def values(problem: Problem, packing: Packing, lengths: Lengths) -> dict[str, Any]:
+    multiplier = problem.softcap or problem.scale
+    unit = 1.0 if _prescales(problem) else multiplier
+    cap_input = problem.scale / problem.softcap if problem.softcap else 0.0
+    return {
+        "batch": batch_values(problem.batch),
+        "packing": {"group": problem.group} | {name: divisor(n) for name, n in packing._asdict().items()},
+        **{name: _strided(getattr(problem, name)) for name in ("q", "k", "v", "out", "lse", "bias", "mask")},
+        "dim": problem.q.shape[3],
+        "value_dim": problem.v.shape[3],
+        "left": problem.left,
+        "right": problem.right,
+        "min_queries": lengths.shortest,
+        "max_queries": lengths.longest,
+        "cap_input": max(-1e38, min(cap_input, 1e38)),
+        "prescale": multiplier,
+        "unit": unit,
+        "log2_unit": unit / math.log(2),
+        "sinks": _per_head(problem.sinks and problem.sinks.expand_dims(0)),
+        "alibi_slopes": _per_head(problem.alibi_slopes),
+        "sparse": problem.sparse and _sparse(problem.sparse),
+    }
+
+
+def _strided(view: View | None) -> dict[str, Any] | None:
+    """An axis of length 1 gets stride 0, so that all sequences of a packed batch index the same rows."""
+    return view and {
+        "data": view,
+        "strides": [s * (n > 1) for n, s in zip(view.shape, view.strides, strict=True)],
+    }
+
+
+def _per_head(view: View | None) -> dict[str, Any] | None:
+    return view and {"data": view, "strides": view.strides, "type": FLOATS.index(view.dtype)}
+
+
+def _sparse(lists: SparseLists) -> dict[str, Any]:
+    limit = MAX_LENGTH // 128  # so that the keys of a list can be counted in 32 bits
+    return {name: indices(view) for name, view in lists._asdict().items()} | {
+        "row_groups": lists.block_count.shape[2],
+        "max_blocks": min(lists.block_offset.shape[3], 2 * limit),
+        "max_columns": min(lists.column_index.shape[3], 64 * limit),
+    }

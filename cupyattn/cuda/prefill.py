@@ -1,0 +1,124 @@
+"""Launches the prefill kernels."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..problem import MAX_LENGTH, SPARSE_BLOCK, Problem
+from ..views import INT64, View
+from . import attention_params as params
+from . import tiles
+from .attention_params import Lengths, Packing
+from .compiler import Kernel
+from .program import Program
+from .tensor_map import PANEL, TensorMap, mappable
+from .wgmma import wgmma_functions
+
+CACHED_BYTES = 24 << 20  # of K and V that blocks running together may share through L2
+MAX_PACKED_HEADS = 16
+EXPERIMENT: dict[str, int] = {}
+
+
+def launch_prefill(program: Program, problem: Problem, lengths: Lengths) -> None:
+    mapped = _unbroadcast(problem.q, 0), _unbroadcast(problem.k, 0, 2), _unbroadcast(problem.v, 0, 2)
+    if program.target.arch == 90 and problem.out.vectorizes() and all(map(mappable, mapped)):
+        _launch_sm90(program, problem, lengths, *mapped)
+    else:
+        _launch_sm80(program, problem, lengths)
+
+
+def _launch_sm90(program: Program, problem: Problem, lengths: Lengths, q: View, k: View, v: View) -> None:
+    batch, dims = problem.batch, params.padded_dims(problem)
+    rows = batch.q_rows * _packed_heads(problem) // (max(batch.count, 1) if batch.q_offsets else 1)
+    extras = params.adds_terms(problem) or problem.mask is not None
+    tile = tiles.hopper_tile(*dims, rows, bool(problem.sparse), bool(batch.page_table), extras)
+    packing = Packing.of(problem, tile.rows, _packed_heads(problem))
+    shared_bytes = tile.shared_bytes(*dims)
+    kernel = Kernel.of(
+        "attention/prefill_sm90.cu",
+        "prefill_sm90",
+        **params.macros(problem, tile.rows, tile.keys),
+        STAGES=tile.stages,
+        Q_STAGES=tile.q_stages,
+        Q_IN_REGISTERS=tile.q_in_registers,
+        SHARED_BYTES=shared_bytes,
+        **EXPERIMENT,
+        WGMMA_FUNCTIONS=wgmma_functions(q.dtype, tile.keys, dims[1]),
+    )
+    box_keys = _box_keys(problem, tile.keys)
+    blocks, values = _scheduled(program, problem, packing, lengths, program.target.processors)
+    values |= {
+        "q_map": TensorMap(q, (1, 64 // packing.heads, packing.heads, PANEL)),
+        "k_map": TensorMap(k, (1, box_keys or 1, 1, PANEL)),
+        "v_map": TensorMap(v, (1, box_keys or 1, 1, PANEL)),
+        "box_keys": box_keys,
+    }
+    program.launch(kernel, blocks, tile.threads, values, shared_bytes)
+
+
+def _launch_sm80(program: Program, problem: Problem, lengths: Lengths) -> None:
+    dims, target = params.padded_dims(problem), program.target
+    choices = tiles.prefill_tiles(*dims, bool(problem.sparse))
+    tile = next(tile for tile in choices if tile.shared_bytes(*dims) <= target.shared_bytes)
+    packing = Packing.of(problem, tile.rows, _packed_heads(problem))
+    per_processor = tile.blocks_per_processor(*dims, target)
+    kernel = Kernel.of(
+        "attention/prefill_sm80.cu",
+        "prefill_sm80",
+        **params.macros(problem, tile.rows, tile.keys),
+        **tile.macros(*dims, target),
+    )
+    blocks, values = _scheduled(program, problem, packing, lengths, per_processor * target.processors)
+    program.launch(kernel, blocks, tile.threads, values, tile.shared_bytes(*dims))
+
+
+def _packed_heads(problem: Problem) -> int:
+    """A power of two, so that no row of a tile is wasted. Sparse lists differ from head to head."""
+    return 1 if problem.sparse else math.gcd(problem.group, MAX_PACKED_HEADS)
+
+
+def _scheduled(
+    program: Program, problem: Problem, packing: Packing, lengths: Lengths, resident_blocks: int
+) -> tuple[int, dict[str, Any]]:
+    """The number of blocks, and the parameters that both kernels have."""
+    batch = problem.batch
+    if batch.q_offsets is None:
+        token_tiles = batch.count * -(-batch.q_rows // packing.tokens)
+    else:  # every sequence may end in a partial tile
+        token_tiles = batch.q_rows // packing.tokens + min(batch.count + 2, batch.q_rows)
+    max_tiles = token_tiles * packing.units
+    if max_tiles >= MAX_LENGTH:
+        raise ValueError(f"q has shape {problem.q.shape}, which makes {max_tiles} tiles; the limit is 2**30.")
+    varies = (
+        batch.q_offsets
+        or batch.kv_lens
+        or problem.sparse
+        or min(problem.left, problem.right) < batch.capacity
+    )
+    schedule = {
+        "counter": program.scratch((1,), INT64) if varies and max_tiles > resident_blocks else None,
+        "max_tiles": max_tiles,
+        "cached_keys": CACHED_BYTES // (2 * sum(params.padded_dims(problem))),
+    }
+    return min(max_tiles, resident_blocks), {
+        "attention": params.values(problem, packing, lengths),
+        "schedule": schedule,
+    }
+
+
+def _box_keys(problem: Problem, tile_keys: int) -> int:
+    """The keys that one TMA copy can take: consecutive in memory, and whole periods of the swizzle."""
+    batch = problem.batch
+    if problem.sparse:
+        return SPARSE_BLOCK
+    if batch.page_table is None:
+        return tile_keys
+    keys = 0 if batch.kv_starts or batch.right_aligned else math.gcd(batch.page_size, tile_keys)
+    return keys if keys % 8 == 0 else 0
+
+
+def _unbroadcast(view: View, *axes: int) -> View:
+    for axis in axes:
+        view = view.narrow(axis, 0, min(view.shape[axis], 1)) if view.strides[axis] == 0 else view
+    return view

@@ -1,0 +1,170 @@
+// The loading half of the Hopper prefill: one warp each schedules, and loads Q, K and V.
+#include "attention/schedule.cuh"
+#include "attention/score.cuh"
+#include "hopper/tma.cuh"
+
+constexpr int TEAMS = TILE_ROWS / 64;  // warpgroups that multiply, each with 64 rows
+constexpr int WORK_SLOTS = 4;
+static_assert(SOURCE != SPARSE || (TEAMS == 2 && STAGES >= 2));
+
+struct HopperParams {
+  TensorMap q_map, k_map, v_map;
+  AttentionParams attention;
+  Schedule schedule;
+  int box_keys;  // in one TMA copy of K or V; 0 if pages are too small for TMA
+};
+
+using QueryTile = Tile<64, DIM>;
+using KeyTile = Tile<KEYS, DIM>;
+using ValueTile = Tile<KEYS, VALUE_DIM>;
+
+struct Shared {
+  QueryTile queries[TEAMS][Q_STAGES];
+  KeyTile keys[STAGES];
+  ValueTile values[STAGES];
+  ListedKeys notes[SOURCE == SPARSE ? STAGES : 1];  // go with the keys
+  Work works[WORK_SLOTS];
+  Handoff<Q_STAGES> query_handoffs[TEAMS];
+  Handoff<STAGES> key_handoff, value_handoff;
+  Handoff<WORK_SLOTS> work_handoff;
+  Barrier work_wanted;
+
+  DEVICE void init() {
+    UNROLL for (auto& handoff : query_handoffs) handoff.init(4);
+    key_handoff.init(4 * TEAMS), value_handoff.init(4 * TEAMS);
+    work_handoff.init(4 * TEAMS + 3);
+    work_wanted.init(1);
+    publish_barriers();
+  }
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// Where two teams' sparse lists differ, each gets a tile of its own, one after the other.
+DEVICE bool teams_share(const Work& work, int tile) { return SOURCE != SPARSE || tile < work.shared_tiles; }
+
+// A tensor map has length 1 on an axis that is broadcast.
+DEVICE BoxCorner corner_in(const Strided& array, int outer, int row, int head) {
+  return {array.strides[0] ? outer : 0, row, array.strides[2] ? head : 0};
+}
+
+DEVICE void schedule_work(const HopperParams& params, Shared& shared) {
+  Pipeline works(shared.works, shared.work_handoff);
+  Scheduler scheduler;
+  for (u32 round = 0;; round++) {
+    const bool more = scheduler.next(params.attention, params.schedule, works.claim());
+    __syncwarp();
+    works.filled().arrive();
+    works.advance();
+    if (!more) return;
+    // A tile drawn early might wait here while another block has nothing to do.
+    if (params.schedule.counter) shared.work_wanted.wait(round % 2);
+  }
+}
+
+DEVICE void load_queries(const HopperParams& params, Shared& shared) {
+  const AttentionParams& p = params.attention;
+  Pipeline works(shared.works, shared.work_handoff);
+  for (u32 round = 0;; round++, works.release()) {
+    const Work& work = works.wait();
+    if (work.tokens == 0) return;
+    auto corner = [&](int team) {
+      return corner_in(p.q, work.sequence, work.q_row + p.packing.heads.quotient(64 * team), work.head);
+    };
+    if (Q_STAGES == 1 && round > 0 && lane_id() < TEAMS) prefetch_box<QueryTile>(params.q_map, corner(lane_id()));
+    UNROLL for (int team = 0; team < TEAMS; team++) {
+      Pipeline queries(shared.queries[team], shared.query_handoffs[team]);
+      queries.seek(round);
+      QueryTile& tile = queries.claim();
+      queries.filled().arrive_expecting(sizeof(tile));
+      if (lane_id() == 0) copy_box(tile, 0, params.q_map, corner(team), queries.filled());
+    }
+    __syncwarp();
+  }
+}
+
+// Fills the next tile of K or V. `key_at(column)` is each key's position, and `boxed` says whether they come in
+// runs that fill a box. TMA takes the tile if those hold live keys only; otherwise the warp gathers it.
+template <bool VALUES, class Tiles, class KeyAt, class OnClaim>
+DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles, KeyAt key_at, bool boxed,
+                      OnClaim on_claim) {
+  const AttentionParams& p = params.attention;
+  const Strided& array = VALUES ? p.v : p.k;
+  const int box_keys = SOURCE == CONTIGUOUS ? KEYS : params.box_keys;
+  const int column = lane_id() * box_keys;
+  const bool has_box = column < KEYS;
+  Slot slot = {};
+  if (SOURCE == CONTIGUOUS) {
+    // The mask discards the scores of any other key, but in V, 0 * NaN would spread. Past k's end TMA reads 0.
+    const int key = key_at(0);
+    const bool ends_array = work.live.end && work.kv_begin + work.live.end == p.batch.capacity;
+    boxed = !VALUES || work.live.holds(key, ends_array ? 1 : KEYS);
+    slot = {work.sequence, work.kv_begin + key};
+  } else if (boxed) {
+    const int first = has_box ? key_at(column) : NO_KEY, last = has_box ? key_at(column + box_keys - 1) : NO_KEY;
+    slot = find_slot(p, work, first);
+    boxed = __all_sync(ALL_LANES, !has_box || (work.live.holds(first) && work.live.holds(last)));
+  }
+
+  auto& tile = tiles.claim();
+  on_claim();
+  if (boxed) {
+    tiles.filled().arrive_expecting(sizeof(tile));
+    __syncwarp();
+    const BoxCorner corner = corner_in(array, slot.outer, slot.row, work.kv_head);
+    if (has_box) copy_box(tile, column, VALUES ? params.v_map : params.k_map, corner, tiles.filled());
+  } else {
+    constexpr int STEP = KEYS % 32 || TEAMS > 2 ? 16 : 32;
+    slot = find_slot(p, work, key_at(lane_id() % STEP));
+#pragma unroll 1
+    for (int row = 0; row < KEYS; row += STEP) {
+      const T* address = slot.in(array, work);
+      if (row + STEP < KEYS) slot = find_slot(p, work, key_at(row + STEP + lane_id() % STEP));
+      gather_rows<STEP, true>(tile, row, VALUES ? p.value_dim : p.dim, 1, address);
+    }
+    tiles.filled().arrive_after_copies();
+  }
+  tiles.advance();
+}
+
+template <bool VALUES, class Tiles>
+DEVICE void load_listed_tiles(const HopperParams& params, Shared& shared, const Work& work, Tiles& tiles, int tile) {
+  const AttentionParams& p = params.attention;
+  const bool both = teams_share(work, tile);
+#pragma unroll 1
+  for (int team = 0; team < (both ? 1 : LISTS); team++) {
+    const Listing& list = work.lists[team];
+    const KeyRange wanted = work.seen_by_any(p, 64 * team, both ? TILE_ROWS : 64 * team + 63);
+    auto key_at = [&](int column) { return listed_key(p, list, wanted, tile * KEYS + column); };
+    load_tile<VALUES>(params, work, tiles, key_at, (tile + 1) * KEYS <= list.blocks * SPARSE_BLOCK, [&] {
+      if (!VALUES) shared.notes[tiles.index()].note(key_at);
+    });
+  }
+}
+
+template <bool VALUES, class Tiles>
+DEVICE void load_stream(const HopperParams& params, Shared& shared, Tiles tiles) {
+  constexpr int NOTICE = 1;  // the tiles left to load when the scheduler is asked for more
+  Pipeline works(shared.works, shared.work_handoff);
+  for (;; works.release()) {
+    const Work& work = works.wait();
+    if (work.tokens == 0) break;
+    for (int tile = work.last_tile; tile >= work.first_tile; tile--) {
+      if (!VALUES && tile == min(work.first_tile + NOTICE, work.last_tile)) shared.work_wanted.arrive();
+      if constexpr (SOURCE == SPARSE) {
+        load_listed_tiles<VALUES>(params, shared, work, tiles, tile);
+      } else {
+        load_tile<VALUES>(
+            params, work, tiles, [&](int column) { return tile * KEYS + column; }, params.box_keys, [] {});
+      }
+    }
+    __syncwarp();
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+DEVICE void load(const HopperParams& params, Shared& shared, int warp) {
+  if (warp == 0) schedule_work(params, shared);
+  if (warp == 1) load_queries(params, shared);
+  if (warp == 2) load_stream<false>(params, shared, Pipeline(shared.keys, shared.key_handoff));
+  if (warp == 3) load_stream<true>(params, shared, Pipeline(shared.values, shared.value_handoff));
+}

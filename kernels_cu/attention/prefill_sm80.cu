@@ -1,0 +1,39 @@
+// Prefill by mma.sync: for Ampere, Ada and Blackwell, and on Hopper for arrays that TMA cannot read.
+#include "attention/epilogue.cuh"
+#include "attention/schedule.cuh"
+#include "attention/stream_sm80.cuh"
+
+struct PrefillParams {
+  AttentionParams attention;
+  Schedule schedule;
+};
+
+struct Shared {
+  StreamTiles tiles;
+  ListedKeys notes[SOURCE == SPARSE ? STAGES : 1];
+  Work work;
+  Scheduler scheduler_lanes[32];  // the main loop has no registers to spare for it
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    prefill_sm80(const __grid_constant__ PrefillParams params) {
+  const AttentionParams& p = params.attention;
+  Shared& shared = shared_memory<Shared>();
+  const Work& work = shared.work;
+  if (warp_id() == 0) shared.scheduler_lanes[lane_id()] = Scheduler();
+  await_prior_kernel();
+
+  while (true) {
+    if (warp_id() == 0) shared.scheduler_lanes[lane_id()].next(p, params.schedule, shared.work);
+    __syncthreads();
+    if (work.tokens == 0) return;
+
+    Stream stream(p, work, shared.tiles, shared.notes);
+    stream.run();
+    UNROLL for (int slab = 0; slab < SLABS; slab++) {
+      store_rows(p, work, stream.first_row + 16 * slab, stream.sums[slab], stream.softmax[slab].totals(p));
+    }
+    __syncthreads();
+  }
+}

@@ -1,0 +1,177 @@
+// Prefill on Hopper: one warpgroup loads by TMA, and two or three teams of four warps multiply by wgmma.
+//
+// A team sees one unbroken stream of key tiles. Each tile's softmax runs while the tensor cores add the previous
+// tile's P V, also across the seam between one tile of queries and the next.
+#include "attention/epilogue.cuh"
+#include "attention/loader_sm90.cuh"
+#include "hopper/wgmma.cuh"
+
+// A team's end of the K or V pipeline, which passes over the tiles that are for the other team alone.
+template <class Item>
+class TeamPipeline {
+  Pipeline<Item, STAGES> tiles;
+  bool shared = true;
+  int team;
+
+ public:
+  DEVICE TeamPipeline(Item (&items)[STAGES], Handoff<STAGES>& handoff, int team) : tiles(items, handoff), team(team) {}
+
+  DEVICE int index() const { return tiles.index(); }
+
+  DEVICE const Item& wait(bool is_shared) {
+    shared = SOURCE != SPARSE || is_shared;
+    if (!shared) tiles.advance(team);
+    return tiles.wait();
+  }
+
+  DEVICE void recheck() { tiles.wait(); }
+
+  DEVICE void release() {
+    if (SOURCE == SPARSE) __syncwarp();  // every lane has read the notes
+    tiles.release(shared ? 1 : TEAMS);
+    if (!shared) tiles.advance(TEAMS - 1 - team);
+  }
+};
+
+// A team's queries, which wgmma reads from registers if there are enough: that spares shared memory a third of the
+// traffic of Q K^T.
+class Queries {
+  Pipeline<QueryTile, Q_STAGES> tiles;
+  LeftOperand<DIM> registers;
+
+ public:
+  DEVICE Queries(Shared& shared, int team) : tiles(shared.queries[team], shared.query_handoffs[team]) {
+    tiles.seek(2 * Q_STAGES - 1);  // just before the first
+  }
+
+  DEVICE void fetch() {
+    tiles.advance();
+    tiles.wait();
+    if constexpr (Q_IN_REGISTERS) {
+      UNROLL for (int step = 0; step < DIM / 16; step++) {
+        registers.blocks[step] = load_block<Role::LEFT>(tiles.current(), threadIdx.x / 32 % 4 * 16, step);
+      }
+    }
+  }
+
+  DEVICE void issue_product(Accumulator<KEYS>& scores, const KeyTile& keys) const {
+    if constexpr (Q_IN_REGISTERS) {
+      issue_transposed(scores, registers, keys);
+    } else {
+      issue_transposed(scores, tiles.current(), keys);
+    }
+  }
+
+  DEVICE void release_if(bool first_product, bool last_product) {
+    tiles.emptied().arrive(1, Q_IN_REGISTERS ? first_product : last_product);
+  }
+};
+
+// `warp` counts from the first team's first.
+DEVICE void multiply(const AttentionParams& p, Shared& shared, int warp) {
+  const int team = warp / 4, first_row = 16 * warp;
+  Pipeline works(shared.works, shared.work_handoff);
+  Queries queries(shared, team);
+  TeamPipeline keys(shared.keys, shared.key_handoff, team);
+  TeamPipeline values(shared.values, shared.value_handoff, team);
+  const Turn<TEAMS> turn(team);
+  Scorer scorer(p, first_row);
+  Softmax softmax;
+  Accumulator<KEYS> scores;
+  LeftOperand<KEYS> weights;  // of the tile before
+  Accumulator<VALUE_DIM> sums;
+  int tile, first_tile, shared_tiles = 0;
+  bool weights_shared;
+
+  auto begin = [&](const Work& work) {
+    if (uniform(work.tokens) == 0) return false;
+    tile = uniform(work.last_tile), first_tile = uniform(work.first_tile);
+    if (SOURCE == SPARSE) shared_tiles = uniform(work.shared_tiles);
+    scorer.turn_to(work);
+    queries.fetch();
+    return true;
+  };
+  auto issue_qk = [&] { queries.issue_product(scores, keys.wait(tile < shared_tiles)); };
+  auto issue_pv = [&] { issue_add(sums, weights, values.wait(weights_shared)); };
+  auto weigh = [&](bool first_product) {
+    queries.release_if(first_product, tile == first_tile);
+    if constexpr (SOURCE == SPARSE) {
+      scorer.apply(scores, shared.notes[keys.index()]);
+      keys.release();
+    } else {
+      keys.release();
+      scorer.apply(scores, ConsecutiveKeys{tile * KEYS});
+    }
+    return softmax.absorb(p, scores);
+  };
+  auto keep_weights = [&] { weights.narrow_from<T>(scores), weights_shared = tile < shared_tiles; };
+  auto await_pv = [&] {
+#if PIN
+    pin(scores);
+    values.recheck();
+#endif
+    await_product<0>(sums), values.release();
+  };
+  auto store = [&](const RowTotals& totals) {
+    store_rows(p, works.current(), first_row, sums, totals);
+    __syncwarp();
+    works.release();
+  };
+
+  if (!begin(works.wait())) return;
+  turn.take(), issue_qk(), turn.pass();
+  await_product<0>(scores);
+  weigh(true);
+  keep_weights();
+
+  while (true) {
+    sums.clear();
+    while (--tile >= first_tile) {
+      turn.take(), issue_qk(), issue_pv(), turn.pass();
+      await_product<1>(scores);  // P V stays in flight
+      const Shrink shrink = weigh(false);
+      await_pv();  // until here the tensor cores own `sums` and `weights`
+      keep_weights();
+      shrink.apply(sums);
+    }
+    if (!begin(works.wait_for_next())) break;
+
+    // The seam: the next queries' first scores, beside these queries' last P V.
+    turn.take(), issue_qk(), issue_pv(), turn.pass();
+    const RowTotals totals = softmax.totals(p);
+    softmax = Softmax();
+    await_product<1>(scores);
+    weigh(true);
+    await_pv();
+    keep_weights();
+    store(totals);
+  }
+
+  turn.take(), issue_pv(), turn.pass();
+  const RowTotals totals = softmax.totals(p);
+  await_pv();
+  store(totals);
+}
+
+// Looking keys up takes more registers, which the teams can spare unless their accumulators are large.
+constexpr bool ROOMY_LOADER = SOURCE != CONTIGUOUS && 2 * VALUE_DIM + 3 * KEYS + Q_IN_REGISTERS * DIM <= 640;
+constexpr int TEAM_REGISTERS = TEAMS == 3 ? 160 : ROOMY_LOADER ? 224 : 232;
+constexpr int LOADER_REGISTERS = TEAMS == 3 ? 32 : ROOMY_LOADER ? 56 : 40;
+
+extern "C" __global__ void __launch_bounds__(128 * (TEAMS + 1), 1)
+    prefill_sm90(const __grid_constant__ HopperParams params) {
+  Shared& shared = shared_memory<Shared>();
+  const int warp = warp_id();
+  if (threadIdx.x == 0) shared.init();
+  if (threadIdx.x == 32) prefetch_map(params.q_map), prefetch_map(params.k_map), prefetch_map(params.v_map);
+  __syncthreads();
+  await_prior_kernel();
+
+  if (warp < 4) {
+    shrink_registers_to<LOADER_REGISTERS>();
+    load(params, shared, warp);
+  } else {
+    grow_registers_to<TEAM_REGISTERS>();
+    multiply(params.attention, shared, warp - 4);
+  }
+}

@@ -1,0 +1,123 @@
+// One tile of query rows, and the keys that it meets.
+#include "attention/params.cuh"
+
+struct KeyRange {
+  int begin, end;
+
+  DEVICE bool holds(int first, int count = 1) const { return first >= begin && first <= end - count; }
+};
+
+// The keys listed for 64 rows, as one stream: every block's keys, then the single columns.
+struct Listing {
+  i64 blocks_at, columns_at;  // offsets in the index arrays
+  int blocks, columns;
+};
+
+constexpr int LISTS = SOURCE == SPARSE ? TILE_ROWS / SPARSE_BLOCK : 1;
+
+struct Work {
+  int sequence;
+  int token, tokens;  // the first query in its sequence, and how many; none once the work runs out
+  int q_row;          // of the first query, in q and out
+  int position;       // of the first query, among the keys
+  int head, heads, kv_head;
+  int kv_begin;
+  KeyRange live;  // keys that some query of the sequence sees; the memory of others may hold anything
+  int first_tile, last_tile;
+  int bad;  // a bit for each list
+  int shared_tiles;
+  Listing lists[LISTS];
+
+  // The keys that any of the queries from `first` to `last` of this tile sees, and those that all of them see.
+  DEVICE KeyRange seen_by_any(const AttentionParams& p, int first, int last) const {
+    first = min(first, tokens - 1), last = min(last, tokens - 1);
+    return {max(position + first - p.left, 0), min(position + last + p.right + 1, live.end)};
+  }
+  DEVICE KeyRange seen_by_all(const AttentionParams& p, int first, int last) const {
+    return seen_by_any(p, last, first);
+  }
+
+  // Even with no keys there is one tile, wholly masked, so that no kernel needs a case for it.
+  DEVICE void cover(KeyRange keys) {
+    if (keys.end <= keys.begin) keys = {0, 1}, live = {0, 0};
+    first_tile = u32(keys.begin) / KEYS, last_tile = u32(keys.end - 1) / KEYS;
+  }
+};
+
+DEVICE int token_tiles(const AttentionParams& p, const Sequence& sequence) {
+  if (sequence.q_len < p.min_queries || sequence.q_len > p.max_queries) return 0;
+  return p.packing.tokens.quotient(sequence.q_len - 1) + 1;
+}
+
+DEVICE KeyRange live_keys(const AttentionParams& p, const Sequence& sequence) {
+  return {max(sequence.kv_len - sequence.q_len - p.left, 0), sequence.kv_len};
+}
+
+// All but the key tiles and the lists.
+DEVICE void describe_rows(Work& work, const AttentionParams& p, const Sequence& sequence, int token_tile,
+                          int unit) {
+  const Packing& packing = p.packing;
+  const int kv_head = packing.units_per_kv_head.quotient(unit);
+  const int in_group = (unit - kv_head * packing.units_per_kv_head.value) * packing.heads.value;
+  const int token = token_tile * packing.tokens.value;
+  work.sequence = sequence.index;
+  work.token = token, work.tokens = min(packing.tokens.value, sequence.q_len - token);
+  work.q_row = sequence.q_begin + token;
+  work.position = sequence.kv_len - sequence.q_len + token;
+  work.kv_head = kv_head;
+  work.head = kv_head * packing.group + in_group, work.heads = min(packing.heads.value, packing.group - in_group);
+  work.kv_begin = sequence.kv_begin;
+  work.live = live_keys(p, sequence);
+  work.bad = -sequence.bad;
+}
+
+// One row of a tile. A row that does not exist borrows the place of one that does, so reading for it is safe.
+struct Row {
+  int token, head;  // the token counts from the tile's first
+  bool exists;
+
+  DEVICE Row(const AttentionParams& p, const Work& work, int row) {
+    const int t = p.packing.heads.quotient(row), h = row - t * p.packing.heads.value;
+    exists = t < work.tokens && h < work.heads;
+    token = min(t, work.tokens - 1), head = work.head + min(h, work.heads - 1);
+  }
+
+  template <class Item>
+  DEVICE Item* in(const Strided& array, const Work& work) const {
+    return array.at<Item>(work.sequence, work.q_row + token, head);
+  }
+};
+
+// Walks the batch with one warp, giving each sequence `size(sequence)` consecutive indices.
+template <class Index>
+class BatchCursor {
+  SequenceScan scan;
+  Sequence own;
+  Index own_begin = 0, own_end = 0;
+
+ public:
+  Index passed = 0;  // the indices of the sequences read so far
+
+  template <class Size>
+  DEVICE bool read_more(const Batch& batch, Size size) {
+    if (scan.done(batch)) return false;
+    own = scan.next(batch);
+    const Index own_size = size(own);
+    own_end = passed + warp_scan(own_size, [](Index a, Index b) { return a + b; });
+    own_begin = own_end - own_size;
+    passed = __shfl_sync(ALL_LANES, own_end, 31);
+    return true;
+  }
+
+  // Finds the sequence that has `index`, and its first index. `index` must not fall from call to call.
+  template <class Size>
+  DEVICE bool seek(const Batch& batch, Size size, Index index, Sequence& sequence, Index& begin) {
+    while (index >= passed) {
+      if (!read_more(batch, size)) return false;
+    }
+    const int lane = __ffs(__ballot_sync(ALL_LANES, index < own_end)) - 1;
+    sequence = from_lane(own, lane);
+    begin = __shfl_sync(ALL_LANES, own_begin, lane);
+    return true;
+  }
+};

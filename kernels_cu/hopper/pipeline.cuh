@@ -1,0 +1,116 @@
+// Hands items in shared memory from a producing warp to consuming warps.
+#include "common/shared.cuh"
+
+class Barrier {
+  u64 state;
+
+ public:
+  DEVICE u32 address() const { return shared_address(&state); }
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  // A warp arrives as one, through its first lane.
+  DEVICE void arrive(int times = 1, bool condition = true) {
+    if (condition && lane_id() == 0) {
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(times) : "memory");
+    }
+  }
+
+  // Arrives, and holds the phase open until TMA has delivered `bytes`.
+  DEVICE void arrive_expecting(int bytes) {
+    if (lane_id() == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                   : "memory");
+    }
+  }
+
+  // Arrives, and holds the phase open until the warp's cp.async copies have landed.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+    __syncwarp();
+    arrive();
+  }
+
+  DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{ .reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "  @!done bra RETRY; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// The barriers of a ring of SIZE items.
+template <int SIZE>
+struct Handoff {
+  Barrier filled[SIZE], emptied[SIZE];
+
+  DEVICE void init(int consuming_warps) {
+    UNROLL for (int i = 0; i < SIZE; i++) filled[i].init(1), emptied[i].init(consuming_warps);
+  }
+};
+
+// One warp's place in a ring.
+template <class Item, int SIZE>
+class Pipeline {
+  Item (&items)[SIZE];
+  Handoff<SIZE>& handoff;
+  u32 slot = 0, lap = 0;
+
+ public:
+  DEVICE Pipeline(Item (&items)[SIZE], Handoff<SIZE>& handoff) : items(items), handoff(handoff) {}
+
+  DEVICE int index() const { return slot; }
+
+  DEVICE void advance(int steps = 1) {
+    slot += steps;
+    lap ^= slot >= SIZE;
+    slot = SIZE & (SIZE - 1) ? (slot >= SIZE ? slot - SIZE : slot) : slot % SIZE;
+  }
+
+  DEVICE void seek(u32 count) { slot = count % SIZE, lap = count / SIZE % 2; }
+
+  // The producer claims an item, fills it, arrives on filled() and advances.
+  DEVICE Item& claim() {
+    handoff.emptied[slot].wait(lap ^ 1);
+    return items[slot];
+  }
+  DEVICE Barrier& filled() { return handoff.filled[slot]; }
+
+  // A consumer waits for an item and then releases it, if need be for others that skip it too.
+  DEVICE const Item& wait() {
+    handoff.filled[slot].wait(lap);
+    return items[slot];
+  }
+  DEVICE void release(int shares = 1) {
+    emptied().arrive(shares);
+    advance();
+  }
+  DEVICE Barrier& emptied() { return handoff.emptied[slot]; }
+
+  // The item that is held, and the one after it.
+  DEVICE const Item& current() const { return items[slot]; }
+  DEVICE const Item& wait_for_next() const {
+    Pipeline ahead = *this;
+    ahead.advance();
+    return ahead.wait();
+  }
+};
+
+// Makes COUNT warpgroups issue their products in rotation, so that one feeds the tensor cores while the others
+// work on their softmax.
+template <int COUNT>
+class Turn {
+  int own;
+
+ public:
+  DEVICE explicit Turn(int own) : own(own) {
+    if (own == COUNT - 1) pass();
+  }
+  DEVICE void take() const { asm volatile("bar.sync %0, 256;" ::"r"(1 + own) : "memory"); }
+  DEVICE void pass() const {
+    asm volatile("bar.arrive %0, 256;" ::"r"(own == COUNT - 1 ? 1 : 2 + own) : "memory");
+  }
+};
