@@ -12,8 +12,8 @@ test: .venv-test/ready
 
 lint: .venv-test/ready
 	.venv-test/bin/python -m pip install --quiet -e '.[dev]'
-	.venv-test/bin/ruff check
-	.venv-test/bin/ruff format --check
+	.venv-test/bin/ruff check --exclude '.venv*'
+	.venv-test/bin/ruff format --check --exclude '.venv*'
 	.venv-test/bin/mypy
 	find kernels_cu benchmarks -name '*.cu' -o -name '*.cuh' | xargs .venv-test/bin/clang-format --dry-run --Werror
 
