@@ -29,8 +29,7 @@ struct Shared {
   float weights[BLOCK][BLOCK + 8];              // padded so that a warp's stores meet in no bank
 };
 
-// A block's part of one head: 64 rows, of which the last is the sequence's last query, and a run of key
-// tiles.
+// A block's part of one head: 64 rows that end with the sequence's last query, and a run of key tiles.
 struct Probe {
   const EstimateParams& p;
   const int warp_row = warp_id() * 16;
@@ -59,8 +58,7 @@ struct Probe {
 };
 
 #if MMA_DIM
-// Multiplies the queries by consecutive tiles of keys. The next tile loads while the caller uses the
-// products.
+// Multiplies the queries by consecutive tiles of keys. The next tile loads while the products are used.
 class Products {
   const Probe& probe;
   LeftOperand<MMA_DIM> queries;

@@ -61,7 +61,8 @@ DEVICE Threshold find_threshold(const Ranks& ranks, int kept) {
 }
 
 // One block for each head. Each warp takes a run of lines, and counts what it keeps before it writes them.
-extern "C" __global__ void __launch_bounds__(THREADS) select_lines(const __grid_constant__ SelectParams p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    select_lines(const __grid_constant__ SelectParams p) {
   __shared__ int warp_higher[32], warp_equal[32];
   const int index = blockIdx.x / p.heads, head = blockIdx.x % p.heads, warp = warp_id();
   int* lines = p.lines + i64(blockIdx.x) * p.capacity;
