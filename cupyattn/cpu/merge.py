@@ -18,7 +18,7 @@ def merge_pair(a: State, b: State, result: State, mask: View | None, base2: bool
         outs = np.stack([out_a[block], out_b[block]], axis=-2)
         lses = np.stack([lse_a[block].astype(lse.dtype), lse_b[block].astype(lse.dtype)], axis=-1)
         merged_out, merged_lse = _merge(outs, lses, base2)
-        chosen = np.True_ if mask is None else mask.numpy()[block]
+        chosen = np.array(True) if mask is None else mask.numpy()[block]
         np.copyto(out[block], merged_out, casting="unsafe", where=chosen[..., None])
         np.copyto(lse[block], merged_lse, where=chosen)
 
