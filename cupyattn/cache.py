@@ -81,7 +81,7 @@ def plan_append(call: Call) -> None:
 
 
 def describe_append(call: Call, form: Form, copies: Sequence[tuple[View, View]]) -> Batch:
-    """Check each `(new tokens, cache)` and declare the caches written. The batch's queries are those tokens."""
+    """Check each `(tokens, cache)` and declare the caches written. The tokens are the batch's queries."""
     k, k_cache = copies[0]
     for new, cache in copies:
         expect_axes(cache, "pages", "page_size", "kv_heads", "dim")

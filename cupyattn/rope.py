@@ -124,8 +124,8 @@ def check_rotation(xs: Sequence[View], cos: View) -> None:
     for x in xs:
         if x.shape[:-2] != xs[0].shape[:-2]:
             raise ValueError(
-                f"{x.name} has the axes (..., seq) = {x.shape[:-2]}, but {xs[0].name} has {xs[0].shape[:-2]}. "
-                "They need the same tokens."
+                f"{x.name} has the axes (..., seq) = {x.shape[:-2]}, but {xs[0].name} has "
+                f"{xs[0].shape[:-2]}. They need the same tokens."
             )
         if 2 * cos.shape[-1] > x.shape[-1]:
             raise ValueError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from dataclasses import replace
 from typing import Any
 
@@ -58,7 +57,7 @@ def attend_cache(
                 f"they need the same rows and slots, and a row for each of q's {count} sequences."
             )
         used = room
-        if isinstance(cache_seqlens, numbers.Integral):  # a slice needs no lengths on the device
+        if isinstance(cache_seqlens, int | np.integer):  # a slice needs no lengths on the device
             if not 0 <= int(cache_seqlens) <= room - appended:
                 raise IndexError(
                     f"cache_seqlens is {cache_seqlens}, but must be from 0 to {room - appended}."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 
-from cupyattn.arrays import Array, library_of
+from cupyattn.arrays import Array, adopt
 from cupyattn.attention_plan import plan_attention
 from cupyattn.compat.translate import run_as, shape_of
 from cupyattn.sequences import Form
@@ -56,7 +56,7 @@ class Llama2TokenAttentionForwards:
 
 def _by_head(name: str, array: Array, table: Array, pool: Array) -> Array:
     """The same memory with the axes (batch, heads, dim). Models also pass (batch, heads * dim)."""
-    library = library_of(type(array))
+    library, array = adopt(array)
     if library is None:
         raise TypeError(f"{name} must be a CuPy, NumPy or torch array, but is {type(array).__name__}.")
     count, dim = len(table), shape_of("k and v each", pool, "slots", "kv_heads", "dim")[2]

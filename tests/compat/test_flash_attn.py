@@ -1,0 +1,88 @@
+import pytest
+import torch
+
+from cupyattn.compat import flash_attn
+
+from .data import assert_sequences, paged, queries, random, totals
+
+# Upstream's arguments, and the reference's.
+OPTIONS = [
+    ({}, {}),
+    ({"causal": True, "softmax_scale": 0.3, "deterministic": True}, {"causal": True, "scale": 0.3}),
+    ({"window_size": (7, -1)}, {"window": (7, None)}),
+    ({"window_size": [-5, 2], "softcap": 4.0}, {"window": (None, 2), "softcap": 4.0}),
+    ({"window_size": (3, 9), "causal": True}, {"window": (3, 0)}),
+]
+each_option = pytest.mark.parametrize(("theirs", "ours"), OPTIONS)
+
+
+def with_probs(kind, function, *args, **options):
+    out, lse, dropped = kind.call(function, *args, **options, return_attn_probs=True)
+    assert dropped.numel() == 0
+    assert torch.equal(out, kind.call(function, *args, **options))
+    return out, lse
+
+
+@each_option
+def test_batched_functions(kind, theirs, ours):
+    qkv = random(2, 70, 3, 4, 64, device=kind.device)
+    result = with_probs(kind, flash_attn.flash_attn_qkvpacked_func, qkv, **theirs)
+    assert_sequences(result, qkv[:, :, 0], qkv[:, :, 1:].transpose(1, 2), **ours)
+
+    q, kv = queries(2, 45, 4, 64, device=kind.device), random(2, 31, 2, 2, 64, device=kind.device)
+    for function, keys in (
+        (flash_attn.flash_attn_func, kv.unbind(2)),
+        (flash_attn.flash_attn_kvpacked_func, [kv]),
+    ):
+        assert_sequences(with_probs(kind, function, q, *keys, **theirs), q, kv.transpose(1, 2), **ours)
+
+
+@each_option
+def test_varlen_functions(kind, theirs, ours):
+    q_lens, kv_lens = [5, 0, 70, 3], [40, 9, 66, 0]
+    qkv = random(78, 3, 4, 64, device=kind.device)
+    result = with_probs(kind, flash_attn.flash_attn_varlen_qkvpacked_func, qkv, totals(q_lens), 70, **theirs)
+    own_keys = [part[:, 1:].unbind(1) for part in qkv.split(q_lens)]
+    assert_sequences(result, qkv[:, 0].split(q_lens), own_keys, **ours)
+
+    q, kv = queries(78, 4, 64, device=kind.device), random(115, 2, 2, 64, device=kind.device)
+    sequences = [part.unbind(1) for part in kv.split(kv_lens)]
+    *caches, table = paged(sequences, 256)
+    for function, keys, more in (
+        (flash_attn.flash_attn_varlen_func, kv.unbind(1), {}),
+        (flash_attn.flash_attn_varlen_func, caches, {"block_table": table}),
+        (flash_attn.flash_attn_varlen_kvpacked_func, [kv], {}),
+    ):
+        result = with_probs(
+            kind, function, q, *keys, totals(q_lens), totals(kv_lens), 70, 66, **theirs, **more
+        )
+        assert_sequences(result, q.split(q_lens), sequences, **ours)
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 4)])
+def test_alibi(backend, shape):
+    q, kv = queries(2, 20, 4, 64, device=backend.device), random(2, 31, 2, 2, 64, device=backend.device)
+    slopes = torch.rand(shape, device=backend.device)
+    result = with_probs(backend, flash_attn.flash_attn_kvpacked_func, q, kv, causal=True, alibi_slopes=slopes)
+    each = [{"alibi_slopes": own} for own in slopes.expand(2, 4)]
+    assert_sequences(result, q, kv.transpose(1, 2), each, causal=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"dropout_p": 0.1}, NotImplementedError, "dropout_p"),
+        ({"window_size": 5}, TypeError, "window_size is 5"),
+        ({"window_size": (1.5, 0)}, TypeError, "window_size is"),
+        ({"softcap": "1"}, TypeError, "softcap must be"),
+        ({"softmax_scale": "1"}, TypeError, "softmax_scale must be"),
+        ({"kv": torch.ones(4, 3, 1, 8)}, ValueError, "kv has shape .* needs 2"),
+        ({"kv": torch.ones(4, 1, 8)}, ValueError, "kv has shape .* axes"),
+        ({"cu_seqlens_k": totals([5])}, IndexError, r"cu_seqlens_k\[1\] is 5"),
+    ],
+)
+def test_mistakes_get_upstreams_names(changes, error, message):
+    arguments = {"q": torch.ones(4, 1, 8), "kv": torch.ones(4, 2, 1, 8), "max_seqlen_q": 4, "max_seqlen_k": 4}
+    arguments.update(cu_seqlens_q=totals([4]), cu_seqlens_k=totals([4]))
+    with pytest.raises(error, match=message):
+        flash_attn.flash_attn_varlen_kvpacked_func(**{**arguments, **changes})

@@ -1,0 +1,141 @@
+"""Signatures and import paths, which unchanged callers depend on."""
+
+import inspect
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import cupyattn as ca
+from cupyattn.compat import colossalai, flash_attn, vllm_flash_attn
+
+from .data import assert_sequences, ints, queries, random
+
+TAIL = """dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0,
+    alibi_slopes=None, deterministic=False, return_attn_probs=False"""
+SPARSE_TAIL = """dropout_p=0.0, softmax_scale=None, causal=False, softcap=0.0, alibi_slopes=None,
+    deterministic=False, return_attn_probs=False, *, return_softmax_lse=False, out=None"""
+CACHE = """q, k_cache, v_cache, k=None, v=None, rotary_cos=None, rotary_sin=None, cache_seqlens=None,
+    cache_batch_idx=None, cache_leftpad=None, block_table=None, softmax_scale=None, causal=False,
+    window_size=(-1, -1), softcap=0.0, rotary_interleaved=True, alibi_slopes=None, num_splits=0,
+    return_softmax_lse=False"""
+RAGGED = "cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k"
+SPARSE = "q, k, v, block_count, block_offset, column_count, column_index"
+DESCALES = "scheduler_metadata=None, q_descale=None, k_descale=None, v_descale=None"
+VERSION = "fa_version=2, s_aux=None, cp_world_size=1, cp_rank=0, cp_tot_seqused_k=None"
+TOKENS = "q, k, v, attn_out, kv_cache_loc, kv_cache_start_loc, kv_cache_seq_len, max_len_in_batch"
+
+SIGNATURES = {
+    flash_attn.flash_attn_func: f"q, k, v, {TAIL}",
+    flash_attn.flash_attn_qkvpacked_func: f"qkv, {TAIL}",
+    flash_attn.flash_attn_kvpacked_func: f"q, kv, {TAIL}",
+    flash_attn.flash_attn_varlen_func: f"q, k, v, {RAGGED}, {TAIL}, block_table=None",
+    flash_attn.flash_attn_varlen_qkvpacked_func: f"qkv, cu_seqlens, max_seqlen, {TAIL}",
+    flash_attn.flash_attn_varlen_kvpacked_func: f"q, kv, {RAGGED}, {TAIL}",
+    flash_attn.flash_attn_with_kvcache: CACHE,
+    vllm_flash_attn.flash_attn_varlen_func: f"""q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k,
+        cu_seqlens_k=None, seqused_k=None, q_v=None, {TAIL.replace("(-1, -1)", "None")}, block_table=None,
+        return_softmax_lse=False, out=None, {DESCALES}, num_splits=0, {VERSION}""",
+    vllm_flash_attn.flash_attn_with_kvcache: f"{CACHE}, *, out=None, {DESCALES}, {VERSION}",
+    vllm_flash_attn.get_scheduler_metadata: """batch_size, max_seqlen_q, max_seqlen_k, num_heads_q,
+        num_heads_kv, headdim, cache_seqlens, qkv_dtype=None, headdim_v=None, cu_seqlens_q=None,
+        cu_seqlens_k_new=None, cache_leftpad=None, page_size=None, max_seqlen_k_new=0, causal=False,
+        window_size=(-1, -1), has_softcap=False, num_splits=0, pack_gqa=None, sm_margin=0""",
+    vllm_flash_attn.is_fa_version_supported: "fa_version, device=None",
+    vllm_flash_attn.fa_version_unsupported_reason: "fa_version, device=None",
+    vllm_flash_attn.sparse_attn_func: f"{SPARSE}, {SPARSE_TAIL}",
+    vllm_flash_attn.sparse_attn_varlen_func: f"{SPARSE}, {RAGGED}, {SPARSE_TAIL}",
+    vllm_flash_attn.convert_vertical_slash_indexes: """q_seqlens, kv_seqlens, vertical_indexes, slash_indexes,
+        context_size, block_size_M, block_size_N, causal=True""",
+    colossalai.Llama2TokenAttentionForwards.token_attn: f"{TOKENS}, other_kv_index",
+    colossalai.token_attention_fwd: f"{TOKENS}, alibi=None",
+    colossalai.LlamaActCombine.apply: "x_gate, x_up, activation='swiglu'",
+    colossalai.rotary_embedding: "q, k, cos, sin, k_cache=None, block_tables=None, kv_lengths=None",
+}
+
+
+@pytest.mark.parametrize("function", SIGNATURES)
+def test_signature_is_upstreams(function):
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    assert str(inspect.Signature(bare)) == f"({' '.join(SIGNATURES[function].split())})"
+
+
+def run_script(script, folder):
+    """In a new interpreter that sees no GPU, and finds packages in `folder`."""
+    path = os.pathsep.join([str(Path(ca.__file__).parent.parent), os.environ.get("PYTHONPATH", "")])
+    environment = {**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_install_gives_every_upstream_path(tmp_path):
+    script = """
+import importlib.util, sys, warnings
+from cupyattn import compat
+compat.install(force=True)
+warnings.simplefilter("error")
+compat.install()
+warnings.resetwarnings()
+
+import colossalai.kernel.triton, flash_attn, flashinfer.triton, vllm_flash_attn
+from colossalai.kernel.triton import rotary_embedding, token_attention_fwd
+from colossalai.kernel.triton.llama_act_combine_kernel import LlamaActCombine
+from colossalai.kernel.triton.token_attention_kernel import Llama2TokenAttentionForwards
+from flash_attn.flash_attn_interface import flash_attn_varlen_func
+from flashinfer.triton.cascade import variable_length_merge_states
+from vllm_flash_attn.flash_attn_interface import get_scheduler_metadata, is_fa_version_supported
+
+assert flash_attn is compat.flash_attn and flash_attn_varlen_func is flash_attn.flash_attn_varlen_func
+assert get_scheduler_metadata is vllm_flash_attn.get_scheduler_metadata
+assert flashinfer.triton.cascade.merge_state is compat.flashinfer.triton.cascade.merge_state
+assert colossalai.kernel.triton.token_attention_kernel.token_attention_fwd is token_attention_fwd
+assert importlib.util.find_spec("flash_attn") is not None
+assert "torch" not in sys.modules and "cupy" not in sys.modules
+assert is_fa_version_supported(2) is False and "GPU" in vllm_flash_attn.fa_version_unsupported_reason(3)
+"""
+    run_script(script, tmp_path)
+
+
+def test_install_keeps_a_real_package_unless_forced(tmp_path):
+    (tmp_path / "flash_attn").mkdir()
+    (tmp_path / "flash_attn/__init__.py").write_text("real = True")
+    (tmp_path / "flash_attn/layers.py").touch()
+    script = """
+import sys, warnings
+from cupyattn import compat
+with warnings.catch_warnings(record=True) as caught:
+    compat.install("flash_attn")
+assert len(caught) == 1 and "force=True" in str(caught[0].message)
+import flash_attn.layers
+assert flash_attn.real
+
+compat.install("flash_attn", force=True)
+import flash_attn
+assert flash_attn is compat.flash_attn
+assert "flash_attn.layers" not in sys.modules and "flashinfer" not in sys.modules
+"""
+    run_script(script, tmp_path)
+
+
+def test_install_names_an_unknown_library_and_installs_nothing():
+    before = sys.modules.get("vllm_flash_attn")
+    with pytest.raises(ValueError, match="xformers"):
+        ca.compat.install("vllm_flash_attn", "xformers")
+    assert sys.modules.get("vllm_flash_attn") is before
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_inference_mode_and_another_default_device(device):
+    with torch.inference_mode():
+        q, kv = queries(2, 1, 4, 64, device=device), random(2, 2, 9, 2, 64, device=device)
+        caches, lengths = torch.zeros_like(kv), ints([0, 0]).to(device)
+        with torch.device("cuda" if device == "cuda" else "meta"):
+            result = vllm_flash_attn.flash_attn_with_kvcache(
+                q, *caches, *kv, None, None, lengths, return_softmax_lse=True
+            )
+        assert_sequences(result, q, kv.transpose(0, 1))
