@@ -13,7 +13,10 @@ pytest.register_assert_rewrite(f"{__package__}.cases", f"{__package__}.probes")
     ]
 )
 def kernels(request, force_arch):
-    """A kind of array for each set of kernels: NumPy's, this GPU's own, and Ampere's."""
+    """A kind of array for each set of kernels: NumPy's, this GPU's own, and Ampere's.
+
+    Tests that would only compile shared code a second time take `backend`, which leaves Ampere out.
+    """
     name, arch = request.param
     if arch:
         force_arch(arch)

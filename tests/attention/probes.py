@@ -11,7 +11,8 @@ import torch
 
 from .. import reference
 
-# One head decodes. With 96 heads on one KV head, even a single query has the rows of a prefill.
+# Two ways to take a probe to both kernels: repeat its only query, or give its few queries many heads.
+each_query_count = pytest.mark.parametrize("queries", [1, 600], ids=["decode", "prefill"])
 each_head_count = pytest.mark.parametrize("heads", [1, 96], ids=["decode", "prefill"])
 
 

@@ -9,7 +9,7 @@ import torch
 import cupyattn as ca
 
 from .cases import Case, Inputs
-from .probes import assert_rows, each_head_count, ints, ramp, zeros
+from .probes import assert_rows, each_query_count, ints, ramp, zeros
 from .sparse_lists import Lists
 from .storage import GUARD, WILD
 
@@ -45,17 +45,18 @@ def assert_caught(kind, inputs, name, at, value, spoilt):
 
 def build(kind, form, queries, dtype=torch.int32, **settings):
     lengths = [(1 if form == "tokens" else queries, KEYS[2] if form == "dense" else n) for n in KEYS]
-    settings = {"causal": True, "spare_rows": (0, 0), "index_dtype": dtype, **settings}
+    # With fewer heads a prefill would have so few tiles that the decode kernel took it.
+    settings = {"heads": (8, 2), "causal": True, "spare_rows": (0, 0), "index_dtype": dtype, **settings}
     return Inputs(Case(form, lengths, **settings), kind.device)
 
 
-@each_head_count
+@each_query_count
 @pytest.mark.parametrize("page", [-1, 4, WILD])
-def test_a_bad_page_matters_only_if_it_is_used(kernels, heads, page):
+def test_a_bad_page_matters_only_if_it_is_used(kernels, queries, page):
     cache = ramp(32).reshape(2, 16, 1, 64).repeat(2, 1, 1, 1)
 
     def attend(*lengths):
-        table, q = ints([[0, 1], [2, page]]), zeros(2, 1, heads)
+        table, q = ints([[0, 1], [2, page]]), zeros(2, queries, 1)
         return kernels.call(ca.paged_attention, q, cache, cache, table, ints(lengths), return_lse=True)
 
     assert_rows(attend(20, 16), [9.5, 7.5], [20, 16])

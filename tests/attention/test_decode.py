@@ -13,24 +13,24 @@ def one_query(*keys):
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("dtype", GPU_DTYPES, ids=str)
-def test_lengths_around_tile_edges(kernels, dtype, dim):
+def test_lengths_around_tile_edges(backend, dtype, dim):
     settings = {"dtype": dtype, "dim": dim, "heads": (8, 2)}
     alone = [Case("dense", one_query(n), **settings) for n in (1, 64, 65, 1000, 4097)]
-    check(kernels, Case("padded", one_query(*KEY_EDGES), **settings), *alone)
+    check(backend, Case("padded", one_query(*KEY_EDGES), **settings), *alone)
 
 
 @each_size
-def test_group_sizes(kernels, size):
+def test_group_sizes(backend, size):
     groups = [(1, 5), (3, 2), (5, 3), (8, 8), (16, 2), (17, 1), (32, 1), (48, 1), (64, 2), (71, 1)]
-    check(kernels, *[Case("paged", one_query(1328, 18, 463), (g * n, n), **size) for g, n in groups])
+    check(backend, *[Case("paged", one_query(1328, 18, 463), (g * n, n), **size) for g, n in groups])
 
 
 @each_size
-def test_a_few_queries_each(kernels, size):
+def test_a_few_queries_each(backend, size):
     shapes = [(2, (8, 2)), (3, (5, 1)), (4, (8, 2)), (5, (6, 2)), (8, (8, 1)), (13, (5, 1)), (16, (2, 2))]
     shapes += [(17, (2, 2)), (33, (1, 1)), (64, (2, 2)), (2, (32, 1))]
     cases = [Case("paged", [(m, n) for n in (1025, m, 1, 130)], h, causal=True, **size) for m, h in shapes]
-    check(kernels, *cases, Case("dense", [(7, 900)] * 2, **size))
+    check(backend, *cases, Case("dense", [(7, 900)] * 2, **size))
 
 
 @each_size
@@ -39,11 +39,15 @@ def test_one_long_sequence(kernels, size):
     check(
         kernels,
         Case("dense", one_query(40_000), (8, 1), **size),
-        Case("paged", one_query(40_001), (32, 1), sinks=True, **size),
-        Case("paged", [(4, 17_000)], (16, 1), causal=True, **size),
+        Case("paged", one_query(40_001), (16, 1), sinks=True, **size),
+        Case("paged", [(4, 17_000)], (4, 1), causal=True, **size),
         Case("tokens", one_query(20_011), (4, 2), return_lse=False, **size),
         *[Case("dense", one_query(n), (4, 1), **size) for n in (2047, 2200, 4300, 8500, 33_800)],
     )
+
+
+def test_wide_tiles_over_one_long_sequence(kernels):
+    check(kernels, *[Case("paged", [(m, 30_001)], (32, 1), causal=True, **MEDIUM) for m in (1, 2, 3)])
 
 
 @each_size

@@ -8,20 +8,20 @@ import torch
 import cupyattn as ca
 
 from .. import reference
-from .probes import assert_rows, cache_of_21_keys, each_head_count, ints, ramp, rows, zeros
+from .probes import assert_rows, cache_of_21_keys, each_head_count, each_query_count, ints, ramp, rows, zeros
 
 each_index_dtype = pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=["int32", "int64"])
 
 
-@each_head_count
+@each_query_count
 @each_index_dtype
-def test_unused_slots_are_not_read(kernels, heads, index_dtype):
-    q, cache, length = zeros(1, 1, heads), cache_of_21_keys(), ints([21], index_dtype)
+def test_unused_slots_are_not_read(kernels, queries, index_dtype):
+    q, cache, length = zeros(1, queries, 1), cache_of_21_keys(), ints([21], index_dtype)
     pages, slots = ints([[3, 1]], index_dtype), ints([[*range(48, 64), *range(16, 21)]], index_dtype)
     assert_rows(kernels.call(ca.paged_attention, q, cache, cache, pages, length, return_lse=True), [10], [21])
     pool = cache.flatten(0, 1)
     assert_rows(
-        kernels.call(ca.token_attention, q[0], pool, pool, slots, length, return_lse=True), [10], [21]
+        kernels.call(ca.token_attention, q[:, 0], pool, pool, slots, length, return_lse=True), [10], [21]
     )
 
 
@@ -61,13 +61,13 @@ def test_empty_sequences_do_not_disturb_their_neighbours(kernels, heads):
 
 
 @each_head_count
-def test_no_argument_is_aligned(kernels, heads):
+def test_no_argument_is_aligned(backend, heads):
     def shifted(tensor, skip):
-        buffer = torch.full((tensor.numel() + 16,), math.nan, dtype=tensor.dtype, device=kernels.device)
+        buffer = torch.full((tensor.numel() + 16,), math.nan, dtype=tensor.dtype, device=backend.device)
         return buffer[skip : skip + tensor.numel()].view(tensor.shape).copy_(tensor)
 
     q, k, v = shifted(zeros(1, 9, heads), 1), shifted(ramp(9), 3), shifted(ramp(9), 5)
-    assert_rows(kernels.call(ca.attention, q, k, v, return_lse=True), [4] * 9, [9] * 9)
+    assert_rows(backend.call(ca.attention, q, k, v, return_lse=True), [4] * 9, [9] * 9)
 
 
 def test_sparse_columns_with_no_blocks(kernels):
@@ -87,19 +87,21 @@ def test_sparse_keys_count_once_per_listing_and_blocks_are_clipped(kernels):
     assert_rows(result, [sum(listed) / len(listed)], [len(listed)])
 
 
-@each_head_count
+@each_query_count
 @pytest.mark.parametrize("sign", [-1, 1])
-def test_scores_beyond_half_precision(kernels, heads, sign):
-    q, k = zeros(1, 1, heads) + 128, zeros(1, 4, 1) + sign * 128
+def test_scores_beyond_half_precision(kernels, queries, sign):
+    q, k = zeros(1, queries, 1) + 128, zeros(1, 4, 1) + sign * 128
     result = kernels.call(ca.attention, q, k, ramp(4), scale=1 / 8, return_lse=True)
     assert_rows(result, [1.5], lse=[sign * 131072 + math.log(4)], lse_error=0.05)
 
 
-@each_head_count
-def test_the_lowest_finite_bias_hides_nothing(kernels, heads):
+@each_query_count
+def test_the_lowest_finite_bias_hides_nothing(backend, queries):
     def attend(*bias):
         v = ramp(4)
-        return kernels.call(ca.attention, zeros(1, 1, heads), v, v, bias=torch.tensor(bias), return_lse=True)
+        return backend.call(
+            ca.attention, zeros(1, queries, 1), v, v, bias=torch.tensor(bias), return_lse=True
+        )
 
     low = torch.finfo(torch.float32).min
     assert_rows(attend(low, low, 0, 0), [2.5], [2])
@@ -120,7 +122,7 @@ def test_a_sink_is_a_key_without_a_value(kernels, heads):
     assert_rows(attend(-200.0), [0, 3, 6], lse=[-200, 0, math.log(2)], lse_error=1e-4)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 40_000), (1, 8191), (300, 5001)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 40_000), (1, 8191), (30, 5001), (1300, 5001)])
 def test_every_key_of_a_long_sequence_counts_once(kernels, queries, keys):
     """Feature d marks the keys with j % 64 == d, so one key more or less moves it by over a rounding."""
     v = (torch.arange(keys)[:, None] % 64 == torch.arange(64)).half()
@@ -131,11 +133,11 @@ def test_every_key_of_a_long_sequence_counts_once(kernels, queries, keys):
     reference.assert_close(lse.cpu(), counts.log(), 1e-5, "lse")
 
 
-@each_head_count
+@each_query_count
 @pytest.mark.parametrize("step", [-1, 1], ids=["falling", "rising"])
-def test_the_highest_score_keeps_moving(kernels, heads, step):
+def test_the_highest_score_keeps_moving(kernels, queries, step):
     """Scores span 3000, so every tile and split must be rescaled, and most must vanish without a NaN."""
-    q, k = zeros(1, 1, heads), zeros(1, 2000, 1)
+    q, k = zeros(1, queries, 1), zeros(1, 2000, 1)
     q[..., 0], k[0, :, 0, 0] = 1.5, step * torch.arange(2000)
     v = torch.randn(1, 2000, 1, 64).half()
     out, lse = kernels.call(ca.attention, q, k, v, scale=1.0, return_lse=True)

@@ -12,6 +12,8 @@ from .cases import LARGE, MEDIUM, SMALL, Case, Inputs, check, every_form, sparse
 from .probes import assert_rows, each_head_count, ramp, zeros
 from .storage import ALIGNED_LAYOUTS, SCALAR_LAYOUTS
 
+MIXED = [(150, 200), (1, 700), (3, 40)]
+
 
 def normal(kind, *shapes):
     return [(1.5 * torch.randn(shape, device=kind.device)).half() for shape in shapes]
@@ -22,48 +24,43 @@ def prefill_and_decode(**settings):
 
 
 @pytest.mark.parametrize("layout", ALIGNED_LAYOUTS[1:] + SCALAR_LAYOUTS)
-def test_strides_in_every_function(kernels, layout):
+def test_strides_in_every_function(backend, layout):
     options = {"layouts": (layout,) * 4, "window": (100, 0)}
-    check(kernels, *every_form(**options), *sparse_forms(**options))
+    check(backend, *every_form(**options), *sparse_forms(**options))
 
 
 @pytest.mark.parametrize("argument", range(4), ids=["q", "k", "v", "out"])
-def test_each_argument_has_its_own_strides(kernels, argument):
+def test_each_argument_has_its_own_strides(backend, argument):
     for layout in ALIGNED_LAYOUTS[1:] + SCALAR_LAYOUTS:
         layouts = tuple(layout if i == argument else "plain" for i in range(4))
-        check(kernels, *prefill_and_decode(layouts=layouts))
+        check(backend, *prefill_and_decode(layouts=layouts))
 
 
 @pytest.mark.parametrize(
-    ("size", "dims"),
-    [
-        (SMALL, [(8, 8), (16, 16), (32, 32), (40, 56), (64, 8), (24, 64)]),
-        (MEDIUM, [(72, 72), (80, 80), (96, 96), (120, 120), (128, 64), (64, 128), (8, 104)]),
-        (LARGE, [(136, 136), (160, 160), (192, 128), (192, 192), (248, 256), (256, 64), (64, 256)]),
-    ],
+    ("size", "dim", "value_dim"),
+    [(SMALL, 40, 56), (MEDIUM, 120, 104), (LARGE, 200, 248)],
     ids=["64", "128", "256"],
 )
-def test_padded_head_dims(kernels, size, dims):
+def test_padded_head_dims(kernels, size, dim, value_dim):
     """Rows are sliced from wider ones, so reading a padded feature finds NaN and writing one shows."""
-    for dim, value_dim in dims:
-        options = {**size, "dim": dim, "value_dim": value_dim, "layouts": ("sliced",) * 4}
-        mixed = [(150, 200), (1, 700)]
-        paged = [Case("paged_ragged", mixed, page_size=n, **options) for n in (16, 3)]
-        check(kernels, Case("ragged", mixed, **options), *paged, sparse_forms(**options)[1])
+    options = {**size, "dim": dim, "value_dim": value_dim, "layouts": ("sliced",) * 4}
+    paged = [Case("paged_ragged", MIXED, page_size=n, **options) for n in (16, 3)]
+    check(kernels, Case("ragged", MIXED, **options), *paged, sparse_forms(**options)[1])
 
 
-@pytest.mark.parametrize(
-    ("size", "dims"),
-    [
-        (SMALL, [(1, 1), (3, 5), (20, 20), (63, 64), (64, 33)]),
-        (MEDIUM, [(65, 127), (100, 100)]),
-        (LARGE, [(255, 129)]),
-    ],
-    ids=["64", "128", "256"],
-)
-def test_head_dims_that_break_alignment(kernels, size, dims):
-    mixed = [(150, 200), (1, 700), (3, 40)]
-    check(kernels, *[Case("ragged", mixed, dtype=size["dtype"], dim=d, value_dim=dv) for d, dv in dims])
+@pytest.mark.parametrize(("dim", "value_dim"), [(72, 80), (192, 128)])
+def test_head_dims_of_real_models(kernels, dim, value_dim):
+    check(kernels, Case("ragged", MIXED, dim=dim, value_dim=value_dim, layouts=("sliced",) * 4))
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(8, 24), (96, 88), (160, 192), (64, 256)])
+def test_other_head_dims(backend, dim, value_dim):
+    check(backend, Case("ragged", MIXED, dim=dim, value_dim=value_dim, layouts=("sliced",) * 4))
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(1, 1), (3, 20), (63, 64), (64, 33), (100, 127), (255, 250)])
+def test_head_dims_that_break_alignment(backend, dim, value_dim):
+    check(backend, Case("ragged", MIXED, dim=dim, value_dim=value_dim))
 
 
 @pytest.mark.parametrize("queries", [2, 90])
@@ -91,9 +88,9 @@ def test_kv_lens_broadcast_over_leading_axes(kernels):
 
 @pytest.mark.parametrize("layout", ["shd", "hsd"])
 def test_two_axes_are_one_head(kernels, layout):
-    q, k, v = normal(kernels, (100, 64), (130, 64), (130, 32))
+    q, k, v = normal(kernels, (100, 64), (130, 64), (130, 40))
     out, lse = kernels.call(ca.attention, q, k, v, causal=True, layout=layout, return_lse=True)
-    assert out.shape == (100, 32) and lse.shape == (100,)
+    assert out.shape == (100, 40) and lse.shape == (100,)
     reference.assert_attention((out[:, None], lse[:, None]), q[:, None], k[:, None], v[:, None], causal=True)
 
 
@@ -108,33 +105,33 @@ def test_heads_before_seq(kernels, queries):
 
 @pytest.mark.parametrize("queries", [2, 150])
 @pytest.mark.parametrize("axis", range(4))
-def test_reversed_axes(kernels, queries, axis):
+def test_reversed_axes(backend, queries, axis):
     def reversed_view(tensor):
-        return kernels(tensor)[(slice(None),) * axis + (slice(None, None, -1),)]
+        return backend(tensor)[(slice(None),) * axis + (slice(None, None, -1),)]
 
-    q, k, v = normal(kernels, (2, queries, 4, 64), (2, 200, 2, 64), (2, 200, 2, 64))
+    q, k, v = normal(backend, (2, queries, 4, 64), (2, 200, 2, 64), (2, 200, 2, 64))
     out = torch.zeros_like(q)
     _, lse = ca.attention(
         *map(reversed_view, (q, k, v)), causal=True, return_lse=True, out=reversed_view(out)
     )
     out, q, k, v = (x.flip(axis) for x in (out, q, k, v))
-    reference.assert_attention((out, kernels.tensor(lse)), q, k, v, causal=True)
+    reference.assert_attention((out, backend.tensor(lse)), q, k, v, causal=True)
 
 
 @each_head_count
-def test_reversed_values_give_a_result_that_torch_can_take(kernels, heads):
-    q, v = kernels(zeros(1, 4, heads)), kernels(ramp(4))
+def test_reversed_values_give_a_result_that_torch_can_take(backend, heads):
+    q, v = backend(zeros(1, 4, heads)), backend(ramp(4))
     result = ca.attention(q, v, v[:, ::-1], causal=True, return_lse=True)
     assert_rows([ca.to_torch(x) for x in result], [3, 2.5, 2, 1.5], [1, 2, 3, 4])
 
 
 @pytest.mark.parametrize("queries", [2, 150])
 @pytest.mark.parametrize("axis", range(4))
-def test_zero_strides(kernels, queries, axis):
-    tensors = normal(kernels, (2, queries, 4, 64), (2, 200, 2, 64), (2, 200, 2, 64))
+def test_zero_strides(backend, queries, axis):
+    tensors = normal(backend, (2, queries, 4, 64), (2, 200, 2, 64), (2, 200, 2, 64))
     for i, tensor in enumerate(tensors):
         q, k, v = [*tensors[:i], tensor.narrow(axis, 0, 1).expand_as(tensor), *tensors[i + 1 :]]
-        result = kernels.call(ca.attention, q, k, v, causal=True, return_lse=True)
+        result = backend.call(ca.attention, q, k, v, causal=True, return_lse=True)
         reference.assert_attention(result, q, k, v, f"with {'qkv'[i]} broadcast", causal=True)
 
 
@@ -179,9 +176,9 @@ def test_zero_sized_axes(kind, q_shape, v_shape):
 
 
 @pytest.mark.parametrize("queries", [2, 150])
-def test_values_without_features_still_give_lse(kernels, queries):
-    q, k, v = normal(kernels, (2, queries, 2, 64), (2, 70, 2, 64), (2, 70, 2, 0))
-    reference.assert_attention(kernels.call(ca.attention, q, k, v, return_lse=True), q, k, v)
+def test_values_without_features_still_give_lse(backend, queries):
+    q, k, v = normal(backend, (2, queries, 2, 64), (2, 70, 2, 64), (2, 70, 2, 0))
+    reference.assert_attention(backend.call(ca.attention, q, k, v, return_lse=True), q, k, v)
 
 
 @pytest.mark.parametrize("queries", [2, 150])

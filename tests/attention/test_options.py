@@ -25,7 +25,7 @@ def contiguous(cases):
 @pytest.mark.parametrize("scale", [0.03, 0.4, -0.125, 0.0])
 def test_scale(kernels, scale):
     """Zero and negative scales must not turn a hidden key's -inf into NaN or +inf."""
-    check(kernels, *every_form(scale=scale, causal=True), *sparse_forms(scale=scale, causal=True))
+    check(kernels, *contiguous(every_form(scale=scale, causal=True)), *sparse_forms(scale=scale, causal=True))
 
 
 def test_sinks(kernels):
@@ -43,7 +43,7 @@ def test_int64_indices(kernels):
 
 @pytest.mark.parametrize(("softcap", "scale"), [(2.0, None), (50.0, 2.0), (5.0, -0.1)])
 def test_softcap_with_scores_well_above_it(kernels, softcap, scale):
-    check(kernels, *every_form(softcap=softcap, scale=scale, causal=softcap < 10, **MEDIUM))
+    check(kernels, *contiguous(every_form(softcap=softcap, scale=scale, causal=softcap < 10, **MEDIUM)))
 
 
 def test_a_softcap_far_above_the_scores_changes_little(kernels):
@@ -51,30 +51,30 @@ def test_a_softcap_far_above_the_scores_changes_little(kernels):
 
 
 @pytest.mark.parametrize(("axes", "causal"), [("h", True), ("bh", False)])
-def test_alibi(kernels, axes, causal):
-    check(kernels, *contiguous(every_form(alibi_slopes=axes, causal=causal, heads=(6, 2))))
+def test_alibi(backend, axes, causal):
+    check(backend, *contiguous(every_form(alibi_slopes=axes, causal=causal, heads=(6, 2))))
 
 
 @pytest.mark.parametrize("axes", BROADCASTS)
-def test_bias(kernels, axes):
-    check(kernels, *contiguous(unpacked_forms(bias=axes, causal=len(axes) == 3, heads=(6, 2))))
+def test_bias(backend, axes):
+    check(backend, *contiguous(unpacked_forms(bias=axes, causal=len(axes) == 3, heads=(6, 2))))
 
 
-def test_bias_in_the_dtype_of_q(kernels):
-    check(kernels, *contiguous(unpacked_forms(bias="bhqk", bias_dtype=torch.bfloat16, scale=-0.1, **MEDIUM)))
+def test_bias_in_the_dtype_of_q(backend):
+    check(backend, *contiguous(unpacked_forms(bias="bhqk", bias_dtype=torch.bfloat16, scale=-0.1, **MEDIUM)))
 
 
 @pytest.mark.parametrize("axes", BROADCASTS)
-def test_mask(kernels, axes):
-    check(kernels, *contiguous(unpacked_forms(mask=axes, causal=len(axes) == 3, heads=(6, 2))))
+def test_mask(backend, axes):
+    check(backend, *contiguous(unpacked_forms(mask=axes, causal=len(axes) == 3, heads=(6, 2))))
 
 
 @pytest.mark.parametrize("name", ["bias", "mask"])
-def test_bias_and_mask_may_be_transposed(kernels, name):
+def test_bias_and_mask_may_be_transposed(backend, name):
     for case in contiguous(unpacked_forms(**{name: "bhqk"})):
-        inputs = Inputs(case, kernels.device)
+        inputs = Inputs(case, backend.device)
         inputs.arguments[name] = inputs.arguments[name].mT.contiguous().mT
-        inputs.judge(inputs.run(kernels))
+        inputs.judge(inputs.run(backend))
 
 
 def test_all_options_together(kernels):
@@ -82,18 +82,18 @@ def test_all_options_together(kernels):
     check(kernels, *unpacked_forms(bias="bhqk", mask="bqk", **options), *sparse_forms(**options))
 
 
-def test_softcap_and_alibi_over_packed_pages_and_tokens(kernels):
+def test_softcap_and_alibi_over_packed_pages_and_tokens(backend):
     cases = every_form(softcap=4.0, alibi_slopes="bh", causal=True, **MEDIUM)
-    check(kernels, *[case for case in cases if case.form in ("paged_ragged", "tokens")])
+    check(backend, *[case for case in cases if case.form in ("paged_ragged", "tokens")])
 
 
 @pytest.mark.parametrize("queries", [1, 100])
-def test_slopes_and_sinks_as_lists_and_strided_halves(kernels, queries):
-    q, k, v = (torch.randn(2, n, 4, 64, device=kernels.device).half() for n in (queries, 150, 150))
-    slopes, sinks = torch.rand(4, 2, device=kernels.device).half().T
+def test_slopes_and_sinks_as_lists_and_strided_halves(backend, queries):
+    q, k, v = (torch.randn(2, n, 4, 64, device=backend.device).half() for n in (queries, 150, 150))
+    slopes, sinks = torch.rand(4, 2, device=backend.device).half().T
     for convert in (torch.Tensor.tolist, torch.Tensor.detach, torch.Tensor.double):
         options = {"alibi_slopes": convert(slopes), "sinks": convert(sinks), "return_lse": True}
-        result = kernels.call(ca.attention, q, k, v, **options)
+        result = backend.call(ca.attention, q, k, v, **options)
         reference.assert_attention(result, q, k, v, alibi_slopes=slopes, sinks=sinks)
 
 

@@ -58,6 +58,18 @@ def test_more_tiles_than_processors(kernels, size):
     )
 
 
+def test_long_sequences_of_small_heads(kernels):
+    """Thousands of rows to a KV head get Hopper's tallest tiles."""
+    check(
+        kernels,
+        Case("dense", [(2049, 2100)], (3, 3), causal=True),
+        Case("dense", [(2305, 500)] * 4, (4, 4)),
+        Case("dense", [(577, 641)] * 6, (8, 2), window=(200, 30)),
+        Case("padded", [(131, n) for n in (700, 0, 129, 5)], (32, 2), causal=True, sinks=True),
+        Case("ragged", [(1100, 1200), (1, 300), (0, 9), (47, 47), (1153, 800)], (8, 1), causal=True),
+    )
+
+
 @pytest.mark.parametrize("form", ["ragged", "paged_ragged"])
 @pytest.mark.parametrize("size", [SMALL, MEDIUM], ids=["64", "128"])
 def test_ragged_batches_around_the_warp_size(kernels, form, size):
@@ -87,16 +99,21 @@ def test_prefills_mixed_with_decodes(kernels, size):
 @each_size
 def test_page_sizes(kernels, size):
     lengths = [(200, keys) for keys in (777, 200, 31, 512)]
-    cases = [Case("paged", lengths, page_size=n, causal=True, **size) for n in (1, 3, 8, 16, 24, 32, 48, 64)]
-    cases += [Case("paged", lengths, page_size=n, **size) for n in (7, 16, 80, 100, 128, 256, 1024)]
-    cases += [Case("paged", lengths, page_size=n, window=(90, 0), **size) for n in (1, 16, 20, 64, 256)]
+    cases = [
+        Case("paged", lengths, (8, 2), page_size=n, causal=True, **size)
+        for n in (1, 3, 8, 16, 24, 32, 48, 64)
+    ]
+    cases += [Case("paged", lengths, (8, 2), page_size=n, **size) for n in (7, 16, 80, 100, 128, 256, 1024)]
+    cases += [
+        Case("paged", lengths, (8, 2), page_size=n, window=(90, 0), **size) for n in (1, 16, 20, 64, 256)
+    ]
     check(kernels, *cases)
 
 
 @each_size
-def test_short_chunks_over_long_keys(kernels, size):
+def test_short_chunks_over_long_keys(backend, size):
     check(
-        kernels,
+        backend,
         Case("dense", [(100, 9000)], (2, 1), causal=True, **size),
         Case("dense", [(65, 6001)], (1, 1), **size),
         Case("paged", [(40, 7000), (40, 45)], (8, 1), causal=True, **size),
@@ -109,7 +126,7 @@ def test_short_chunks_over_long_keys(kernels, size):
 def test_with_less_shared_memory(force_arch, size):
     force_arch(86)
     lengths = [(300, 300), (1, 2000), (129, 500), (16, 700)]
-    check(KINDS["cupy"], *[Case("ragged", lengths, (8, 2), causal=c, **size) for c in (False, True)])
+    check(KINDS["cupy"], *[Case("ragged", lengths, (16, 4), causal=c, **size) for c in (False, True)])
 
 
 def test_kv_offsets_default_to_q_offsets(kernels):

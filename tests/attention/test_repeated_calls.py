@@ -21,8 +21,8 @@ CASES = {
     "prefill": Case("padded", [(300, n) for n in (700, 0, 129)], causal=True),
     "decode": Case("paged", [(1, n) for n in (9000, 1, 0, 300)], (8, 1), **MEDIUM),
     "tokens": Case("tokens", [(1, n) for n in (3000, 17, 500)]),
-    "ragged": Case("ragged", MIXED, causal=True, sinks=True, **MEDIUM),
-    "mixed": Case("paged_ragged", MIXED, causal=True),
+    "ragged": Case("ragged", MIXED, (16, 4), causal=True, sinks=True, **MEDIUM),
+    "mixed": Case("paged_ragged", MIXED, (16, 4), causal=True),
     "sparse": Case("ragged", MIXED, lists=Lists()),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -144,7 +144,7 @@ def test_a_call_reads_what_the_previous_call_wrote(gpu_kind):
         return gpu_kind.tensor(q)
 
     for queries in (1, 500):
-        arrays = [gpu_kind(torch.randn(2, n, 4, 64).half()) for n in (queries, 3000, 3000)]
+        arrays = [gpu_kind(torch.randn(2, n, 8, 64).half()) for n in (queries, 3000, 3000)]
         assert torch.equal(chain(torch.cuda.synchronize), chain(lambda: None))
 
 
