@@ -31,7 +31,7 @@ DEVICE void load_table(Real (&values)[WIDTH], const char* row, i64 step, int lan
   if constexpr (WIDTH == 1) {
     values[0] = widen(load<TABLE, 1>(row + lane * step).items[0]);
   } else {
-    constexpr int HALF = WIDTH / 2;
+    constexpr int HALF = ceil_div(WIDTH, 2);
     UNROLL
     for (int side = 0; side < 2; side++) {
       const int first = INTERLEAVED ? lane * HALF + side * (pairs / 2) : lane * WIDTH + side * HALF;

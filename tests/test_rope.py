@@ -105,7 +105,7 @@ def test_late_positions_keep_their_angles(kind, dtype, tolerance):
 def test_a_bad_device_position_gives_nan_for_its_token(gpu_kind, in_place):
     before, (cos, sin) = torch.randn(6, 3, 64, dtype=torch.bfloat16), random_tables(9, 16)
     positions = torch.tensor([8, -1, 9, 2**32 + 1, 2**31 - 1, 0])
-    x, *tables = map(gpu_kind, (before, cos, sin))
+    x, *tables = map(gpu_kind, (before.clone(), cos, sin))
     result = gpu_kind.tensor(
         ca.rotary(x, *tables, positions=gpu_kind(positions), out=x if in_place else None)
     )
