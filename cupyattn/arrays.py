@@ -207,9 +207,9 @@ cupy_library, torch_library = functools.cache(CuPy), functools.cache(Torch)
 def library_of(kind: type) -> Library | None:
     if issubclass(kind, np.ndarray):
         return NUMPY
-    if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor):
+    if sys.modules.get("torch") and issubclass(kind, sys.modules["torch"].Tensor):
         return torch_library()
-    if "cupy" in sys.modules and issubclass(kind, sys.modules["cupy"].ndarray):
+    if sys.modules.get("cupy") and issubclass(kind, sys.modules["cupy"].ndarray):
         return cupy_library()
     return None
 

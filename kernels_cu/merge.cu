@@ -55,11 +55,9 @@ extern "C" __global__ void __launch_bounds__(512, 1) merge_pair(const __grid_con
     for (int v = 0; v < LOADS; v++) {
       MergedState<Real, WIDTH> state;
       state.log2_base = p.convention.log2_base;
-      Real values[WIDTH];
-      a[v].widen_to(values);
-      state.absorb(lse_a, values);
-      b[v].widen_to(values);
-      state.absorb(lse_b, values);
+      Real values[2][WIDTH];
+      a[v].widen_to(values[0]), b[v].widen_to(values[1]);
+      state.absorb({lse_a, lse_b}, values);
       lse = state.finish();
       const u32 column = start + v * pitch;
       if (column < p.columns) store<T>(p.out.at<T, WIDTH>(row, column), state.values);

@@ -38,6 +38,15 @@ class Lengths(NamedTuple):
     longest: int = MAX_LENGTH
 
 
+def most_token_tiles(problem: Problem, packing: Packing) -> int:
+    batch = problem.batch
+    if batch.q_offsets is None:
+        return batch.count * -(-batch.q_rows // packing.tokens)
+    return batch.q_rows // packing.tokens + min(
+        batch.count + 2, batch.q_rows
+    )  # each may end in a partial tile
+
+
 def padded_dims(problem: Problem) -> tuple[int, int]:
     return padded_dim(problem.q.shape[3]), padded_dim(problem.v.shape[3])
 
@@ -60,6 +69,7 @@ def macros(problem: Problem, rows: int, keys: int) -> dict[str, Constant]:
         "ELEMENT": problem.q.dtype,
         "DIM": dim,
         "VALUE_DIM": value_dim,
+        "PADDED": (dim, value_dim) != (problem.q.shape[3], problem.v.shape[3]),
         "TILE_ROWS": rows,
         "KEYS": keys,
         "SOURCE": "SPARSE" if problem.sparse else "PAGED" if problem.batch.page_table else "CONTIGUOUS",
@@ -90,6 +100,7 @@ def values(problem: Problem, packing: Packing, lengths: Lengths) -> dict[str, An
         "prescale": multiplier,
         "unit": unit,
         "log2_unit": unit / math.log(2),
+        "inverse_log2_unit": math.log(2) / unit,
         "sinks": _per_head(problem.sinks and problem.sinks.expand_dims(0)),
         "alibi_slopes": _per_head(problem.alibi_slopes),
         "sparse": problem.sparse and _sparse(problem.sparse),

@@ -12,38 +12,39 @@ from .program import Program
 from .structs import divisor
 
 MAX_TEAM_SIZE = 8
-_PLACES, _ROW_PADDING, _MAX_PIECES = 4, 8, 32 * 32  # as in attention/partial_states.cuh
+_LEVELS, _MAX_PIECES = 2, 32 * 32  # as in attention/partial_states.cuh
 
 
 def launch_decode(program: Program, problem: Problem, lengths: Lengths, typical_queries: int) -> None:
     batch, dims, target = problem.batch, params.padded_dims(problem), program.target
-    choices = tiles.decode_tiles(*dims, problem.group * typical_queries)
+    streams = max(batch.count, 1) * problem.k.shape[2]
+    long = streams <= target.processors and streams * batch.capacity >= 256 * target.processors
+    choices = tiles.decode_tiles(*dims, problem.group * typical_queries, long)
     tile = next(tile for tile in choices if tile.shared_bytes(*dims) <= target.shared_bytes)
     units_per_kv_head = -(-problem.group // tile.rows)
     packing = Packing.of(problem, tile.rows, -(-problem.group // units_per_kv_head))
-    kernel = Kernel.of(
-        "attention/decode.cu",
-        "decode",
-        **params.macros(problem, tile.rows, tile.keys),
-        **tile.macros(*dims, target),
-    )
 
     team_size = max(size for size in range(1, MAX_TEAM_SIZE + 1) if packing.units % size == 0)
     team_units = packing.units // team_size
     resident_teams = tile.blocks_per_processor(*dims, target) * target.processors // team_size
     teams = _team_count(min(max(resident_teams, 1), _MAX_PIECES), max(batch.count, 1) * team_units)
-    if batch.q_offsets is None:  # no more than there can be key tiles
-        token_tiles = batch.count * -(-batch.q_rows // packing.tokens)
-        teams = min(teams, token_tiles * team_units * (-(-batch.capacity // tile.keys) + 1))
+    most_cost = params.most_token_tiles(problem, packing) * team_units * (-(-batch.capacity // tile.keys) + 2)
+    teams = min(teams, most_cost)
+    kernel = Kernel.of(
+        "attention/decode.cu",
+        "decode",
+        **params.macros(problem, tile.rows, tile.keys),
+        **tile.macros(*dims, target),
+        COST="int" if most_cost < 2**31 else "i64",
+    )
     blocks, rows = teams * team_size, min(packing.tokens, batch.q_rows) * packing.heads
     values = {
         "attention": params.values(problem, packing, lengths),
-        "team_size": divisor(team_size),
-        "teams": teams,
-        "team_units": team_units,
+        "sharing": {"teams": divisor(teams), "team_size": divisor(team_size), "team_units": team_units},
         "partials": {
-            "states": program.scratch((blocks, _PLACES, rows, dims[1] + _ROW_PADDING), FLOAT32),
-            "counters": program.scratch((blocks, _PLACES), INT64),
+            "states": program.scratch((_LEVELS, 2 * blocks, rows, tiles.state_row_floats(dims[1])), FLOAT32),
+            "counters": program.scratch((_LEVELS, 2 * blocks), INT64),
+            "places": 2 * blocks,
             "rows": rows,
         },
     }

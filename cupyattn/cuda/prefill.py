@@ -15,9 +15,8 @@ from .program import Program
 from .tensor_map import PANEL, TensorMap, mappable
 from .wgmma import wgmma_functions
 
-CACHED_BYTES = 24 << 20  # of K and V that blocks running together may share through L2
+CACHED_BYTES = 16 << 20  # of K and V that blocks running together may share through L2
 MAX_PACKED_HEADS = 16
-EXPERIMENT: dict[str, int] = {}
 
 
 def launch_prefill(program: Program, problem: Problem, lengths: Lengths) -> None:
@@ -40,10 +39,9 @@ def _launch_sm90(program: Program, problem: Problem, lengths: Lengths, q: View, 
         "prefill_sm90",
         **params.macros(problem, tile.rows, tile.keys),
         STAGES=tile.stages,
-        Q_STAGES=tile.q_stages,
         Q_IN_REGISTERS=tile.q_in_registers,
+        STAGED_OUTPUT=tile.stages_output(*dims),
         SHARED_BYTES=shared_bytes,
-        **EXPERIMENT,
         WGMMA_FUNCTIONS=wgmma_functions(q.dtype, tile.keys, dims[1]),
     )
     box_keys = _box_keys(problem, tile.keys)
@@ -83,11 +81,7 @@ def _scheduled(
 ) -> tuple[int, dict[str, Any]]:
     """The number of blocks, and the parameters that both kernels have."""
     batch = problem.batch
-    if batch.q_offsets is None:
-        token_tiles = batch.count * -(-batch.q_rows // packing.tokens)
-    else:  # every sequence may end in a partial tile
-        token_tiles = batch.q_rows // packing.tokens + min(batch.count + 2, batch.q_rows)
-    max_tiles = token_tiles * packing.units
+    max_tiles = params.most_token_tiles(problem, packing) * packing.units
     if max_tiles >= MAX_LENGTH:
         raise ValueError(f"q has shape {problem.q.shape}, which makes {max_tiles} tiles; the limit is 2**30.")
     varies = (
@@ -99,7 +93,7 @@ def _scheduled(
     schedule = {
         "counter": program.scratch((1,), INT64) if varies and max_tiles > resident_blocks else None,
         "max_tiles": max_tiles,
-        "cached_keys": CACHED_BYTES // (2 * sum(params.padded_dims(problem))),
+        "cached_keys": CACHED_BYTES // (2 * sum(params.padded_dims(problem))) if varies else 0,
     }
     return min(max_tiles, resident_blocks), {
         "attention": params.values(problem, packing, lengths),

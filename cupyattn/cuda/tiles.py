@@ -14,6 +14,11 @@ def padded_dim(dim: int) -> int:
     return next(size for size in HEAD_DIMS if size >= dim)
 
 
+def state_row_floats(value_dim: int) -> int:
+    """The size of StateRow in attention/partial_states.cuh."""
+    return value_dim + 8
+
+
 def _row_bytes(dim: int) -> int:
     return -(-dim // 64) * 128
 
@@ -22,16 +27,22 @@ class HopperTile(NamedTuple):
     rows: int
     keys: int
     stages: int  # of K and of V
-    q_stages: int = 1
     q_in_registers: bool = False
 
     @property
     def threads(self) -> int:
         return 128 + 2 * self.rows
 
+    def stages_output(self, dim: int, value_dim: int) -> bool:
+        """Whether there is room to pass the output through shared memory, a panel at a time."""
+        return self._input_bytes(dim, value_dim) + 128 * self.rows <= Target.of(90).shared_bytes
+
     def shared_bytes(self, dim: int, value_dim: int) -> int:
+        return self._input_bytes(dim, value_dim) + 128 * self.rows * self.stages_output(dim, value_dim)
+
+    def _input_bytes(self, dim: int, value_dim: int) -> int:
         keys = self.stages * self.keys * (_row_bytes(dim) + _row_bytes(value_dim))
-        return self.q_stages * self.rows * _row_bytes(dim) + keys + _BOOKKEEPING_BYTES
+        return self.rows * _row_bytes(dim) + keys + _BOOKKEEPING_BYTES
 
 
 class WarpTile(NamedTuple):
@@ -39,25 +50,26 @@ class WarpTile(NamedTuple):
 
     rows: int
     keys: int
-    stages: int
     row_warps: int
     key_warps: int = 1
+    decodes: bool = False
+    most_threads: int = 256  # on a multiprocessor; this many may use 255 registers each
 
     @property
     def threads(self) -> int:
         return 32 * self.row_warps * self.key_warps
 
     def shared_bytes(self, dim: int, value_dim: int) -> int:
-        keys = self.stages * self.keys * (_row_bytes(dim) + _row_bytes(value_dim))
-        return self.rows * _row_bytes(dim) + keys + _BOOKKEEPING_BYTES
+        states = self.key_warps * self.rows * state_row_floats(value_dim) * 4  # decode's, in V's place
+        values = max(self.keys * _row_bytes(value_dim), self.decodes * -(-states // 1024) * 1024)
+        return (self.rows + self.keys) * _row_bytes(dim) + values + _BOOKKEEPING_BYTES
 
     def blocks_per_processor(self, dim: int, value_dim: int, target: Target) -> int:
         by_memory = (target.shared_bytes + 1024) // (self.shared_bytes(dim, value_dim) + 1024)
-        return max(min(by_memory, 256 // self.threads), 1)  # 256 threads may use 255 registers each
+        return max(min(by_memory, self.most_threads // self.threads), 1)
 
     def macros(self, dim: int, value_dim: int, target: Target) -> dict[str, int]:
         return {
-            "STAGES": self.stages,
             "ROW_WARPS": self.row_warps,
             "KEY_WARPS": self.key_warps,
             "BLOCKS_PER_SM": self.blocks_per_processor(dim, value_dim, target),
@@ -69,7 +81,7 @@ def hopper_tile(dim: int, value_dim: int, rows: int, sparse: bool, paged: bool, 
     """`rows` is about how many one KV head of a sequence has. `extras` are score terms that cost registers."""
     widest = max(dim, value_dim)
     if widest > 192:
-        return HopperTile(128, 64 if sparse or extras else 80, 2)
+        return HopperTile(128, 64, 2)
     if widest > 128:
         return (
             HopperTile(128, 64, 3)
@@ -79,27 +91,34 @@ def hopper_tile(dim: int, value_dim: int, rows: int, sparse: bool, paged: bool, 
     if sparse:
         return HopperTile(128, 128, 3)
     if widest > 64:
-        return HopperTile(128, 128, 2, 2)
-    return (
-        HopperTile(192, 128, 3, 2) if rows >= 2048 and not (extras or paged) else HopperTile(128, 128, 4, 2)
-    )
+        return HopperTile(128, 128, 2)
+    if rows >= 2048 and not (extras or paged):  # a third team keeps the exponential unit busier
+        return HopperTile(192, 96, 4)
+    return HopperTile(128, 128, 4, q_in_registers=not extras)
 
 
 def prefill_tiles(dim: int, value_dim: int, sparse: bool) -> list[WarpTile]:
     """Best first. The first that fits the card's shared memory is used."""
-    if sparse:
-        return [WarpTile(64, 64, 2, 4), WarpTile(64, 32, 2, 4), WarpTile(64, 16, 2, 4)]
-    if value_dim > 128 or dim > 128:
-        return [WarpTile(128, 64, 2, 8), WarpTile(128, 32, 2, 8), WarpTile(64, 32, 2, 4)]
-    return [WarpTile(128, 64, 2, 4)]
-
-
-def decode_tiles(dim: int, value_dim: int, rows: int) -> list[WarpTile]:
-    """Likewise. `rows` is a KV head's query heads times the queries of a sequence."""
-    row_warps = 1 if rows <= 16 else 2 if rows <= 32 else 4
     widest = max(dim, value_dim)
-    keys = 128 if widest <= 64 and row_warps == 1 else 64
-    return [
-        WarpTile(16 * row_warps, keys, stages, row_warps, min(4 // row_warps, keys // 16))
-        for keys, stages in ((keys, 3), (keys, 2), (32, 2))
-    ]
+    if sparse:
+        return [WarpTile(64, 64, 4)]
+    if widest > 128:
+        return [WarpTile(128, 64, 8), WarpTile(128, 32, 8)]
+    return [WarpTile(128, 128 if widest <= 64 else 64, 4)]
+
+
+def decode_tiles(dim: int, value_dim: int, rows: int, long: bool) -> list[WarpTile]:
+    """Likewise. `rows` is a KV head's query heads times the queries of a sequence.
+
+    Where a few `long` sequences may be split many ways, one large block to a multiprocessor halves the pieces.
+    """
+    widest = max(dim, value_dim)
+    keys = 128 if widest <= 128 else 64
+    row_warps = 1 if rows <= 16 else 2 if rows <= 32 else 4
+    small = WarpTile(16 * row_warps, keys, row_warps, 4 // row_warps, decodes=True)
+    if widest <= 64 and row_warps == 1:
+        return [WarpTile(16, 256, 1, 8, decodes=True, most_threads=512)] * long + [
+            small._replace(most_threads=512)
+        ]
+    large = small._replace(keys=2 * keys, key_warps=8 // row_warps)
+    return [large] * long + [small, WarpTile(16, 32, 1, 2, decodes=True)]

@@ -8,7 +8,7 @@ struct Batch {
 };
 
 struct Sequence {
-  int index;  // in the batch
+  int index;  // in the batch; -1 for packed rows of no sequence
   int q_begin, q_len;
   int kv_begin, kv_len;  // key j is column kv_begin + j
   int bad;               // an index was out of range, so it has no keys and its output is NaN
@@ -38,7 +38,8 @@ DEVICE Sequence with_keys(const Batch& batch, int index, int q_begin, int q_len)
 // Inclusive scan across a warp.
 template <class Value, class Combine>
 DEVICE Value warp_scan(Value value, Combine combine) {
-  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+  UNROLL
+  for (int distance = 1; distance < 32; distance *= 2) {
     const Value lower = __shfl_up_sync(ALL_LANES, value, distance);
     if (lane_id() >= distance) value = combine(value, lower);
   }
@@ -67,7 +68,7 @@ class SequenceScan {
     const int index = entry - 1;
     auto offset = [&](int i) { return i < 0 ? 0 : i > batch.count ? batch.q_rows : batch.q_offsets(i); };
     const int claimed_begin = offset(index), claimed_end = offset(index + 1);
-    Sequence sequence = within(index, batch.count) ? with_keys(batch, index, 0, 0) : Sequence{};
+    Sequence sequence = within(index, batch.count) ? with_keys(batch, index, 0, 0) : Sequence{-1};
     const int reach = within(claimed_end, batch.q_rows + 1) ? claimed_end : 0;
     const int end = warp_scan(max(reach, rows_taken), [](int a, int b) { return max(a, b); });
     const int previous_end = __shfl_up_sync(ALL_LANES, end, 1);

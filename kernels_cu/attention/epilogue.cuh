@@ -4,8 +4,8 @@
 #include "common/state.cuh"
 
 // A sink is one more key, with no value. Returns what the row's output must be multiplied by.
-DEVICE float join_sink(const AttentionParams& p, const Row& row, float& lse) {
-  if (!p.sinks) return 1;
+DEVICE float join_sink(const AttentionParams& p, const Work& work, const Row& row, float& lse) {
+  if (!p.sinks || work.sequence < 0) return 1;
   MergedState<float, 1> state;
   state.absorb(lse, {1});
   state.absorb(p.sinks(0, row.head), {0});
@@ -16,46 +16,105 @@ DEVICE float join_sink(const AttentionParams& p, const Row& row, float& lse) {
 template <int N>
 DEVICE void store_columns(const AttentionParams& p, T* row, int column, const Vector<T, N>& values) {
   if constexpr (VECTORS) {
-    if (column < p.value_dim) *reinterpret_cast<Vector<T, N>*>(row + column) = values;
+    using Bits = Choose<N == 8, uint4, Choose<N == 4, uint2, u32>>;
+    // The intrinsic says that this is global memory, which a shuffled pointer no longer shows.
+    if (column < p.value_columns())
+      __stwb(reinterpret_cast<Bits*>(row + column), reinterpret_cast<const Bits&>(values));
   } else {
-    UNROLL for (int i = 0; i < N; i++) {
+    UNROLL
+    for (int i = 0; i < N; i++) {
       if (column + i < p.value_dim) row[(column + i) * p.out.strides[3]] = values.items[i];
     }
   }
 }
 
-// Lane i of a row's four gets everyone's x[i], which turns four scattered pairs into 16 consecutive bytes.
-DEVICE void transpose_across_row(u32 (&x)[4]) {
-  UNROLL for (int bit = 1; bit < 4; bit *= 2) {
-    const bool upper = lane_id() & bit;
-    UNROLL for (int i = 0; i < 4; i++) {
-      if (i & bit) continue;
-      const u32 received = __shfl_xor_sync(ALL_LANES, upper ? x[i] : x[i + bit], bit);
-      x[i] = upper ? received : x[i], x[i + bit] = upper ? x[i + bit] : received;
-    }
-  }
-}
+using Sums = Accumulator<VALUE_DIM>;
 
-// Stores a warp's 16 rows of a tile, from `first_row`.
-DEVICE void store_rows(const AttentionParams& p, const Work& work, int first_row, Accumulator<VALUE_DIM>& sums,
-                       const RowTotals& totals) {
-  const bool bad = work.bad >> (LISTS > 1 ? first_row / SPARSE_BLOCK : 0) & 1;
-  UNROLL for (int half = 0; half < 2; half++) {
-    const Row row(p, work, first_row + sums.row(half));
-    float lse = totals.lse[half];
-    float factor = totals.inverse_sum[half] * join_sink(p, row, lse);
-    if (bad) lse = factor = NOT_A_NUMBER;
-    if (p.lse && row.exists && lane_id() % 4 == 0) *row.in<float>(p.lse, work) = lse;
+// Where a warp turns a panel of its rows from the accumulator's layout into whole 16-byte chunks.
+using Staging = Tile<16, PANEL>;
 
-    T* out = row.in<T>(p.out, work);
-    UNROLL for (int first = 0; first < VALUE_DIM; first += 4 * CHUNK) {
-      alignas(16) u32 pairs[4] = {};
-      UNROLL for (int i = 0; i < 4 && first + i * CHUNK < VALUE_DIM; i++) {
-        const int at = first / 4 + 2 * i;
-        pairs[i] = narrow_pair<T>(sums.at(half, at) * factor, sums.at(half, at + 1) * factor);
+// Finishes a warp's 16 rows of a tile. All that branches is done on construction, before the sums are needed,
+// so that the compiler can weave the stores into other work. Without room for staging, they are slower.
+template <bool STAGED>
+class Epilogue {
+  float factors[2];
+  T* rows[2];  // if staged, the first is row lane % 16 and the other unused; null if they do not exist
+
+ public:
+  DEVICE Epilogue(const AttentionParams& p, const Work& work, int first_row, RowTotals totals) {
+    const bool bad = work.bad >> (LISTS > 1 ? first_row / SPARSE_BLOCK : 0) & 1;
+    if (p.lse || p.sinks) {
+      UNROLL
+      for (int half = 0; half < 2; half++) {
+        const Row row(p, work, first_row + Sums::row(half));
+        float lse = totals.lse[half];
+        totals.inverse_sum[half] *= join_sink(p, work, row, lse);
+        if (p.lse && row.exists && lane_id() % 4 == 0) *row.in<float>(p.lse, work) = bad ? NOT_A_NUMBER : lse;
       }
-      transpose_across_row(pairs);
-      if (row.exists) store_columns(p, out, first + lane_id() % 4 * CHUNK, reinterpret_cast<Vector<T, CHUNK>&>(pairs));
+    }
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+      factors[half] = bad ? NOT_A_NUMBER : totals.inverse_sum[half];
+      const Row row(p, work, first_row + (STAGED ? lane_id() % 16 : Sums::row(half)));
+      T* const address = row.in<T>(p.out, work);
+      rows[half] = row.exists ? address : nullptr;
     }
   }
-}
+
+  DEVICE void store(const AttentionParams& p, Sums& sums, Staging* staging) const {
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+      UNROLL
+      for (int i = 0; i < sums.PER_ROW; i++) sums.at(half, i) *= factors[half];
+    }
+    LeftOperand<VALUE_DIM> values;
+    values.narrow_from<T>(sums);
+    if constexpr (STAGED) {
+      store_staged(p, values, *staging);
+    } else {
+      store_directly(p, values);
+    }
+  }
+
+ private:
+  DEVICE void store_staged(const AttentionParams& p, const LeftOperand<VALUE_DIM>& values,
+                           Staging& staging) const {
+    const int chunk = lane_id() % 8;
+    T* targets[4];
+    UNROLL
+    for (int i = 0; i < 4; i++) targets[i] = from_lane(rows[0], 4 * i + lane_id() / 8);
+
+    UNROLL
+    for (int first = 0; first < VALUE_DIM; first += PANEL) {
+      UNROLL
+      for (int step = 0; step < 4 && first + 16 * step < VALUE_DIM; step++) {
+        store_block(staging, step, values.blocks[first / 16 + step]);
+      }
+      __syncwarp();
+      uint4 chunks[4];
+      UNROLL
+      for (int i = 0; i < 4; i++) {
+        chunks[i] = reinterpret_cast<const uint4&>(staging.bytes[swizzled(4 * i + lane_id() / 8, chunk)]);
+      }
+      __syncwarp();
+      UNROLL
+      for (int i = 0; i < 4; i++) {
+        const auto& values = reinterpret_cast<const Vector<T, CHUNK>&>(chunks[i]);
+        if (targets[i]) store_columns(p, targets[i], first + chunk * CHUNK, values);
+      }
+    }
+  }
+
+  DEVICE void store_directly(const AttentionParams& p, const LeftOperand<VALUE_DIM>& values) const {
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+      if (!rows[half]) continue;
+      UNROLL
+      for (int i = 0; i < VALUE_DIM / 8; i++) {
+        const u32 pair = values.blocks[i / 2].quarters[i % 2 * 2 + half];
+        store_columns(p, rows[half], 8 * i + Sums::first_column(),
+                      reinterpret_cast<const Vector<T, 2>&>(pair));
+      }
+    }
+  }
+};

@@ -26,21 +26,39 @@ struct Slot {
   }
 };
 
+// Finds a key's slot in two steps, so that other work can hide the read of the page table.
+class SlotLookup {
+  PendingIndex outer;
+  int row;
+
+ public:
+  DEVICE SlotLookup(const AttentionParams& p, const Work& work, int key) {
+    row = Slot::UNUSED;
+    if (!work.live.holds(key)) return;
+    row = work.kv_begin + key, outer.low = work.sequence;
+    if (SOURCE != PAGED) return;
+    const int entry = p.batch.page_size.quotient(row);
+    row -= entry * p.batch.page_size.value;
+    outer = p.batch.page_table.request(p.batch.page_table.offset(work.sequence, entry));
+  }
+  SlotLookup() = default;
+
+  DEVICE Slot slot(const AttentionParams& p) const {
+    const bool exists = SOURCE != PAGED || within(outer.value(), p.batch.pages);
+    return {row < 0 ? Slot::UNUSED : exists ? outer.low : Slot::BAD_PAGE, row};
+  }
+};
+
 DEVICE Slot find_slot(const AttentionParams& p, const Work& work, int key) {
-  const bool live = work.live.holds(key);
-  const int column = work.kv_begin + (live ? key : 0);
-  if (SOURCE != PAGED) return {live ? work.sequence : Slot::UNUSED, column};
-  const int entry = p.batch.page_size.quotient(column);
-  const int page = live ? p.batch.page_table(work.sequence, entry) : 0;
-  return {!live ? Slot::UNUSED : within(page, p.batch.pages) ? page : Slot::BAD_PAGE,
-          column - entry * p.batch.page_size.value};
+  return SlotLookup(p, work, key).slot(p);
 }
 
 // Whether `count` entries along an axis are all under `limit`. A whole warp calls this and those below.
 DEVICE bool all_within(const Indices& array, i64 first, int axis, int count, int limit) {
   bool good = true;
 #pragma unroll 4
-  for (int i = lane_id(); i < count; i += 32) good &= within(array.at(first + i * array.strides[axis]), limit);
+  for (int i = lane_id(); i < count; i += 32)
+    good &= within(array.at(first + i * array.strides[axis]), limit);
   return __all_sync(ALL_LANES, good);
 }
 
@@ -75,7 +93,8 @@ DEVICE int listed_count(const Listing& list) { return list.blocks * SPARSE_BLOCK
 DEVICE int common_entries(const Indices& array, i64 a, i64 b, int count) {
   for (int first = 0; first < count; first += 32) {
     const i64 step = (first + lane_id()) * array.strides[3];
-    const u32 differ = __ballot_sync(ALL_LANES, first + lane_id() < count && array.at(a + step) != array.at(b + step));
+    const u32 differ =
+        __ballot_sync(ALL_LANES, first + lane_id() < count && array.at(a + step) != array.at(b + step));
     if (differ) return first + __ffs(differ) - 1;
   }
   return count;
@@ -83,7 +102,8 @@ DEVICE int common_entries(const Indices& array, i64 a, i64 b, int count) {
 
 // The leading tiles on which two listings agree, and which need loading only once.
 DEVICE int common_tiles(const AttentionParams& p, const Listing& a, const Listing& b) {
-  int keys = SPARSE_BLOCK * common_entries(p.sparse.block_offset, a.blocks_at, b.blocks_at, min(a.blocks, b.blocks));
+  int keys =
+      SPARSE_BLOCK * common_entries(p.sparse.block_offset, a.blocks_at, b.blocks_at, min(a.blocks, b.blocks));
   if (a.blocks == b.blocks && keys == a.blocks * SPARSE_BLOCK) {
     keys += common_entries(p.sparse.column_index, a.columns_at, b.columns_at, min(a.columns, b.columns));
   }
@@ -93,7 +113,8 @@ DEVICE int common_tiles(const AttentionParams& p, const Listing& a, const Listin
 // Fills in the key tiles of sparse work.
 DEVICE void read_lists(Work& work, const AttentionParams& p) {
   int longest = 1, bad = work.bad;
-  UNROLL for (int i = 0; i < LISTS; i++) {
+  UNROLL
+  for (int i = 0; i < LISTS; i++) {
     const int first_row = i * SPARSE_BLOCK < work.tokens ? i * SPARSE_BLOCK : 0;  // no rows: follow list 0
     bad |= !read_listing(work.lists[i], p, work, (work.token + first_row) / SPARSE_BLOCK) << i;
     longest = max(longest, listed_count(work.lists[i]));

@@ -1,4 +1,5 @@
 // The loading half of the Hopper prefill: one warp each schedules, and loads Q, K and V.
+#include "attention/epilogue.cuh"
 #include "attention/schedule.cuh"
 #include "attention/score.cuh"
 #include "hopper/tma.cuh"
@@ -19,18 +20,24 @@ using KeyTile = Tile<KEYS, DIM>;
 using ValueTile = Tile<KEYS, VALUE_DIM>;
 
 struct Shared {
-  QueryTile queries[TEAMS][Q_STAGES];
+  QueryTile queries[TEAMS];
   KeyTile keys[STAGES];
   ValueTile values[STAGES];
+#if STAGED_OUTPUT
+  Staging staging[4 * TEAMS];
+#else
+  static constexpr Staging* staging = nullptr;
+#endif
   ListedKeys notes[SOURCE == SPARSE ? STAGES : 1];  // go with the keys
   Work works[WORK_SLOTS];
-  Handoff<Q_STAGES> query_handoffs[TEAMS];
+  Barrier queries_filled[TEAMS], queries_emptied[TEAMS];
   Handoff<STAGES> key_handoff, value_handoff;
   Handoff<WORK_SLOTS> work_handoff;
   Barrier work_wanted;
 
   DEVICE void init() {
-    UNROLL for (auto& handoff : query_handoffs) handoff.init(4);
+    UNROLL
+    for (int team = 0; team < TEAMS; team++) queries_filled[team].init(1), queries_emptied[team].init(4);
     key_handoff.init(4 * TEAMS), value_handoff.init(4 * TEAMS);
     work_handoff.init(4 * TEAMS + 3);
     work_wanted.init(1);
@@ -50,12 +57,15 @@ DEVICE BoxCorner corner_in(const Strided& array, int outer, int row, int head) {
 DEVICE void schedule_work(const HopperParams& params, Shared& shared) {
   Pipeline works(shared.works, shared.work_handoff);
   Scheduler scheduler;
+  // Where shapes alone decide the first tile, it is worked out while the prior kernel drains.
+  if (!Scheduler::equal_sequences(params.attention) || SOURCE == SPARSE) await_prior_kernel();
   for (u32 round = 0;; round++) {
     const bool more = scheduler.next(params.attention, params.schedule, works.claim());
     __syncwarp();
     works.filled().arrive();
     works.advance();
     if (!more) return;
+    if (round == 0) await_prior_kernel();
     // A tile drawn early might wait here while another block has nothing to do.
     if (params.schedule.counter) shared.work_wanted.wait(round % 2);
   }
@@ -70,20 +80,20 @@ DEVICE void load_queries(const HopperParams& params, Shared& shared) {
     auto corner = [&](int team) {
       return corner_in(p.q, work.sequence, work.q_row + p.packing.heads.quotient(64 * team), work.head);
     };
-    if (Q_STAGES == 1 && round > 0 && lane_id() < TEAMS) prefetch_box<QueryTile>(params.q_map, corner(lane_id()));
-    UNROLL for (int team = 0; team < TEAMS; team++) {
-      Pipeline queries(shared.queries[team], shared.query_handoffs[team]);
-      queries.seek(round);
-      QueryTile& tile = queries.claim();
-      queries.filled().arrive_expecting(sizeof(tile));
-      if (lane_id() == 0) copy_box(tile, 0, params.q_map, corner(team), queries.filled());
+    if (round > 0 && lane_id() < TEAMS) prefetch_box<QueryTile>(params.q_map, corner(lane_id()));
+    UNROLL
+    for (int team = 0; team < TEAMS; team++) {
+      Barrier& filled = shared.queries_filled[team];
+      shared.queries_emptied[team].wait(~round & 1);
+      filled.arrive_expecting(sizeof(QueryTile));
+      if (lane_id() == 0) copy_box(shared.queries[team], 0, params.q_map, corner(team), filled);
     }
     __syncwarp();
   }
 }
 
-// Fills the next tile of K or V. `key_at(column)` is each key's position, and `boxed` says whether they come in
-// runs that fill a box. TMA takes the tile if those hold live keys only; otherwise the warp gathers it.
+// Fills the next tile of K or V. `key_at(column)` is each key's position, and `boxed` says whether they come
+// in runs that fill a box. TMA takes the tile if those hold live keys only; otherwise the warp gathers it.
 template <bool VALUES, class Tiles, class KeyAt, class OnClaim>
 DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles, KeyAt key_at, bool boxed,
                       OnClaim on_claim) {
@@ -94,13 +104,15 @@ DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles
   const bool has_box = column < KEYS;
   Slot slot = {};
   if (SOURCE == CONTIGUOUS) {
-    // The mask discards the scores of any other key, but in V, 0 * NaN would spread. Past k's end TMA reads 0.
+    // The mask discards the scores of any other key, but in V, 0 * NaN would spread. Past k's end TMA reads
+    // 0.
     const int key = key_at(0);
     const bool ends_array = work.live.end && work.kv_begin + work.live.end == p.batch.capacity;
     boxed = !VALUES || work.live.holds(key, ends_array ? 1 : KEYS);
     slot = {work.sequence, work.kv_begin + key};
   } else if (boxed) {
-    const int first = has_box ? key_at(column) : NO_KEY, last = has_box ? key_at(column + box_keys - 1) : NO_KEY;
+    const int first = has_box ? key_at(column) : NO_KEY,
+              last = has_box ? key_at(column + box_keys - 1) : NO_KEY;
     slot = find_slot(p, work, first);
     boxed = __all_sync(ALL_LANES, !has_box || (work.live.holds(first) && work.live.holds(last)));
   }
@@ -119,7 +131,7 @@ DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles
     for (int row = 0; row < KEYS; row += STEP) {
       const T* address = slot.in(array, work);
       if (row + STEP < KEYS) slot = find_slot(p, work, key_at(row + STEP + lane_id() % STEP));
-      gather_rows<STEP, true>(tile, row, VALUES ? p.value_dim : p.dim, 1, address);
+      gather_rows<STEP, true>(tile, row, VALUES ? p.value_columns() : p.key_columns(), 1, address);
     }
     tiles.filled().arrive_after_copies();
   }
@@ -127,7 +139,8 @@ DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles
 }
 
 template <bool VALUES, class Tiles>
-DEVICE void load_listed_tiles(const HopperParams& params, Shared& shared, const Work& work, Tiles& tiles, int tile) {
+DEVICE void load_listed_tiles(const HopperParams& params, Shared& shared, const Work& work, Tiles& tiles,
+                              int tile) {
   const AttentionParams& p = params.attention;
   const bool both = teams_share(work, tile);
 #pragma unroll 1
@@ -159,11 +172,12 @@ DEVICE void load_stream(const HopperParams& params, Shared& shared, Tiles tiles)
     }
     __syncwarp();
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  await_copies();
 }
 
 DEVICE void load(const HopperParams& params, Shared& shared, int warp) {
   if (warp == 0) schedule_work(params, shared);
+  await_prior_kernel();
   if (warp == 1) load_queries(params, shared);
   if (warp == 2) load_stream<false>(params, shared, Pipeline(shared.keys, shared.key_handoff));
   if (warp == 3) load_stream<true>(params, shared, Pipeline(shared.values, shared.value_handoff));

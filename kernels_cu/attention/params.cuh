@@ -2,6 +2,7 @@
 //
 // The host defines these macros:
 //   ELEMENT, DIM, VALUE_DIM   the element type, and the head dims of K and V, rounded up
+//   PADDED              whether either was rounded up
 //   TILE_ROWS, KEYS     a tile of scores
 //   SOURCE              CONTIGUOUS, PAGED or SPARSE
 //   VECTORS             whether every row of q, k, v and out is whole aligned chunks
@@ -46,8 +47,8 @@ struct SparseLists {
   int row_groups, max_blocks, max_columns;
 };
 
-// A tile's rows are `tokens` consecutive queries, each with `heads` heads that share a KV head, so that one read
-// of K and V serves them all. A unit is such a set of heads.
+// A tile's rows are `tokens` consecutive queries, each with `heads` heads that share a KV head, so that one
+// read of K and V serves them all. A unit is such a set of heads.
 struct Packing {
   Divisor heads, tokens, units_per_kv_head, units;
   int group;  // query heads per KV head
@@ -60,8 +61,11 @@ struct AttentionParams {
   int dim, value_dim;
   int left, right;
   int min_queries, max_queries;  // sequences with fewer or more are left to another kernel
-  float cap_input, prescale, unit, log2_unit;
+  float cap_input, prescale, unit, log2_unit, inverse_log2_unit;
   PerHead sinks, alibi_slopes;
   Strided bias, mask;  // (sequence, head, query, key)
   SparseLists sparse;
+
+  DEVICE int key_columns() const { return PADDED ? dim : DIM; }
+  DEVICE int value_columns() const { return PADDED ? value_dim : VALUE_DIM; }
 };

@@ -10,7 +10,7 @@ struct PrefillParams {
 
 struct Shared {
   StreamTiles tiles;
-  ListedKeys notes[SOURCE == SPARSE ? STAGES : 1];
+  ListedKeys notes;
   Work work;
   Scheduler scheduler_lanes[32];  // the main loop has no registers to spare for it
 };
@@ -29,10 +29,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     __syncthreads();
     if (work.tokens == 0) return;
 
-    Stream stream(p, work, shared.tiles, shared.notes);
-    stream.run();
-    UNROLL for (int slab = 0; slab < SLABS; slab++) {
-      store_rows(p, work, stream.first_row + 16 * slab, stream.sums[slab], stream.softmax[slab].totals(p));
+    Stream stream(p, shared.tiles, &shared.notes);
+    Stream::Result result;
+    stream.start(work);
+    stream.run(work, nullptr, result);
+    UNROLL
+    for (int slab = 0; slab < SLABS; slab++) {
+      const int row = stream.first_row + 16 * slab;
+      Staging* own_queries = reinterpret_cast<Staging*>(&shared.tiles.queries) + row / 16;
+      Epilogue<VECTORS>(p, work, row, result.softmax[slab].totals(p))
+          .store(p, result.sums[slab], own_queries);
     }
     __syncthreads();
   }

@@ -1,7 +1,7 @@
 // Prefill on Hopper: one warpgroup loads by TMA, and two or three teams of four warps multiply by wgmma.
 //
-// A team sees one unbroken stream of key tiles. Each tile's softmax runs while the tensor cores add the previous
-// tile's P V, also across the seam between one tile of queries and the next.
+// A team sees one unbroken stream of key tiles. Each tile's softmax runs while the tensor cores add the
+// previous tile's P V, also across the seam between one tile of queries and the next.
 #include "attention/epilogue.cuh"
 #include "attention/loader_sm90.cuh"
 #include "hopper/wgmma.cuh"
@@ -14,7 +14,8 @@ class TeamPipeline {
   int team;
 
  public:
-  DEVICE TeamPipeline(Item (&items)[STAGES], Handoff<STAGES>& handoff, int team) : tiles(items, handoff), team(team) {}
+  DEVICE TeamPipeline(Item (&items)[STAGES], Handoff<STAGES>& handoff, int team)
+      : tiles(items, handoff), team(team) {}
 
   DEVICE int index() const { return tiles.index(); }
 
@@ -24,7 +25,7 @@ class TeamPipeline {
     return tiles.wait();
   }
 
-  DEVICE void recheck() { tiles.wait(); }
+  DEVICE void wait_again() { tiles.wait(); }
 
   DEVICE void release() {
     if (SOURCE == SPARSE) __syncwarp();  // every lane has read the notes
@@ -33,23 +34,26 @@ class TeamPipeline {
   }
 };
 
-// A team's queries, which wgmma reads from registers if there are enough: that spares shared memory a third of the
-// traffic of Q K^T.
+// A team's queries, which wgmma reads from registers if there are enough: that spares shared memory a third
+// of the traffic of Q K^T.
 class Queries {
-  Pipeline<QueryTile, Q_STAGES> tiles;
+  const QueryTile& tile;
+  Barrier &filled, &emptied;
+  u32 round = 0;
   LeftOperand<DIM> registers;
 
  public:
-  DEVICE Queries(Shared& shared, int team) : tiles(shared.queries[team], shared.query_handoffs[team]) {
-    tiles.seek(2 * Q_STAGES - 1);  // just before the first
-  }
+  DEVICE Queries(Shared& shared, int team)
+      : tile(shared.queries[team]),
+        filled(shared.queries_filled[team]),
+        emptied(shared.queries_emptied[team]) {}
 
   DEVICE void fetch() {
-    tiles.advance();
-    tiles.wait();
+    filled.wait(round++ % 2);
     if constexpr (Q_IN_REGISTERS) {
-      UNROLL for (int step = 0; step < DIM / 16; step++) {
-        registers.blocks[step] = load_block<Role::LEFT>(tiles.current(), threadIdx.x / 32 % 4 * 16, step);
+      UNROLL
+      for (int step = 0; step < DIM / 16; step++) {
+        registers.blocks[step] = load_block<Role::LEFT>(tile, threadIdx.x / 32 % 4 * 16, step);
       }
     }
   }
@@ -58,13 +62,12 @@ class Queries {
     if constexpr (Q_IN_REGISTERS) {
       issue_transposed(scores, registers, keys);
     } else {
-      issue_transposed(scores, tiles.current(), keys);
+      issue_transposed(scores, tile, keys);
     }
   }
 
-  DEVICE void release_if(bool first_product, bool last_product) {
-    tiles.emptied().arrive(1, Q_IN_REGISTERS ? first_product : last_product);
-  }
+  // Called after each product: frees the tile as soon as no later one will read it.
+  DEVICE void used(bool first, bool last) { emptied.arrive(1, Q_IN_REGISTERS ? first : last); }
 };
 
 // `warp` counts from the first team's first.
@@ -75,47 +78,49 @@ DEVICE void multiply(const AttentionParams& p, Shared& shared, int warp) {
   TeamPipeline keys(shared.keys, shared.key_handoff, team);
   TeamPipeline values(shared.values, shared.value_handoff, team);
   const Turn<TEAMS> turn(team);
-  Scorer scorer(p, first_row);
   Softmax softmax;
   Accumulator<KEYS> scores;
   LeftOperand<KEYS> weights;  // of the tile before
   Accumulator<VALUE_DIM> sums;
+  const Work* work;
+  KeyRange clear;
   int tile, first_tile, shared_tiles = 0;
   bool weights_shared;
 
-  auto begin = [&](const Work& work) {
-    if (uniform(work.tokens) == 0) return false;
-    tile = uniform(work.last_tile), first_tile = uniform(work.first_tile);
-    if (SOURCE == SPARSE) shared_tiles = uniform(work.shared_tiles);
-    scorer.turn_to(work);
+  auto begin = [&](const Work& next) {
+    work = &next, clear = next.clear;
+    tile = uniform(next.last_tile), first_tile = uniform(next.first_tile);
+    if (SOURCE == SPARSE) shared_tiles = uniform(next.shared_tiles);
+    if (__any_sync(ALL_LANES, next.tokens == 0)) return false;
     queries.fetch();
     return true;
   };
   auto issue_qk = [&] { queries.issue_product(scores, keys.wait(tile < shared_tiles)); };
   auto issue_pv = [&] { issue_add(sums, weights, values.wait(weights_shared)); };
   auto weigh = [&](bool first_product) {
-    queries.release_if(first_product, tile == first_tile);
+    queries.used(first_product, tile == first_tile);
     if constexpr (SOURCE == SPARSE) {
-      scorer.apply(scores, shared.notes[keys.index()]);
+      score(p, *work, clear, first_row, scores, shared.notes[keys.index()]);
       keys.release();
     } else {
       keys.release();
-      scorer.apply(scores, ConsecutiveKeys{tile * KEYS});
+      score(p, *work, clear, first_row, scores, ConsecutiveKeys{tile * KEYS});
     }
     return softmax.absorb(p, scores);
   };
   auto keep_weights = [&] { weights.narrow_from<T>(scores), weights_shared = tile < shared_tiles; };
-  auto await_pv = [&] {
-#if PIN
-    pin(scores);
-    values.recheck();
-#endif
-    await_product<0>(sums), values.release();
+  // The assembler moves a wait to the top of its basic block, ahead of the exponentials. Where P V is still
+  // running then, a barrier test that always passes ends the block.
+  auto finish_softmax_first = [&] {
+    if (VALUE_DIM > 64 && VALUE_DIM < 256) pin(scores), softmax.pin_sums(), values.wait_again();
   };
-  auto store = [&](const RowTotals& totals) {
-    store_rows(p, works.current(), first_row, sums, totals);
+  auto await_pv = [&] { await_product<0>(sums), values.release(); };
+  auto close = [&] {
+    const Epilogue<STAGED_OUTPUT> epilogue(p, works.current(), first_row, softmax.totals(p));
     __syncwarp();
     works.release();
+    softmax = Softmax();
+    return epilogue;
   };
 
   if (!begin(works.wait())) return;
@@ -130,6 +135,7 @@ DEVICE void multiply(const AttentionParams& p, Shared& shared, int warp) {
       turn.take(), issue_qk(), issue_pv(), turn.pass();
       await_product<1>(scores);  // P V stays in flight
       const Shrink shrink = weigh(false);
+      finish_softmax_first();
       await_pv();  // until here the tensor cores own `sums` and `weights`
       keep_weights();
       shrink.apply(sums);
@@ -138,19 +144,18 @@ DEVICE void multiply(const AttentionParams& p, Shared& shared, int warp) {
 
     // The seam: the next queries' first scores, beside these queries' last P V.
     turn.take(), issue_qk(), issue_pv(), turn.pass();
-    const RowTotals totals = softmax.totals(p);
-    softmax = Softmax();
+    const auto epilogue = close();
     await_product<1>(scores);
     weigh(true);
     await_pv();
     keep_weights();
-    store(totals);
+    epilogue.store(p, sums, shared.staging + warp);
   }
 
   turn.take(), issue_pv(), turn.pass();
-  const RowTotals totals = softmax.totals(p);
+  const auto epilogue = close();
   await_pv();
-  store(totals);
+  epilogue.store(p, sums, shared.staging + warp);
 }
 
 // Looking keys up takes more registers, which the teams can spare unless their accumulators are large.
@@ -165,13 +170,13 @@ extern "C" __global__ void __launch_bounds__(128 * (TEAMS + 1), 1)
   if (threadIdx.x == 0) shared.init();
   if (threadIdx.x == 32) prefetch_map(params.q_map), prefetch_map(params.k_map), prefetch_map(params.v_map);
   __syncthreads();
-  await_prior_kernel();
 
   if (warp < 4) {
     shrink_registers_to<LOADER_REGISTERS>();
     load(params, shared, warp);
   } else {
     grow_registers_to<TEAM_REGISTERS>();
+    await_prior_kernel();
     multiply(params.attention, shared, warp - 4);
   }
 }

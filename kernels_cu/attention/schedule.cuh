@@ -3,9 +3,9 @@
 #include "common/counter.cuh"
 
 struct Schedule {
-  u64* counter;      // without one, blocks take tiles in rotation
-  int max_tiles;     // no batch of this shape has more
-  int cached_keys;   // how many keys' K and V stay in L2 together
+  u64* counter;     // without one, blocks take tiles in rotation
+  int max_tiles;    // no batch of this shape has more
+  int cached_keys;  // how many keys' K and V stay in L2 together
 };
 
 // One warp of each block runs this.
@@ -15,6 +15,10 @@ class Scheduler {
   int checked_sequence = -1;  // whose pages were last found to exist
 
  public:
+  static DEVICE bool equal_sequences(const AttentionParams& p) {
+    return SOURCE != PAGED && !p.batch.q_offsets && !p.batch.kv_lens && !p.batch.kv_starts;
+  }
+
   // Describes the block's next tile, or sets `work.tokens` to 0.
   DEVICE bool next(const AttentionParams& p, const Schedule& schedule, Work& work) {
     draw(schedule);
@@ -23,7 +27,8 @@ class Scheduler {
     const int tiles = locate(p, schedule, sequence, token_tile, unit);
     if (index >= tiles) {
       // Every tile is followed by one draw, so this was the launch's last.
-      if (schedule.counter && index == gridDim.x + tiles - 1 && lane_id() == 0) Counter{schedule.counter}.close();
+      if (schedule.counter && index == gridDim.x + tiles - 1 && lane_id() == 0)
+        Counter{schedule.counter}.close();
       work.tokens = 0;
       return false;
     }
@@ -41,6 +46,7 @@ class Scheduler {
     } else {
       work.cover(work.seen_by_any(p, 0, TILE_ROWS));
     }
+    work.find_clear_keys(p);
     return true;
   }
 
@@ -52,17 +58,18 @@ class Scheduler {
     }
     if (lane_id() == 0) {
       const Counter counter{schedule.counter};
-      if (index < gridDim.x) counter.open(schedule.max_tiles);
+      if (index < gridDim.x) counter.open(counter.peek(), schedule.max_tiles);
       index = gridDim.x + counter.increment();
     }
     index = uniform(index);
   }
 
   // Returns the number of tiles in all, or if tile `index` exists, any larger number than that.
-  DEVICE int locate(const AttentionParams& p, const Schedule& schedule, Sequence& sequence, int& token_tile, int& unit) {
+  DEVICE int locate(const AttentionParams& p, const Schedule& schedule, Sequence& sequence, int& token_tile,
+                    int& unit) {
     const Batch& batch = p.batch;
     const Divisor& units = p.packing.units;
-    if (SOURCE != PAGED && !batch.q_offsets && !batch.kv_lens && !batch.kv_starts) {
+    if (equal_sequences(p)) {
       if (index >= schedule.max_tiles) return schedule.max_tiles;
       // Equal sequences are ordered all together, which leaves only short tiles for the end.
       sequence = {0, 0, batch.q_rows, 0, batch.capacity, false};
@@ -72,13 +79,15 @@ class Scheduler {
     }
     int first;
     auto size = [&](const Sequence& s) { return token_tiles(p, s) * units.value; };
-    if (cursor.seek(batch, size, index, sequence, first)) order(p, schedule, index - first, units.value, sequence, token_tile, unit);
+    if (cursor.seek(batch, size, index, sequence, first))
+      order(p, schedule, index - first, units.value, sequence, token_tile, unit);
     return cursor.passed;
   }
 
   // Last queries first, since they see the most keys, within sections of units whose keys fit L2. A section
   // that is left short comes first, because only a full one balances the end of the launch.
-  static DEVICE void order(const AttentionParams& p, const Schedule& schedule, u32 rank, u32 units, const Sequence& sequence, int& token_tile, int& unit) {
+  static DEVICE void order(const AttentionParams& p, const Schedule& schedule, u32 rank, u32 units,
+                           const Sequence& sequence, int& token_tile, int& unit) {
     const u32 tiles = token_tiles(p, sequence);
     const u32 kv_heads = max(u32(schedule.cached_keys) / max(sequence.kv_len, 1), 1);
     u32 section = min(u64(kv_heads) * p.packing.units_per_kv_head.value, u64(units));

@@ -15,7 +15,9 @@ struct Listing {
 
 constexpr int LISTS = SOURCE == SPARSE ? TILE_ROWS / SPARSE_BLOCK : 1;
 
-struct Work {
+struct alignas(16) Work {
+  int first_tile, last_tile;
+  KeyRange clear;  // keys that no position hides from any row
   int sequence;
   int token, tokens;  // the first query in its sequence, and how many; none once the work runs out
   int q_row;          // of the first query, in q and out
@@ -23,19 +25,17 @@ struct Work {
   int head, heads, kv_head;
   int kv_begin;
   KeyRange live;  // keys that some query of the sequence sees; the memory of others may hold anything
-  int first_tile, last_tile;
-  int bad;  // a bit for each list
+  int bad;        // a bit for each list
   int shared_tiles;
   Listing lists[LISTS];
 
-  // The keys that any of the queries from `first` to `last` of this tile sees, and those that all of them see.
+  // The keys that any of the queries from `first` to `last` of this tile sees.
   DEVICE KeyRange seen_by_any(const AttentionParams& p, int first, int last) const {
     first = min(first, tokens - 1), last = min(last, tokens - 1);
     return {max(position + first - p.left, 0), min(position + last + p.right + 1, live.end)};
   }
-  DEVICE KeyRange seen_by_all(const AttentionParams& p, int first, int last) const {
-    return seen_by_any(p, last, first);
-  }
+
+  DEVICE void find_clear_keys(const AttentionParams& p) { clear = seen_by_any(p, TILE_ROWS, 0); }
 
   // Even with no keys there is one tile, wholly masked, so that no kernel needs a case for it.
   DEVICE void cover(KeyRange keys) {
@@ -65,7 +65,8 @@ DEVICE void describe_rows(Work& work, const AttentionParams& p, const Sequence& 
   work.q_row = sequence.q_begin + token;
   work.position = sequence.kv_len - sequence.q_len + token;
   work.kv_head = kv_head;
-  work.head = kv_head * packing.group + in_group, work.heads = min(packing.heads.value, packing.group - in_group);
+  work.head = kv_head * packing.group + in_group,
+  work.heads = min(packing.heads.value, packing.group - in_group);
   work.kv_begin = sequence.kv_begin;
   work.live = live_keys(p, sequence);
   work.bad = -sequence.bad;

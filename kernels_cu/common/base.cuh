@@ -15,6 +15,17 @@ constexpr bool SAME = false;
 template <class A>
 constexpr bool SAME<A, A> = true;
 
+template <bool FIRST, class A, class B>
+struct Choice {
+  using type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using type = B;
+};
+template <bool FIRST, class A, class B>
+using Choose = typename Choice<FIRST, A, B>::type;
+
 template <class Int>
 DEVICE constexpr Int ceil_div(Int a, Int b) {
   return (a + b - 1) / b;

@@ -1,17 +1,19 @@
 // A counter that blocks share, in scratch memory that nobody has cleared.
 //
-// Clearing would cost a launch. Instead a count is stored on top of a 64-bit tag, whose parts are NaN in every
-// float format. A word without the tag is leftovers, and the first block to see it starts it at zero. The last
-// user removes the tag, so that no later call can mistake the word for a running count.
+// Clearing would cost a launch. Instead a count is stored on top of a 64-bit tag, whose parts are NaN in
+// every float format. A word without the tag is leftovers, and the first block to see it starts it at zero.
+// The last user removes the tag, so that no later call can mistake the word for a running count.
 #include "common/base.cuh"
 
 struct Counter {
   static constexpr u64 TAG = 0xFFB7FFD3FFA5FF91;
   u64* word;
 
-  // Each block calls this once, from the thread that counts. The count will stay under `limit`.
-  DEVICE void open(int limit) const {
-    const u64 seen = *static_cast<volatile u64*>(word);
+  DEVICE u64 peek() const { return *static_cast<volatile u64*>(word); }
+
+  // Each block calls this before it first counts, from the same thread, with what that thread saw at any
+  // earlier time. The count will stay under `limit`.
+  DEVICE void open(u64 seen, int limit) const {
     if (seen - TAG >= u64(limit)) atomicCAS(word, seen, TAG);
   }
 

@@ -1,6 +1,14 @@
 // Index arrays, read as the type and with the strides that they have.
 #include "common/base.cuh"
 
+// An entry that may still be on its way from memory: nothing waits for it before value() does.
+struct PendingIndex {
+  int low = 0, high = 0;
+
+  // Negative if the entry is, or if no int holds it.
+  DEVICE int value() const { return high ? -1 : low; }
+};
+
 struct Indices {
   const void* data;  // null if the argument was not given
   i64 strides[4];
@@ -20,6 +28,11 @@ struct Indices {
   DEVICE int at(i64 offset) const {
     const i64 value = wide_at(offset);
     return value == int(value) ? value : -1;
+  }
+
+  DEVICE PendingIndex request(i64 offset) const {
+    const int* words = static_cast<const int*>(data) + (offset << wide);
+    return {words[0], wide ? words[1] : 0};
   }
 
   DEVICE int operator()(i64 a, i64 b = 0, i64 c = 0, i64 d = 0) const { return at(offset(a, b, c, d)); }

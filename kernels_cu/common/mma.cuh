@@ -15,7 +15,10 @@ struct Accumulator {
   static DEVICE int first_column() { return lane_id() % 4 * 2; }
   static DEVICE constexpr int column_step(int i) { return i / 2 * 8 + i % 2; }
 
-  DEVICE void clear() { UNROLL for (int i = 0; i < COLUMNS / 2; i++) values[i] = 0; }
+  DEVICE void clear() {
+    UNROLL
+    for (int i = 0; i < COLUMNS / 2; i++) values[i] = 0;
+  }
 };
 
 // 16 x 16 values of 16 bits, as four 8 x 8 quarters.
@@ -31,7 +34,8 @@ struct LeftOperand {
   // An accumulator's layout is the left operand's, so no value changes threads.
   template <class T>
   DEVICE void narrow_from(const Accumulator<COLUMNS>& x) {
-    UNROLL for (int i = 0; i < COLUMNS / 4; i++) {
+    UNROLL
+    for (int i = 0; i < COLUMNS / 4; i++) {
       blocks[i / 4].quarters[i % 4] = narrow_pair<T>(x.values[2 * i], x.values[2 * i + 1]);
     }
   }
@@ -62,15 +66,35 @@ DEVICE Block load_block(const AnyTile& tile, int row, int step) {
   return block;
 }
 
+// Puts a block in the first 16 rows of `tile`, at column 16 * step of its first panel.
+template <class AnyTile>
+DEVICE void store_block(AnyTile& tile, int step, const Block& block) {
+  const int lane = lane_id();
+  const u32* q = block.quarters;
+#if ARCH >= 90
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   tile.address() + (swizzled(lane % 16, lane / 16) ^ step * 32)),
+               "r"(q[0]), "r"(q[1]), "r"(q[2]), "r"(q[3])
+               : "memory");
+#else
+  UNROLL
+  for (int i = 0; i < 4; i++) {
+    const u32 address = tile.address() + swizzled(lane / 4 + i % 2 * 8, 2 * step + i / 2) + lane % 4 * 4;
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(q[i]) : "memory");
+  }
+#endif
+}
+
 // Adds left x right to the 16 columns of `sum` from 16 * step.
 template <class T, int COLUMNS>
 DEVICE void multiply_add(Accumulator<COLUMNS>& sum, int step, const Block& left, const Block& right) {
-#define MMA(TYPE)                                                                                        \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                                             \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                             \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                   \
+#define MMA(TYPE)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  UNROLL for (int half = 0; half < 2; half++) {
+  UNROLL
+  for (int half = 0; half < 2; half++) {
     float* d = sum.values + step * 8 + half * 4;
     const u32 *a = left.quarters, *b = right.quarters + half * 2;
     if constexpr (SAME<T, f16>) MMA("f16");

@@ -10,15 +10,7 @@ struct bf16 {
 
 // The type that sums over T are kept in.
 template <class T>
-struct SumTypeOf {
-  using type = float;
-};
-template <>
-struct SumTypeOf<double> {
-  using type = double;
-};
-template <class T>
-using SumType = typename SumTypeOf<T>::type;
+using SumType = Choose<SAME<T, double>, double, float>;
 
 #define INF __int_as_float(0x7f800000)
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
@@ -56,18 +48,23 @@ template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
   T items[N];
 
+  DEVICE T operator[](int i) const { return items[i]; }
+
   template <class Real>
   DEVICE void widen_to(Real (&values)[N]) const {
-    UNROLL for (int i = 0; i < N; i++) values[i] = widen(items[i]);
+    UNROLL
+    for (int i = 0; i < N; i++) values[i] = widen(items[i]);
   }
 
   static DEVICE Vector narrowed(const SumType<T> (&values)[N]) {
     Vector vector;
     if constexpr (sizeof(T) == 2 && N % 2 == 0) {
       u32* pairs = reinterpret_cast<u32*>(vector.items);
-      UNROLL for (int i = 0; i < N / 2; i++) pairs[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
+      UNROLL
+      for (int i = 0; i < N / 2; i++) pairs[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
     } else {
-      UNROLL for (int i = 0; i < N; i++) vector.items[i] = narrow<T>(values[i]);
+      UNROLL
+      for (int i = 0; i < N; i++) vector.items[i] = narrow<T>(values[i]);
     }
     return vector;
   }

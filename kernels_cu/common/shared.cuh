@@ -36,47 +36,49 @@ DEVICE void copy_async(u32 to, const void* from, bool zeros) {
       : "memory");
 }
 
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Waits for this thread's copies.
+DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-template <int PENDING_GROUPS>
-DEVICE void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING_GROUPS) : "memory");
-}
+// The same, but for the copies between the last two calls of end_group.
+DEVICE void end_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void await_all_but_last_group() { asm volatile("cp.async.wait_group 1;" ::: "memory"); }
 
 // For rows that are misaligned, strided, or not a whole number of chunks.
-[[maybe_unused]] static __device__ __noinline__ void copy_elements(u32 to, const u16* row, int column, int columns, i64 stride) {
+[[maybe_unused]] static __device__ __noinline__ void copy_elements(u32 to, const u16* row, int column,
+                                                                   int columns, i64 stride) {
   u32 pairs[4] = {};
-  UNROLL for (int i = 0; i < CHUNK; i++) {
+  UNROLL
+  for (int i = 0; i < CHUNK; i++) {
     if (row && column + i < columns) pairs[i / 2] |= u32(row[(column + i) * stride]) << i % 2 * 16;
   }
-  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]),
-               "r"(pairs[3])
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(pairs[0]), "r"(pairs[1]),
+               "r"(pairs[2]), "r"(pairs[3])
                : "memory");
 }
 
-// One warp fills COUNT rows of a tile from `first_row`, a multiple of 8. `row_at(i)` is where the i-th of them
-// starts; it is called by eight lanes at a time. Null rows, and columns from `columns` on, become zeros.
-template <int COUNT, bool ALIGNED, int ROWS, int COLUMNS, class RowAt>
-DEVICE void copy_rows(Tile<ROWS, COLUMNS>& tile, int first_row, int columns, i64 stride, RowAt row_at) {
-  const int chunk = lane_id() % 8;
-  UNROLL for (int step = 0; step < COUNT; step += 4) {
-    const u16* row = static_cast<const u16*>(row_at(step + lane_id() / 8));
-    UNROLL for (int panel = 0; panel < tile.PANELS; panel++) {
+template <class Item>
+DEVICE Item* from_lane(Item* pointer, int lane) {
+  return reinterpret_cast<Item*>(__shfl_sync(ALL_LANES, reinterpret_cast<u64>(pointer), lane));
+}
+
+// One warp fills COUNT rows of a tile from `first_row`, a multiple of 8. Lane i knows where the i-th of them
+// starts. Null rows, and columns from `columns` on, become zeros.
+template <int COUNT, bool ALIGNED, class AnyTile>
+DEVICE void gather_rows(AnyTile& tile, int first_row, int columns, i64 stride, const void* own_row) {
+  const int chunk = lane_id() % 8, row_in_step = lane_id() / 8;
+  const u32 absent = __ballot_sync(ALL_LANES, !own_row) >> row_in_step;
+  UNROLL
+  for (int step = 0; step < COUNT; step += 4) {
+    const u16* row = from_lane(static_cast<const u16*>(own_row), step + row_in_step);
+    UNROLL
+    for (int panel = 0; panel < AnyTile::PANELS; panel++) {
       const int column = panel * PANEL + chunk * CHUNK;
-      const u32 to = tile.address(first_row + step / 8 * 8, panel) + swizzled(step % 8 + lane_id() / 8, chunk);
+      const u32 to = tile.address(first_row + step / 8 * 8, panel) + swizzled(step % 8 + row_in_step, chunk);
       if constexpr (ALIGNED) {
-        copy_async(to, row + column, !row || column >= columns);
+        copy_async(to, row + column, absent & 1 << step || column >= columns);
       } else {
         copy_elements(to, row, column, columns, stride);
       }
     }
   }
-}
-
-// The same, where lane i has worked out the address of the i-th row.
-template <int COUNT, bool ALIGNED, class AnyTile>
-DEVICE void gather_rows(AnyTile& tile, int first_row, int columns, i64 stride, const void* my_row) {
-  copy_rows<COUNT, ALIGNED>(tile, first_row, columns, stride, [&](int i) {
-    return reinterpret_cast<const void*>(__shfl_sync(ALL_LANES, reinterpret_cast<u64>(my_row), i));
-  });
 }

@@ -9,19 +9,32 @@ struct MergedState {
   Real log2_base = LOG2_E;  // 1 if the log-sum-exps are in base 2
 
   // A state whose lse is -inf is empty, whatever its values hold. A NaN lse spreads to the result.
-  DEVICE void absorb(Real lse, const Real (&other)[N]) {
-    const bool empty = lse == -INF, higher = lse > peak;
-    const Real ratio = empty ? 0 : pow2(-abs(lse - peak) * log2_base);
-    const Real shrink = higher ? ratio : 1, weight = higher ? 1 : ratio;
-    UNROLL for (int i = 0; i < N; i++) values[i] = empty ? values[i] : values[i] * shrink + other[i] * weight;
-    sum = sum * shrink + weight;
-    peak = higher ? lse : peak;
+  template <int COUNT, class Values>
+  DEVICE void absorb(const Real (&lses)[COUNT], const Values (&others)[COUNT]) {
+    Real next = peak;
+    UNROLL
+    for (int i = 0; i < COUNT; i++) next = max(next, lses[i]);
+    const Real shrink = next == peak ? 1 : pow2((peak - next) * log2_base);
+    UNROLL
+    for (int c = 0; c < N; c++) values[c] *= shrink;
+    sum *= shrink, peak = next;
+    UNROLL
+    for (int i = 0; i < COUNT; i++) {
+      const Real weight = pow2((lses[i] - peak) * log2_base);
+      if (lses[i] == -INF) continue;
+      UNROLL
+      for (int c = 0; c < N; c++) values[c] += others[i][c] * weight;
+      sum += weight;
+    }
   }
+
+  DEVICE void absorb(Real lse, const Real (&other)[N]) { absorb<1, const Real*>({lse}, {other}); }
 
   // Leaves the output in `values` and returns the log-sum-exp: 0 and -inf if every state was empty.
   DEVICE Real finish() {
     const Real inverse = sum == 0 ? 0 : reciprocal(sum);
-    UNROLL for (int i = 0; i < N; i++) values[i] *= inverse;
+    UNROLL
+    for (int i = 0; i < N; i++) values[i] *= inverse;
     return peak + log2(sum) * reciprocal(log2_base);
   }
 };

@@ -13,9 +13,11 @@ class Barrier {
 
   // A warp arrives as one, through its first lane.
   DEVICE void arrive(int times = 1, bool condition = true) {
-    if (condition && lane_id() == 0) {
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(times) : "memory");
-    }
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0], %1; }" ::"r"(
+            address()),
+        "r"(times), "r"(int(condition && lane_id() == 0))
+        : "memory");
   }
 
   // Arrives, and holds the phase open until TMA has delivered `bytes`.
@@ -48,7 +50,8 @@ struct Handoff {
   Barrier filled[SIZE], emptied[SIZE];
 
   DEVICE void init(int consuming_warps) {
-    UNROLL for (int i = 0; i < SIZE; i++) filled[i].init(1), emptied[i].init(consuming_warps);
+    UNROLL
+    for (int i = 0; i < SIZE; i++) filled[i].init(1), emptied[i].init(consuming_warps);
   }
 };
 
@@ -69,8 +72,6 @@ class Pipeline {
     lap ^= slot >= SIZE;
     slot = SIZE & (SIZE - 1) ? (slot >= SIZE ? slot - SIZE : slot) : slot % SIZE;
   }
-
-  DEVICE void seek(u32 count) { slot = count % SIZE, lap = count / SIZE % 2; }
 
   // The producer claims an item, fills it, arrives on filled() and advances.
   DEVICE Item& claim() {
@@ -99,8 +100,8 @@ class Pipeline {
   }
 };
 
-// Makes COUNT warpgroups issue their products in rotation, so that one feeds the tensor cores while the others
-// work on their softmax.
+// Makes COUNT warpgroups issue their products in rotation, so that one feeds the tensor cores while the
+// others work on their softmax.
 template <int COUNT>
 class Turn {
   int own;

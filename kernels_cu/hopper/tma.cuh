@@ -5,7 +5,9 @@ struct alignas(64) TensorMap {
   char opaque[128];
 };
 
-DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 // Makes freshly initialised barriers visible to the accelerator.
 DEVICE void publish_barriers() { asm volatile("fence.proxy.async;" ::: "memory"); }
@@ -17,11 +19,13 @@ struct BoxCorner {
 // Copies the map's box into every panel of `tile`, from `first_row` on.
 template <class AnyTile>
 DEVICE void copy_box(AnyTile& tile, int first_row, const TensorMap& map, BoxCorner corner, Barrier& filled) {
-  UNROLL for (int panel = 0; panel < AnyTile::PANELS; panel++) {
+  UNROLL
+  for (int panel = 0; panel < AnyTile::PANELS; panel++) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(tile.address(first_row, panel)),
-        "l"(&map), "r"(panel * PANEL), "r"(corner.head), "r"(corner.row), "r"(corner.outer), "r"(filled.address())
+        "l"(&map), "r"(panel * PANEL), "r"(corner.head), "r"(corner.row), "r"(corner.outer),
+        "r"(filled.address())
         : "memory");
   }
 }
@@ -29,7 +33,8 @@ DEVICE void copy_box(AnyTile& tile, int first_row, const TensorMap& map, BoxCorn
 // Brings a box into L2, so that copying it later takes less time.
 template <class AnyTile>
 DEVICE void prefetch_box(const TensorMap& map, BoxCorner corner) {
-  UNROLL for (int panel = 0; panel < AnyTile::PANELS; panel++) {
+  UNROLL
+  for (int panel = 0; panel < AnyTile::PANELS; panel++) {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                  "r"(panel * PANEL), "r"(corner.head), "r"(corner.row), "r"(corner.outer)
                  : "memory");

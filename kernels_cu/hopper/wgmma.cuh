@@ -26,7 +26,8 @@ WGMMA_FUNCTIONS
 // Stops the compiler from moving uses of an accumulator across this point.
 template <int COLUMNS>
 DEVICE void pin(Accumulator<COLUMNS>& x) {
-  UNROLL for (int i = 0; i < COLUMNS / 2; i++) asm volatile("" : "+f"(x.values[i])::"memory");
+  UNROLL
+  for (int i = 0; i < COLUMNS / 2; i++) asm volatile("" : "+f"(x.values[i])::"memory");
 }
 
 DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -49,7 +50,8 @@ template <int N, int K>
 DEVICE void issue_transposed(Accumulator<N>& result, const Tile<64, K>& left, const Tile<N, K>& right) {
   const Descriptor a(left), b(right);
   begin_product();
-  UNROLL for (int step = 0; step < K / 16; step++) {
+  UNROLL
+  for (int step = 0; step < K / 16; step++) {
     wgmma_transposed(result, a.plus(column_bytes<Tile<64, K>>(step)), b.plus(column_bytes<Tile<N, K>>(step)),
                      step > 0);
   }
@@ -60,7 +62,8 @@ template <int N, int K>
 DEVICE void issue_transposed(Accumulator<N>& result, const LeftOperand<K>& left, const Tile<N, K>& right) {
   const Descriptor b(right);
   begin_product();
-  UNROLL for (int step = 0; step < K / 16; step++) {
+  UNROLL
+  for (int step = 0; step < K / 16; step++) {
     wgmma_transposed(result, left.blocks[step], b.plus(column_bytes<Tile<N, K>>(step)), step > 0);
   }
   commit_product();
@@ -72,7 +75,8 @@ DEVICE void issue_add(Accumulator<N>& sum, const LeftOperand<K>& left, const Til
   const Descriptor b(right);
   pin(sum);
   begin_product();
-  UNROLL for (int step = 0; step < K / 16; step++) wgmma_add(sum, left.blocks[step], b.plus(step * 16 * 128));
+  UNROLL
+  for (int step = 0; step < K / 16; step++) wgmma_add(sum, left.blocks[step], b.plus(step * 16 * 128));
   commit_product();
 }
 

@@ -66,15 +66,14 @@ class Products {
   template <class RowAt>
   DEVICE void fetch(i64 stride, RowAt row_at) {
     __syncthreads();
-    copy_rows<16, VECTORS>(shared_memory<Shared>().rows, probe.warp_row, probe.p.dim, stride,
-                           [&](int i) -> const void* { return row_at(probe.warp_row + i); });
-    commit_copies();
+    gather_rows<16, VECTORS>(shared_memory<Shared>().rows, probe.warp_row, probe.p.dim, stride,
+                             row_at(probe.warp_row + lane_id() % 16));
   }
   DEVICE void fetch_keys(int tile) {
     fetch(probe.p.k_strides[3], [&](int i) { return probe.key(tile * BLOCK + i); });
   }
   static DEVICE const auto& fetched() {
-    await_copies<0>();
+    await_copies();
     __syncthreads();
     return shared_memory<Shared>().rows;
   }

@@ -1,0 +1,94 @@
+// Cuts a decode batch into equal shares, whatever its lengths.
+//
+// The key tiles of all the queries are laid end to end. Each share of them goes to a team of blocks, which
+// read neighbouring KV heads of the same keys. COST is an integer type that can count the tiles.
+#include "attention/partial_states.cuh"
+
+struct Sharing {
+  Divisor teams, team_size;
+  int team_units;  // the units of one token tile, over team_size
+};
+
+// The part of a share that lies within one tile of queries.
+struct Segment {
+  Work work;
+  COST first, end;  // of all the key tiles that these queries meet
+};
+
+// One warp of each block runs this.
+class Share {
+  static constexpr int START_COST = 1;  // of turning to other queries, in key tiles
+
+  BatchCursor<COST> cursor;
+  COST total, index, end;
+
+ public:
+  DEVICE void find(const AttentionParams& p, const Sharing& sharing) {
+    cursor = {};
+    cursor.read_more(p.batch, Cost{p, sharing});
+    BatchCursor<COST> ahead = cursor;
+    while (ahead.read_more(p.batch, Cost{p, sharing})) continue;
+    total = max(ahead.passed, COST(sharing.teams.value));  // so that no share is empty
+    index = begin(sharing, team(sharing)), end = begin(sharing, team(sharing) + 1);
+  }
+
+  // Describes the next segment, or sets its `work.tokens` to 0.
+  DEVICE void next(const AttentionParams& p, const Sharing& sharing, Segment& segment) {
+    Sequence sequence;
+    COST first;
+    while (index < end && cursor.seek(p.batch, Cost{p, sharing}, index, sequence, first)) {
+      const int tiles = key_tiles(p, sequence);
+      const int team_unit = index - first < tiles ? 0 : (index - first) / (tiles + START_COST);
+      first += COST(team_unit) * (tiles + START_COST);
+      const int from = index - first, to = min(end - first, COST(tiles));
+      index = first + tiles + START_COST;
+      if (from >= to) continue;
+
+      Work work;
+      const int unit = team_unit * sharing.team_size.value + member(sharing);
+      const int token_tile = p.packing.units.quotient(unit);
+      describe_rows(work, p, sequence, token_tile, unit - token_tile * p.packing.units.value);
+      work.cover(work.live);
+      work.last_tile = work.first_tile + to - 1, work.first_tile += from;
+      work.find_clear_keys(p);
+      if (lane_id() == 0) segment = {work, first, first + tiles};
+      return;
+    }
+    if (lane_id() == 0) segment.work = {};
+  }
+
+  // A split starts no earlier than the team in which the one before it ends, so their places never meet.
+  DEVICE Split split(const Sharing& sharing, const Segment& segment) const {
+    auto team_of = [&](u64 index) { return int(((index + 1) * sharing.teams.value - 1) / u64(total)); };
+    const int first = team_of(segment.first), last = team_of(segment.end - 1);
+    return {team(sharing) - first, last - first + 1, 2 * (member(sharing) * sharing.teams.value + first)};
+  }
+
+ private:
+  static DEVICE int key_tiles(const AttentionParams& p, const Sequence& sequence) {
+    Work work;
+    work.cover(live_keys(p, sequence));
+    return work.last_tile - work.first_tile + 1;
+  }
+
+  struct Cost {
+    const AttentionParams& p;
+    const Sharing& sharing;
+
+    DEVICE COST operator()(const Sequence& s) const {
+      return COST(token_tiles(p, s)) * sharing.team_units * (key_tiles(p, s) + START_COST);
+    }
+  };
+
+  static DEVICE int team(const Sharing& sharing) { return sharing.team_size.quotient(blockIdx.x); }
+  static DEVICE int member(const Sharing& sharing) {
+    return blockIdx.x - team(sharing) * sharing.team_size.value;
+  }
+
+  // team * total / teams, without the wide product.
+  DEVICE COST begin(const Sharing& sharing, int team) const {
+    const Divisor& teams = sharing.teams;
+    const COST each = SAME<COST, int> ? teams.quotient(total) : total / teams.value;
+    return team * each + teams.quotient(team * int(total - each * teams.value));
+  }
+};
