@@ -18,7 +18,7 @@ _LEVELS, _MAX_PIECES = 2, 32 * 32  # as in attention/partial_states.cuh
 def launch_decode(program: Program, problem: Problem, lengths: Lengths, typical_queries: int) -> None:
     batch, dims, target = problem.batch, params.padded_dims(problem), program.target
     streams = max(batch.count, 1) * problem.k.shape[2]
-    long = streams <= target.processors and streams * batch.capacity >= 256 * target.processors
+    long = streams * batch.capacity >= 256 * target.processors
     choices = tiles.decode_tiles(*dims, problem.group * typical_queries, long)
     tile = next(tile for tile in choices if tile.shared_bytes(*dims) <= target.shared_bytes)
     units_per_kv_head = -(-problem.group // tile.rows)

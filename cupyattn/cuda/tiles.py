@@ -62,7 +62,7 @@ class WarpTile(NamedTuple):
     def shared_bytes(self, dim: int, value_dim: int) -> int:
         states = self.key_warps * self.rows * state_row_floats(value_dim) * 4  # decode's, in V's place
         values = max(self.keys * _row_bytes(value_dim), self.decodes * -(-states // 1024) * 1024)
-        return (self.rows + self.keys) * _row_bytes(dim) + values + _BOOKKEEPING_BYTES
+        return (self.rows + self.keys) * _row_bytes(dim) + values + _BOOKKEEPING_BYTES * (1 + self.decodes)
 
     def blocks_per_processor(self, dim: int, value_dim: int, target: Target) -> int:
         by_memory = (target.shared_bytes + 1024) // (self.shared_bytes(dim, value_dim) + 1024)

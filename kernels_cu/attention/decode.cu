@@ -20,7 +20,8 @@ struct Shared {
     };
   };
   Segment segments[2];  // the current one and the next
-  Split split;
+  Split split;  // of the current one
+  LengthsCopy lengths;
   Share share_lanes[32];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -45,39 +46,30 @@ DEVICE void publish_state(const AttentionParams& p, Stream::Result& result, int 
   }
 }
 
-DEVICE bool loads_the_same(const Work& a, const Work& b) {
-  return a.tokens == b.tokens && a.sequence == b.sequence && a.q_row == b.q_row && a.head == b.head &&
-         a.kv_begin == b.kv_begin && a.live.begin == b.live.begin && a.live.end == b.live.end &&
-         a.last_tile == b.last_tile;
-}
-
-// Starts the block's first segment, and leaves it in segments[0].
+// Finds and starts the block's first segment.
 //
-// The segment is guessed, and its loads begun, from lengths read while the prior kernel was still running.
-// That kernel may have been writing them, so the guess is checked while the loads are on their way. A wrong
-// guess is harmless, since every index is checked.
+// Finding it takes longer than a small decode takes to load, so it is done while the prior kernel drains. That
+// kernel may still be writing the lengths, in which case it is done again.
 DEVICE void start(const DecodeParams& params, Shared& shared, Stream& stream) {
+  const AttentionParams& p = params.attention;
   const Work& work = shared.segments[0].work;
-  const Work& guess = shared.segments[1].work;
-#pragma unroll 1
-  for (int guessing = ARCH >= 90;; guessing = false) {
+  int guessing = ARCH >= 90 && LengthsCopy::holds(p.batch);
+  if (!guessing) await_prior_kernel();
+  shared.lengths.init(p.batch);
+
+  SlotLookup lookup;
+  do {
     if (warp_id() == 0) {
       Share share;
-      share.find(params.attention, params.sharing);
-      share.next(params.attention, params.sharing, shared.segments[guessing]);
+      share.find(p, shared.lengths.batch, params.sharing);
+      share.next(p, shared.lengths.batch, params.sharing, shared.segments[0]);
       shared.share_lanes[lane_id()] = share;
     }
     __syncthreads();
-    if (!guessing && ARCH >= 90) {
-      const bool right = loads_the_same(work, guess);
-      if (!right) await_copies();
-      __syncthreads();
-      if (right) return;
-    }
     await_prior_kernel();
-    if (shared.segments[guessing].work.tokens) stream.start(shared.segments[guessing].work);
-    if (!guessing) return;
-  }
+    lookup = stream.look_up(work, work.last_tile);
+  } while (guessing-- && shared.lengths.refresh(p.batch));
+  if (uniform(work.tokens)) stream.start(work, lookup);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
@@ -87,15 +79,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   Stream stream(p, shared.tiles);
   start(params, shared, stream);
 
-  for (int current = 0; shared.segments[current].work.tokens; current ^= 1) {
+  for (int current = 0; uniform(shared.segments[current].work.tokens); current ^= 1) {
     const Work& work = shared.segments[current].work;
-    u64 seen = 0;
     if (warp_id() == 0) {  // while the first keys are on their way
       Share& share = shared.share_lanes[lane_id()];
-      const Split split = share.split(params.sharing, shared.segments[current]);
-      shared.split = split, seen = split.peek(params.partials);
-      share.next(p, params.sharing, shared.segments[current ^ 1]);
+      shared.split = share.split(params.sharing, shared.segments[current]);
+      share.next(p, shared.lengths.batch, params.sharing, shared.segments[current ^ 1]);
     }
+    __syncthreads();
+    const Split split = {uniform(shared.split.own), uniform(shared.split.pieces), shared.split.first_place};
+    const u64 seen = threadIdx.x == 0 ? split.peek(params.partials) : 0;
     Stream::Result result;
     stream.run(work, &shared.segments[current ^ 1].work, result);
 
@@ -103,7 +96,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     publish_state(p, result, stream.first_row, params.partials.rows, bad,
                   shared.warp_states[warp_id() % KEY_WARPS]);
     __syncthreads();
-    Split(shared.split).finish(p, work, params.partials, shared.warp_states, seen);
+    split.finish(p, work, params.partials, shared.warp_states, seen);
     __syncthreads();
   }
 }

@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
     Stream stream(p, shared.tiles, &shared.notes);
     Stream::Result result;
-    stream.start(work);
+    stream.start(work, stream.look_up(work, work.last_tile));
     stream.run(work, nullptr, result);
     UNROLL
     for (int slab = 0; slab < SLABS; slab++) {

@@ -15,6 +15,46 @@ struct Segment {
   COST first, end;  // of all the key tiles that these queries meet
 };
 
+// The batch, with its offsets and lengths copied to shared memory if they fit. There they can be read in no time,
+// and compared with the originals later. Every thread of the block calls each method.
+struct LengthsCopy {
+  static constexpr int ROOM = 260;
+  Batch batch;
+  int entries[3][ROOM];
+
+  static DEVICE bool holds(const Batch& source) { return source.count < ROOM; }
+
+  DEVICE void init(const Batch& source) {
+    for (int i = threadIdx.x; i < sizeof(Batch) / 8; i += blockDim.x) {
+      reinterpret_cast<u64*>(&batch)[i] = reinterpret_cast<const u64*>(&source)[i];
+    }
+    __syncthreads();
+    if (!holds(source)) return;
+    if (threadIdx.x == 0) {
+      auto redirect = [](Indices& array, const int* copy) { array = {array ? copy : nullptr, {1}}; };
+      redirect(batch.q_offsets, entries[0]), redirect(batch.kv_starts, entries[2]);
+      redirect(batch.kv_offsets, entries[1]), redirect(batch.kv_lens, entries[1]);
+    }
+    refresh(source);
+  }
+
+  // Copies them again, and returns whether any had changed.
+  DEVICE bool refresh(const Batch& source) {
+    bool changed = false;
+    for (int i = threadIdx.x; i <= source.count; i += blockDim.x) {
+      auto read = [&](const Indices& array, bool exists) {
+        return array && exists ? array.request(array.offset(i)) : PendingIndex{};
+      };
+      const bool is_sequence = i < source.count;
+      const PendingIndex fresh[] = {read(source.q_offsets, true),
+                                    source.kv_offsets ? read(source.kv_offsets, true) : read(source.kv_lens, is_sequence),
+                                    read(source.kv_starts, is_sequence)};
+      UNROLL for (int a = 0; a < 3; a++) changed |= entries[a][i] != fresh[a].value(), entries[a][i] = fresh[a].value();
+    }
+    return __syncthreads_or(changed);
+  }
+};
+
 // One warp of each block runs this.
 class Share {
   static constexpr int START_COST = 1;  // of turning to other queries, in key tiles
@@ -23,20 +63,20 @@ class Share {
   COST total, index, end;
 
  public:
-  DEVICE void find(const AttentionParams& p, const Sharing& sharing) {
+  DEVICE void find(const AttentionParams& p, const Batch& batch, const Sharing& sharing) {
     cursor = {};
-    cursor.read_more(p.batch, Cost{p, sharing});
+    cursor.read_more(batch, Cost{p, sharing});
     BatchCursor<COST> ahead = cursor;
-    while (ahead.read_more(p.batch, Cost{p, sharing})) continue;
+    while (ahead.read_more(batch, Cost{p, sharing})) continue;
     total = max(ahead.passed, COST(sharing.teams.value));  // so that no share is empty
     index = begin(sharing, team(sharing)), end = begin(sharing, team(sharing) + 1);
   }
 
   // Describes the next segment, or sets its `work.tokens` to 0.
-  DEVICE void next(const AttentionParams& p, const Sharing& sharing, Segment& segment) {
+  DEVICE void next(const AttentionParams& p, const Batch& batch, const Sharing& sharing, Segment& segment) {
     Sequence sequence;
     COST first;
-    while (index < end && cursor.seek(p.batch, Cost{p, sharing}, index, sequence, first)) {
+    while (index < end && cursor.seek(batch, Cost{p, sharing}, index, sequence, first)) {
       const int tiles = key_tiles(p, sequence);
       const int team_unit = index - first < tiles ? 0 : (index - first) / (tiles + START_COST);
       first += COST(team_unit) * (tiles + START_COST);
@@ -54,7 +94,7 @@ class Share {
       if (lane_id() == 0) segment = {work, first, first + tiles};
       return;
     }
-    if (lane_id() == 0) segment.work = {};
+    if (lane_id() == 0) segment = {};
   }
 
   // A split starts no earlier than the team in which the one before it ends, so their places never meet.

@@ -38,9 +38,15 @@ class Stream {
   DEVICE Stream(const AttentionParams& p, StreamTiles& tiles, ListedKeys* notes = nullptr)
       : p(p), tiles(tiles), notes(notes) {}
 
-  // Starts the first loads.
-  DEVICE void start(const Work& work) {
-    const SlotLookup lookup = look_up(work, work.last_tile);
+  // Each lane finds one of the keys that its warp loads.
+  DEVICE SlotLookup look_up(const Work& work, int tile, bool wanted = true) const {
+    const int column = warp * LOADED_KEYS + lane_id() % LOADED_KEYS;
+    wanted &= LOADED_KEYS * WARPS == KEYS || column < KEYS;
+    return {p, work, wanted ? key_at(work, tile, column) : NO_KEY};
+  }
+
+  // Starts the first loads, given the lookup of the last tile.
+  DEVICE void start(const Work& work, const SlotLookup& lookup) {
     load_queries(work);
     load_keys(work, work.last_tile, lookup);
     end_group();
@@ -49,10 +55,10 @@ class Stream {
     just_started = true;
   }
 
-  // Runs work that was started, and starts `next` if there is one, so that memory never falls idle. `next` is
-  // not read before the block has synchronised.
+  // Runs work that was started, and starts `next` if there is one, so that memory never falls idle.
   DEVICE void run(const Work& work, const Work* next, Result& result) {
     const KeyRange clear = work.clear;
+    const bool has_next = next && uniform(next->tokens);
     const int first_tile = uniform(work.first_tile), last_tile = uniform(work.last_tile);
     UNROLL
     for (int slab = 0; slab < SLABS; slab++) result.sums[slab].clear();
@@ -60,6 +66,13 @@ class Stream {
     for (int tile = last_tile; tile >= first_tile; tile--) {
       Accumulator<WARP_KEYS> scores[SLABS];
       LeftOperand<WARP_KEYS> weights[SLABS];
+
+      // Loads return in order, so the table is read before V's long queue forms.
+      const bool switches = has_next && tile == first_tile;
+      const Work& upcoming = switches ? *next : work;
+      const int upcoming_tile = switches ? next->last_tile : tile - 1;
+      const bool continues = tile > first_tile || switches;
+      const SlotLookup lookup = look_up(upcoming, upcoming_tile, continues);
 
       if (just_started) {
         await_all_but_last_group();
@@ -70,11 +83,6 @@ class Stream {
       }
       just_started = false;
       result.met_bad_page |= slot.outer == Slot::BAD_PAGE;
-      const bool switches = next && tile == first_tile && next->tokens,
-                 continues = tile > first_tile || switches;
-      const Work& upcoming = switches ? *next : work;
-      const int upcoming_tile = switches ? next->last_tile : tile - 1;
-      const SlotLookup lookup = continues ? look_up(upcoming, upcoming_tile) : SlotLookup();
 
       multiply_keys(scores, tiles.keys);
       UNROLL
@@ -111,12 +119,6 @@ class Stream {
   DEVICE int key_at(const Work& work, int tile, int column) const {
     if (SOURCE != SPARSE) return tile * KEYS + column;
     return listed_key(p, work.lists[0], work.seen_by_any(p, 0, TILE_ROWS), tile * KEYS + column);
-  }
-
-  // Each lane finds one of the keys that its warp loads.
-  DEVICE SlotLookup look_up(const Work& work, int tile) const {
-    const int column = warp * LOADED_KEYS + lane_id() % LOADED_KEYS;
-    return {p, work, LOADED_KEYS * WARPS == KEYS || column < KEYS ? key_at(work, tile, column) : NO_KEY};
   }
 
   DEVICE void load_queries(const Work& work) {
