@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 
 import cupyattn as ca
 
-from . import peers, yardsticks
+from . import peers, timing, yardsticks
 from .workload import OURS, Contenders, Draw, Inputs, Run, Workload, spread
 
 
@@ -178,6 +178,21 @@ class Attention(Workload):
     def _samples(self) -> Iterator[tuple[int, list[int], int]]:
         for b, head in itertools.product(spread(len(self.lengths), 3), spread(self.heads, 3)):
             yield b, spread(self.lengths[b][0], self.sampled_rows), head
+
+
+@dataclass(frozen=True)
+class Uneven(Attention):
+    """Rated against ourselves on the same number of tiles: bfloat16, with lengths rounded up to 128."""
+
+    def measure(
+        self, contenders: Contenders, method: timing.Method
+    ) -> tuple[timing.Results, dict[str, float]]:
+        lengths = tuple((-(-q // 128) * 128, -(-kv // 128) * 128) for q, kv in self.lengths)
+        rows = {OURS: self, "whole tiles": replace(self, lengths=lengths, dtype=torch.bfloat16)}
+        builders = {
+            name: row.builders(row.input_sets(), {OURS: Attention.ours})[OURS] for name, row in rows.items()
+        }
+        return timing.race(builders, method), {}
 
 
 def offsets(lengths: list[int]) -> list[int]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from .accuracy import Accuracy
-from .attention import Attention
+from .attention import Attention, Uneven
 from .elementwise import AppendKV, MergeMany, MergePair, MergeSegments, Rotary, SwiGLU, SwiGLUGradient
 from .first_call import SUBJECTS, FirstCall
 from .host import Host
@@ -57,6 +59,11 @@ SHAPES = [
     Attention(_RAGGED, causal=True),
     Attention(_RAGGED, causal=True, softcap=30.0),
 ]
+UNEVEN = [
+    Uneven(square(4, 4001), 16, 16),
+    Uneven(square(16, 999), 16, 16, causal=True),
+    Uneven(square(4, 4096), 16, 16, causal=True, dtype=torch.float16),
+]
 PAGED = [paged(square(4, 4096)), paged(((2048, 16384),) * 4)]
 MIXED = [paged(((2048, 8192),) + ((1, 4096),) * 64), paged(((4, 4096),) * 32)]
 SPARSE = [BlockSparse(square(1, 32768)), Attention(square(1, 16384), window=1023)]
@@ -105,6 +112,7 @@ FIRST_CALL = [FirstCall(subject, cached) for cached in (False, True) for subject
 GROUPS = [
     Group("prefill", 1.00, 0.95, ("FA3", "cuDNN"), PREFILL),
     Group("shapes", 1.00, 0.95, ("FA3", "cuDNN"), SHAPES),
+    Group("uneven", None, 0.95, (), UNEVEN),
     Group("paged", 0.97, 0.94, ("FA3",), PAGED),
     Group("mixed", 1.05, 1.00, ("FA3", "FA3-split", "FlashInfer-fa2"), MIXED),
     Group("sparse", 1.20, 1.00, ("Flex",), SPARSE),

@@ -18,7 +18,7 @@ _LEVELS, _MAX_PIECES = 2, 32 * 32  # as in attention/partial_states.cuh
 def launch_decode(program: Program, problem: Problem, lengths: Lengths, typical_queries: int) -> None:
     batch, dims, target = problem.batch, params.padded_dims(problem), program.target
     streams = max(batch.count, 1) * problem.k.shape[2]
-    long = streams * batch.capacity >= 256 * target.processors
+    long = streams <= target.processors and streams * batch.capacity >= 256 * target.processors
     choices = tiles.decode_tiles(*dims, problem.group * typical_queries, long)
     tile = next(tile for tile in choices if tile.shared_bytes(*dims) <= target.shared_bytes)
     units_per_kv_head = -(-problem.group // tile.rows)
@@ -41,6 +41,7 @@ def launch_decode(program: Program, problem: Problem, lengths: Lengths, typical_
     values = {
         "attention": params.values(problem, packing, lengths),
         "sharing": {"teams": divisor(teams), "team_size": divisor(team_size), "team_units": team_units},
+        "beside_prefill": lengths != Lengths(),
         "partials": {
             "states": program.scratch((_LEVELS, 2 * blocks, rows, tiles.state_row_floats(dims[1])), FLOAT32),
             "counters": program.scratch((_LEVELS, 2 * blocks), INT64),
@@ -54,4 +55,4 @@ def launch_decode(program: Program, problem: Problem, lengths: Lengths, typical_
 def _team_count(most: int, jobs: int) -> int:
     """Nearly `most`. If the jobs turn out equally long, a count that fits them evenly saves cuts and merges."""
     even = most // jobs * jobs if jobs <= most else next(n for n in range(most, 0, -1) if jobs % n == 0)
-    return even if even >= 0.85 * most else most
+    return even if even >= 0.93 * most else most

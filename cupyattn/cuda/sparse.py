@@ -115,4 +115,4 @@ def _write_lists(
         **{"blocks": kind(slashes, *index[:2]), "columns": kind(verticals, *index[2:])},
         **{"heads": heads, "groups": lists, "causal": groups.causal, "after_keys": groups.after_keys},
     }
-    program.launch(Kernel.of("sparse/lists.cu", "write_lists"), count * heads * -(-lists // 32), 64, values)
+    program.launch(Kernel.of("sparse/lists.cu", "write_lists"), count * heads * -(-lists // 32), 32, values)

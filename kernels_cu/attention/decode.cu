@@ -9,6 +9,7 @@ struct DecodeParams {
   AttentionParams attention;
   Sharing sharing;
   Partials partials;
+  int beside_prefill;  // the prior kernel is this call's prefill, which has waited, and writes other rows
 };
 
 struct Shared {
@@ -20,7 +21,7 @@ struct Shared {
     };
   };
   Segment segments[2];  // the current one and the next
-  Split split;  // of the current one
+  Split split;          // of the current one
   LengthsCopy lengths;
   Share share_lanes[32];
 };
@@ -48,13 +49,13 @@ DEVICE void publish_state(const AttentionParams& p, Stream::Result& result, int 
 
 // Finds and starts the block's first segment.
 //
-// Finding it takes longer than a small decode takes to load, so it is done while the prior kernel drains. That
-// kernel may still be writing the lengths, in which case it is done again.
+// Finding it takes longer than a small decode takes to load, so it is done while the prior kernel drains.
+// That kernel may still be writing the lengths, in which case it is done again.
 DEVICE void start(const DecodeParams& params, Shared& shared, Stream& stream) {
   const AttentionParams& p = params.attention;
   const Work& work = shared.segments[0].work;
-  int guessing = ARCH >= 90 && LengthsCopy::holds(p.batch);
-  if (!guessing) await_prior_kernel();
+  int guessing = ARCH >= 90 && !params.beside_prefill && LengthsCopy::holds(p.batch);
+  if (!guessing && !params.beside_prefill) await_prior_kernel();
   shared.lengths.init(p.batch);
 
   SlotLookup lookup;
@@ -66,7 +67,7 @@ DEVICE void start(const DecodeParams& params, Shared& shared, Stream& stream) {
       shared.share_lanes[lane_id()] = share;
     }
     __syncthreads();
-    await_prior_kernel();
+    if (guessing) await_prior_kernel();
     lookup = stream.look_up(work, work.last_tile);
   } while (guessing-- && shared.lengths.refresh(p.batch));
   if (uniform(work.tokens)) stream.start(work, lookup);
@@ -99,4 +100,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     split.finish(p, work, params.partials, shared.warp_states, seen);
     __syncthreads();
   }
+  if (params.beside_prefill && blockIdx.x == gridDim.x - 1) await_prior_kernel();  // so as to end after it
 }

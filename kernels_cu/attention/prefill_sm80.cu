@@ -25,9 +25,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   await_prior_kernel();
 
   while (true) {
-    if (warp_id() == 0) shared.scheduler_lanes[lane_id()].next(p, params.schedule, shared.work);
+    if (warp_id() == 0) {
+      Scheduler scheduler = shared.scheduler_lanes[lane_id()];
+      scheduler.next(p, params.schedule, shared.work);
+      shared.scheduler_lanes[lane_id()] = scheduler;
+    }
     __syncthreads();
-    if (work.tokens == 0) return;
+    if (uniform(work.tokens) == 0) return;
 
     Stream stream(p, shared.tiles, &shared.notes);
     Stream::Result result;

@@ -159,7 +159,7 @@ DEVICE void multiply(const AttentionParams& p, Shared& shared, int warp) {
 }
 
 // Looking keys up takes more registers, which the teams can spare unless their accumulators are large.
-constexpr bool ROOMY_LOADER = SOURCE != CONTIGUOUS && 2 * VALUE_DIM + 3 * KEYS + Q_IN_REGISTERS * DIM <= 640;
+constexpr bool ROOMY_LOADER = SOURCE != CONTIGUOUS && 2 * VALUE_DIM + 3 * KEYS + Q_IN_REGISTERS * DIM <= 704;
 constexpr int TEAM_REGISTERS = TEAMS == 3 ? 160 : ROOMY_LOADER ? 224 : 232;
 constexpr int LOADER_REGISTERS = TEAMS == 3 ? 32 : ROOMY_LOADER ? 56 : 40;
 

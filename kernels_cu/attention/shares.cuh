@@ -15,8 +15,8 @@ struct Segment {
   COST first, end;  // of all the key tiles that these queries meet
 };
 
-// The batch, with its offsets and lengths copied to shared memory if they fit. There they can be read in no time,
-// and compared with the originals later. Every thread of the block calls each method.
+// The batch, with its offsets and lengths copied to shared memory if they fit. There they can be read in no
+// time, and compared with the originals later. Every thread of the block calls each method.
 struct LengthsCopy {
   static constexpr int ROOM = 260;
   Batch batch;
@@ -46,10 +46,13 @@ struct LengthsCopy {
         return array && exists ? array.request(array.offset(i)) : PendingIndex{};
       };
       const bool is_sequence = i < source.count;
-      const PendingIndex fresh[] = {read(source.q_offsets, true),
-                                    source.kv_offsets ? read(source.kv_offsets, true) : read(source.kv_lens, is_sequence),
-                                    read(source.kv_starts, is_sequence)};
-      UNROLL for (int a = 0; a < 3; a++) changed |= entries[a][i] != fresh[a].value(), entries[a][i] = fresh[a].value();
+      const PendingIndex fresh[] = {
+          read(source.q_offsets, true),
+          source.kv_offsets ? read(source.kv_offsets, true) : read(source.kv_lens, is_sequence),
+          read(source.kv_starts, is_sequence)};
+      UNROLL
+      for (int a = 0; a < 3; a++)
+        changed |= entries[a][i] != fresh[a].value(), entries[a][i] = fresh[a].value();
     }
     return __syncthreads_or(changed);
   }

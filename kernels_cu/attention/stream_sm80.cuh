@@ -63,7 +63,8 @@ class Stream {
     UNROLL
     for (int slab = 0; slab < SLABS; slab++) result.sums[slab].clear();
 
-    for (int tile = last_tile; tile >= first_tile; tile--) {
+    int tile = last_tile;
+    do {
       Accumulator<WARP_KEYS> scores[SLABS];
       LeftOperand<WARP_KEYS> weights[SLABS];
 
@@ -105,7 +106,7 @@ class Stream {
         weights[slab].narrow_from<T>(scores[slab]);
       }
       add_values(result.sums, weights, tiles.values);
-    }
+    } while (--tile >= first_tile);
   }
 
  private:

@@ -61,27 +61,6 @@ class BlockWalk {
   }
 };
 
-// Yields each vertical from 0 to before `end` that lies in no block, once.
-struct ColumnWalk {
-  BlockWalk blocks;
-  const int* verticals;
-  int width, end;
-  int taken = 0, latest = -1, block = -BLOCK;
-
-  DEVICE int next() {
-    while (taken < width) {
-      const int key = verticals[taken++];
-      if (key >= end) break;
-      if (key <= latest) continue;
-      latest = key;
-      while (block <= key - BLOCK) block = blocks.next();
-      if (key < block) return key;
-    }
-    width = 0;
-    return NO_LINE;
-  }
-};
-
 struct ListKind {
   const int* lines;     // (B, H, width), ascending
   int* counts;          // (B, H, groups)
@@ -98,12 +77,14 @@ struct ListParams {
 };
 
 // Each lane walks one of `count` lists. They swap entries through `tile`, so that the warp writes whole runs.
-template <class Walk>
-DEVICE void write_walks(Walk walk, const ListKind& kind, i64 first_list, int count, int (&tile)[32][33]) {
+// Returns the length of the lane's own list.
+DEVICE int write_blocks(BlockWalk walk, const ListKind& kind, i64 first_list, int count) {
+  __shared__ int tile[32][33];
   const int lane = lane_id();
   int listed = 0;
   for (int first = 0; first < kind.capacity; first += 32) {
-    for (int i = 0; i < 32; i++) {
+    const bool padding = __all_sync(ALL_LANES, listed < first);
+    for (int i = 0; i < 32 && !padding; i++) {
       const int entry = walk.next();
       listed += entry != NO_LINE;
       tile[lane][i] = entry != NO_LINE ? entry : 0;
@@ -111,16 +92,43 @@ DEVICE void write_walks(Walk walk, const ListKind& kind, i64 first_list, int cou
     __syncwarp();
     if (first + lane < kind.capacity) {
       int* entry = kind.entries + first_list * kind.capacity + first + lane;
-      for (int list = 0; list < count; list++, entry += kind.capacity) *entry = tile[list][lane];
+      for (int list = 0; list < count; list++, entry += kind.capacity)
+        *entry = padding ? 0 : tile[list][lane];
     }
     __syncwarp();
   }
   if (lane < count) kind.counts[first_list + lane] = listed;
+  return listed;
 }
 
-// A block takes 32 neighbouring groups of a head: one warp lists their blocks, the other their columns.
-extern "C" __global__ void __launch_bounds__(64) write_lists(const __grid_constant__ ListParams p) {
-  __shared__ int tiles[2][32][33];
+// Whether one of `count` ascending blocks holds `key`.
+DEVICE bool in_a_block(const int* blocks, int count, int key) {
+  int before = 0;  // blocks that start at or before the key
+  for (int step = count ? 1 << (31 - __clz(count)) : 0; step; step /= 2) {
+    if (before + step <= count && blocks[before + step - 1] <= key) before += step;
+  }
+  return before && key - blocks[before - 1] < BLOCK;
+}
+
+// The whole warp lists each vertical before `end` that lies in no block, once.
+DEVICE void write_columns(const ListKind& kind, const int* verticals, i64 list, int end, const int* blocks,
+                          int block_count) {
+  int* const entries = kind.entries + list * kind.capacity;
+  int listed = 0;
+  for (int first = 0; first < kind.width && verticals[first] < end; first += 32) {
+    const int i = first + lane_id(), key = i < kind.width ? verticals[i] : NO_LINE;
+    const bool kept =
+        within(key, end) && (i == 0 || verticals[i - 1] != key) && !in_a_block(blocks, block_count, key);
+    const u32 keepers = __ballot_sync(ALL_LANES, kept);
+    if (kept) entries[listed + lanes_before(keepers)] = key;
+    listed += __popc(keepers);
+  }
+  for (int i = listed + lane_id(); i < kind.capacity; i += 32) entries[i] = 0;
+  if (lane_id() == 0) kind.counts[list] = listed;
+}
+
+// A warp takes 32 neighbouring groups of a head.
+extern "C" __global__ void __launch_bounds__(32) write_lists(const __grid_constant__ ListParams p) {
   const int pieces = ceil_div(p.groups, 32), head = blockIdx.x / pieces,
             first_group = blockIdx.x % pieces * 32;
   const int index = head / p.heads, count = min(p.groups - first_group, 32);
@@ -132,10 +140,13 @@ extern "C" __global__ void __launch_bounds__(64) write_lists(const __grid_consta
   const int kv_len = first_row < q_len && q_len <= p.batch.q_rows ? sequence.kv_len : 0;
   const i64 end = first_row + BLOCK + kv_len - (p.after_keys ? 0 : q_len);
 
-  const BlockWalk blocks(p.blocks.lines + i64(head) * p.blocks.width, p.blocks.width, end, kv_len);
-  if (warp_id() == 0) return write_walks(blocks, p.blocks, first_list, count, tiles[0]);
+  const BlockWalk walk(p.blocks.lines + i64(head) * p.blocks.width, p.blocks.width, end, kv_len);
+  const int block_count = write_blocks(walk, p.blocks, first_list, count);
   const int columns_end = p.causal && end < kv_len ? max(end, 0ll) : kv_len;
-  const ColumnWalk columns{blocks, p.columns.lines + i64(head) * p.columns.width, p.columns.width,
-                           columns_end};
-  write_walks(columns, p.columns, first_list, count, tiles[1]);
+  for (int i = 0; i < count; i++) {
+    write_columns(p.columns, p.columns.lines + i64(head) * p.columns.width, first_list + i,
+                  __shfl_sync(ALL_LANES, columns_end, i),
+                  p.blocks.entries + (first_list + i) * p.blocks.capacity,
+                  __shfl_sync(ALL_LANES, block_count, i));
+  }
 }
