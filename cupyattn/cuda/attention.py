@@ -17,21 +17,21 @@ def attend(program: Program, problem: Problem) -> None:
     _check_supported(problem)
     batch = problem.batch
     short = max(DECODE_ROWS // problem.group, 1)  # the most queries that count as a decode
+    if batch.q_offsets is None:
+        mean, all_short = batch.q_rows, batch.q_rows <= short
+    else:  # unless some sequences have no query, which costs only speed
+        mean, all_short = batch.q_rows // max(batch.count, 1), batch.q_rows < batch.count + short
+
     if problem.sparse or (batch.q_offsets and batch.kv_offsets is batch.q_offsets):
         launch_prefill(program, problem, Lengths())
+    elif all_short or _needs_split_keys(program, problem):
+        launch_decode(program, problem, Lengths(), mean)
     elif batch.q_offsets is None:
-        if batch.q_rows <= short or _needs_split_keys(program, problem):
-            launch_decode(program, problem, Lengths(), batch.q_rows)
-        else:
-            launch_prefill(program, problem, Lengths())
-    else:
-        typical = -(-batch.q_rows // max(batch.count, 1))
-        if batch.q_rows < batch.count + short or _needs_split_keys(program, problem):
-            launch_decode(program, problem, Lengths(), round(batch.q_rows / max(batch.count, 1)))
-        else:  # each kernel picks its own sequences out of the batch
-            launch_prefill(program, problem, Lengths(shortest=short + 1))
-            uniform = typical <= short and typical * batch.count == batch.q_rows
-            launch_decode(program, problem, Lengths(longest=short), typical if uniform else 1)
+        launch_prefill(program, problem, Lengths())
+    else:  # each kernel picks its own sequences out of the batch
+        launch_prefill(program, problem, Lengths(shortest=short + 1))
+        maybe_equal = mean <= short and mean * batch.count == batch.q_rows
+        launch_decode(program, problem, Lengths(longest=short), mean if maybe_equal else 1)
 
 
 def _needs_split_keys(program: Program, problem: Problem) -> bool:
@@ -44,7 +44,8 @@ def _needs_split_keys(program: Program, problem: Problem) -> bool:
 def _check_supported(problem: Problem) -> None:
     if problem.q.dtype not in (FLOAT16, BFLOAT16):
         raise NotImplementedError(
-            f"q has dtype {problem.q.dtype}, but attention on a GPU is implemented only for float16 and bfloat16."
+            f"q has dtype {problem.q.dtype}, but attention on a GPU is implemented only for "
+            "float16 and bfloat16."
         )
     for view in (problem.q, problem.v):
         if view.shape[3] > HEAD_DIMS[-1]:

@@ -53,6 +53,6 @@ def launch_decode(program: Program, problem: Problem, lengths: Lengths, typical_
 
 
 def _team_count(most: int, jobs: int) -> int:
-    """Nearly `most`. If the jobs turn out equally long, a count that fits them evenly saves cuts and merges."""
+    """Nearly `most`. If the jobs turn out equally long, a count that fits them saves cuts and merges."""
     even = most // jobs * jobs if jobs <= most else next(n for n in range(most, 0, -1) if jobs % n == 0)
     return even if even >= 0.93 * most else most

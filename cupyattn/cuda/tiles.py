@@ -8,6 +8,7 @@ from .target import Target
 
 HEAD_DIMS = (32, 64, 80, 96, 128, 192, 256)  # that kernels are compiled for; others are padded with zeros
 _BOOKKEEPING_BYTES = 3072  # barriers, descriptions of work, and notes on sparse keys
+_LENGTHS_BYTES = 4096  # decode's copy of the lengths
 
 
 def padded_dim(dim: int) -> int:
@@ -60,9 +61,11 @@ class WarpTile(NamedTuple):
         return 32 * self.row_warps * self.key_warps
 
     def shared_bytes(self, dim: int, value_dim: int) -> int:
-        states = self.key_warps * self.rows * state_row_floats(value_dim) * 4  # decode's, in V's place
-        values = max(self.keys * _row_bytes(value_dim), self.decodes * -(-states // 1024) * 1024)
-        return (self.rows + self.keys) * _row_bytes(dim) + values + _BOOKKEEPING_BYTES * (1 + self.decodes)
+        rest = self.keys * _row_bytes(value_dim)
+        if self.decodes:  # the warps' states take V's place
+            states = self.key_warps * self.rows * state_row_floats(value_dim) * 4
+            rest = max(rest, -(-states // 1024) * 1024) + _LENGTHS_BYTES
+        return (self.rows + self.keys) * _row_bytes(dim) + rest + _BOOKKEEPING_BYTES
 
     def blocks_per_processor(self, dim: int, value_dim: int, target: Target) -> int:
         by_memory = (target.shared_bytes + 1024) // (self.shared_bytes(dim, value_dim) + 1024)
@@ -82,12 +85,10 @@ def hopper_tile(dim: int, value_dim: int, rows: int, sparse: bool, paged: bool, 
     widest = max(dim, value_dim)
     if widest > 192:
         return HopperTile(128, 64, 2)
+    if widest > 128 and (sparse or extras):
+        return HopperTile(128, 64, 3)
     if widest > 128:
-        return (
-            HopperTile(128, 64, 3)
-            if sparse or extras
-            else HopperTile(128, 128 if value_dim <= 128 else 96, 2)
-        )
+        return HopperTile(128, 128 if value_dim <= 128 else 96, 2)
     if sparse:
         return HopperTile(128, 128, 3)
     if widest > 64:
@@ -110,15 +111,14 @@ def prefill_tiles(dim: int, value_dim: int, sparse: bool) -> list[WarpTile]:
 def decode_tiles(dim: int, value_dim: int, rows: int, long: bool) -> list[WarpTile]:
     """Likewise. `rows` is a KV head's query heads times the queries of a sequence.
 
-    Where a few `long` sequences may be split many ways, one large block to a multiprocessor halves the pieces.
+    Where a few `long` sequences may be split many ways, a block of twice the size halves the pieces.
     """
     widest = max(dim, value_dim)
-    keys = 128 if widest <= 128 else 64
     row_warps = 1 if rows <= 16 else 2 if rows <= 32 else 4
-    small = WarpTile(16 * row_warps, keys, row_warps, 4 // row_warps, decodes=True)
-    if widest <= 64 and row_warps == 1:
-        return [WarpTile(16, 256, 1, 8, decodes=True, most_threads=512)] * long + [
-            small._replace(most_threads=512)
-        ]
-    large = small._replace(keys=2 * keys, key_warps=8 // row_warps)
-    return [large] * long + [small, WarpTile(16, 32, 1, 2, decodes=True)]
+    most_threads = 512 if widest <= 64 and row_warps == 1 else 256
+    usual = WarpTile(
+        16 * row_warps, 128 if widest <= 128 else 64, row_warps, 4 // row_warps, True, most_threads
+    )
+    doubled = usual._replace(keys=2 * usual.keys, key_warps=2 * usual.key_warps)
+    smallest = WarpTile(16, 32, 1, 2, decodes=True)
+    return [doubled, usual, smallest] if long else [usual, smallest]

@@ -1,12 +1,13 @@
 // The description of an attention call that every kernel takes.
 //
 // The host defines these macros:
-//   ELEMENT, DIM, VALUE_DIM   the element type, and the head dims of K and V, rounded up
-//   PADDED              whether either was rounded up
-//   TILE_ROWS, KEYS     a tile of scores
-//   SOURCE              CONTIGUOUS, PAGED or SPARSE
-//   VECTORS             whether every row of q, k, v and out is whole aligned chunks
-//   SOFTCAP, ALIBI, MASK, BIAS (its type, or void), PRESCALE   see score.cuh
+//   ELEMENT           the type of q, k, v and out
+//   DIM, VALUE_DIM    the head dims of K and V, rounded up
+//   PADDED            whether either was rounded up
+//   TILE_ROWS, KEYS   the shape of a tile of scores
+//   SOURCE            CONTIGUOUS, PAGED or SPARSE
+//   VECTORS           whether every row of q, k, v and out is whole aligned chunks
+//   SOFTCAP, PRESCALE, ALIBI, BIAS (its type, or void), MASK: see score.cuh
 #include "attention/batch.cuh"
 #include "common/numeric.cuh"
 

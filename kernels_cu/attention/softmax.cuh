@@ -23,8 +23,8 @@ struct RowTotals {
 };
 
 // The four lanes that hold one row.
-template <class Value, class Combine>
-DEVICE Value across_row(Value x, Combine combine) {
+template <class Combine>
+DEVICE float across_row(float x, Combine combine) {
   x = combine(x, __shfl_xor_sync(ALL_LANES, x, 1));
   return combine(x, __shfl_xor_sync(ALL_LANES, x, 2));
 }
@@ -40,23 +40,24 @@ class Softmax {
   static constexpr float LOWEST = -3.4028234664e38f;
 
   float top[2] = {LOWEST, LOWEST}, sum[2] = {};
-  int settled = false;  // no top of this thread is negative or large
+  // What the tops of the warp's rows are like. Each kind needs more care than the one before.
+  enum Tops { ORDINARY, WITH_NEGATIVE_LIMIT, WITH_LARGE } tops = WITH_LARGE;
 
  public:
   // Turns scores into weights. A row's weights depend on that row alone, whichever branch the warp takes.
   template <int N>
   DEVICE Shrink absorb(const AttentionParams& p, Accumulator<N>& s) {
-    int peak_bits[2];
-    float shift[2];
-    bool unusual = !settled;
-    UNROLL
-    for (int half = 0; half < 2; half++) {
-      peak_bits[half] = own_peak_bits(s, half);
-      unusual |= peak_bits[half] > __float_as_int(limit(p, half));
-      shift[half] = top[half] * p.log2_unit;
+    float peak[2] = {positive_peak(s, 0), positive_peak(s, 1)};
+    float shift[2] = {top[0] * p.log2_unit, top[1] * p.log2_unit};
+    auto rises = [&] { return (peak[0] > limit(p, 0)) | (peak[1] > limit(p, 1)); };
+    Shrink shrink = {{1, 1}, bool(__any_sync(ALL_LANES, (tops != ORDINARY) | rises()))};
+    if (__builtin_expect(shrink.needed, false)) {
+      if (__any_sync(ALL_LANES, tops != ORDINARY)) {
+        peak[0] = exact_peak(s, 0), peak[1] = exact_peak(s, 1);
+        shrink.needed = __any_sync(ALL_LANES, (tops == WITH_LARGE) | rises());
+      }
+      if (shrink.needed) raise_tops(p, s, peak, shrink, shift);
     }
-    Shrink shrink = {{1, 1}, bool(__any_sync(ALL_LANES, unusual))};
-    if (__builtin_expect(shrink.needed, false)) raise_tops(p, s, peak_bits, shrink, shift);
     UNROLL
     for (int i = 0; i < N / 2; i++) {
       const int half = i / 2 % 2;
@@ -85,61 +86,46 @@ class Softmax {
     return fmaf(SLACK, p.inverse_log2_unit, top[half]);
   }
 
-  // Hopper takes the maximum of three integers in one instruction. On the bits of floats, that gives their
-  // maximum unless all are negative, and then some negative value.
+  // The highest of a thread's scores in a row, or if all are negative, any of them. That is the maximum of
+  // their bits as integers, which Hopper takes three at a time.
   template <int N>
-  static DEVICE int own_peak_bits(Accumulator<N>& s, int half) {
+  static DEVICE float positive_peak(Accumulator<N>& s, int half) {
     auto bits = [&](int i) { return __float_as_int(s.at(half, i)); };
     int peaks[2] = {bits(0), bits(1)};  // two chains hide the instruction's latency
     UNROLL
-    for (int i = 2; i < s.PER_ROW; i += 2)
+    for (int i = 2; i < s.PER_ROW; i += 2) {
       peaks[i / 2 % 2] = max(peaks[i / 2 % 2], max(bits(i), bits(i + 1)));
-    return max(peaks[0], peaks[1]);
+    }
+    return __int_as_float(max(peaks[0], peaks[1]));
   }
 
   template <int N>
-  DEVICE void raise_tops(const AttentionParams& p, Accumulator<N>& s, const int (&peak_bits)[2],
-                         Shrink& shrink, float (&shift)[2]) {
-    float peak[2];
+  static DEVICE float exact_peak(Accumulator<N>& s, int half) {
+    float peaks[2] = {s.at(half, 0), s.at(half, 1)};
     UNROLL
-    for (int half = 0; half < 2; half++) {
-      peak[half] = __int_as_float(across_row(peak_bits[half], [](int a, int b) { return max(a, b); }));
-    }
-    bool rare = false;
-    UNROLL
-    for (int half = 0; half < 2; half++) {
-      rare |= (fmaxf(peak[half], limit(p, half)) < 0) | (fmaxf(peak[half], top[half]) * p.log2_unit > LARGE);
-    }
-    rare = __any_sync(ALL_LANES, rare);
-    if (__builtin_expect(rare, false)) {
-      UNROLL
-      for (int half = 0; half < 2; half++) {
-        UNROLL
-        for (int i = 0; i < s.PER_ROW; i++) peak[half] = fmaxf(peak[half], s.at(half, i));
-        peak[half] = across_row(peak[half], [](float a, float b) { return fmaxf(a, b); });
-      }
-      follow(p, peak, shrink, shift);
-      subtract_large(s, shift);
-    } else {
-      follow(p, peak, shrink, shift);
-    }
+    for (int i = 2; i < s.PER_ROW; i++) peaks[i % 2] = fmaxf(peaks[i % 2], s.at(half, i));
+    return fmaxf(peaks[0], peaks[1]);
   }
 
-  DEVICE void follow(const AttentionParams& p, const float (&peak)[2], Shrink& shrink, float (&shift)[2]) {
-    settled = true;
+  template <int N>
+  DEVICE void raise_tops(const AttentionParams& p, Accumulator<N>& s, const float (&own_peak)[2],
+                         Shrink& shrink, float (&shift)[2]) {
     UNROLL
     for (int half = 0; half < 2; half++) {
-      const float next = peak[half] > limit(p, half) ? peak[half] : top[half];
+      const float peak = across_row(own_peak[half], [](float a, float b) { return fmaxf(a, b); });
+      const float next = peak > limit(p, half) ? peak : top[half];
       shrink.factors[half] = pow2((top[half] - next) * p.log2_unit);
       sum[half] *= shrink.factors[half];
       top[half] = next, shift[half] = next * p.log2_unit;
-      settled &= (shift[half] <= LARGE) & (limit(p, half) >= 0);
     }
+    const bool large = __any_sync(ALL_LANES, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > LARGE);
+    const bool negative = __any_sync(ALL_LANES, fminf(limit(p, 0), limit(p, 1)) < 0);
+    tops = large ? WITH_LARGE : negative ? WITH_NEGATIVE_LIMIT : ORDINARY;
+    if (large) subtract_large(s, shift);
   }
 
   template <int N>
   DEVICE void subtract_large(Accumulator<N>& s, float (&shift)[2]) const {
-    if (!__any_sync(ALL_LANES, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > LARGE)) return;
     UNROLL
     for (int half = 0; half < 2; half++) {
       const bool large = fabsf(shift[half]) > LARGE;

@@ -91,3 +91,26 @@ def test_windows(kernels, size):
 def test_token_tables(kernels, size):
     lengths = one_query(2048, 1, 777, 0, 65)
     check(kernels, *[Case("tokens", lengths, heads, **size) for heads in ((32, 32), (8, 2), (3, 1))])
+
+
+@pytest.mark.gpu
+def test_decode_reads_lengths_that_the_kernel_before_it_writes(gpu_kind):
+    """It guesses its schedule from what their memory held before. Lists are written there by a kernel."""
+    ramp = torch.arange(2048).half()[:, None, None].expand(-1, 1, 64).contiguous()
+    q, cache = gpu_kind(torch.zeros(2, 1, 1, 64).half()), gpu_kind(ramp.view(128, 16, 1, 64))
+    table = gpu_kind(torch.arange(128).int().repeat(2, 1))
+    lengths = [(n, 2048 - n) for n in range(1, 2048, 34)]
+    outs = [ca.paged_attention(q, cache, cache, table, list(pair)) for pair in lengths]
+    means = torch.stack([gpu_kind.tensor(out)[:, 0, 0, 0] for out in outs])
+    assert means.tolist() == [[(m - 1) / 2, (n - 1) / 2] for m, n in lengths]
+
+
+@pytest.mark.gpu
+def test_a_table_so_wide_that_its_tiles_are_counted_in_64_bits(gpu_kind):
+    cache = torch.arange(1024).half()[None, :, None, None].repeat(1, 1, 1, 64)
+    table, lengths = (
+        torch.zeros(1, 1, dtype=torch.int32, device="cuda").expand(300, 2**20),
+        1 + 3 * torch.arange(300),
+    )
+    out = gpu_kind.call(ca.paged_attention, torch.zeros(300, 1, 1, 64).half(), cache, cache, table, lengths)
+    assert out[:, 0, 0, 0].tolist() == ((lengths - 1) / 2).tolist()

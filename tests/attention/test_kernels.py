@@ -1,0 +1,154 @@
+"""What can be checked of the attention kernels without a GPU: that they compile, and how they are launched."""
+
+import itertools
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cupyattn as ca
+from cupyattn.cuda import tiles
+from cupyattn.cuda.structs import divisor
+from cupyattn.cuda.target import SHARED_KIB, Target
+
+from ..planning import ARCHS, assert_compiles, compile_log, fake, plan
+
+
+def dense(dim=128, queries=4096, keys=4096, dtype="bfloat16", value_dim=None, **options):
+    q, k = fake((2, queries, 16, dim), dtype), fake((2, keys, 4, dim), dtype)
+    return plan(ca.attention, q, k, fake((2, keys, 4, value_dim or dim), dtype), **options)
+
+
+def paged(dim=128, queries=1, batch=4, heads=32, page_size=16, keys=4096, tokens=None, **options):
+    cache, lens = fake((999, page_size, 8, dim)), fake((batch,), "int32")
+    q = fake((batch, queries, heads, dim) if tokens is None else (tokens, heads, dim))
+    offsets = None if tokens is None else fake((batch + 1,), "int64")
+    table = fake((batch, keys // page_size), "int32")
+    return plan(ca.paged_attention, q, cache, cache, table, lens, q_offsets=offsets, causal=True, **options)
+
+
+def sparse(dim=128, **options):
+    x, counts, entries = fake((1, 4096, 8, dim)), fake((1, 8, 64), "int32"), fake((1, 8, 64, 9), "int32")
+    return plan(ca.sparse_attention, x, x, x, (counts, entries, counts, entries), causal=True, **options)
+
+
+def entries(program):
+    return [launch.kernel.entry for launch in program.launches]
+
+
+def assert_tuned(program):
+    """No spill, save a few words round the scheduler where the accumulators leave almost no registers."""
+    assert_compiles(program, spills_allowed=True)
+    for launch in program.launches:
+        macros = dict(launch.kernel.macros)
+        looks_up_wide_keys = macros["DIM"] == 256 and macros["SOURCE"] != "CONTIGUOUS"
+        crowded = {"prefill_sm80": macros["DIM"] <= 128, "prefill_sm90": looks_up_wide_keys, "decode": False}
+        [spilled] = re.findall(r"(\d+) bytes spill stores", compile_log(launch.kernel, launch.arch))
+        assert int(spilled) <= (48 if crowded[launch.kernel.entry] else 0)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_prefill_and_decode_compile(arch, dim):
+    prefill, decode = dense(dim, arch=arch), paged(dim, arch=arch)
+    assert entries(prefill) == ["prefill_sm90" if arch == 90 else "prefill_sm80"]
+    assert entries(decode) == ["decode"]
+    assert_tuned(prefill)
+    assert_tuned(decode)
+
+
+@pytest.mark.parametrize("arch", [86, 90])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_the_other_key_sources_compile(arch, dim):
+    assert_tuned(paged(dim, queries=2048, arch=arch))
+    assert_tuned(sparse(dim, arch=arch))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"dim": 64, "queries": 500, "keys": 500, "dtype": "float16"},
+        {"dim": 80, "softcap": 30.0},
+        {"dim": 192, "value_dim": 128},
+        {"queries": 8},
+        {"queries": 16, "dim": 256},
+    ],
+    ids=str,
+)
+def test_the_other_tiles_compile(settings):
+    assert_tuned(dense(**settings))
+
+
+@pytest.mark.parametrize(("queries", "dim"), [(1, 20), (500, 20), (500, 40)])
+def test_every_option_compiles_at_once(queries, dim):
+    terms = {"bias": fake((500,), "float32"), "mask": fake((500,), "bool"), "alibi_slopes": fake((16,))}
+    assert_compiles(dense(dim, queries, 500, softcap=5.0, **terms), spills_allowed=True)
+
+
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_some_tile_fits_each_card(arch):
+    limit = Target.of(arch).shared_bytes
+    for dims in itertools.product(tiles.HEAD_DIMS, repeat=2):
+        lists = [tiles.prefill_tiles(*dims, is_sparse) for is_sparse in (False, True)]
+        lists += [tiles.decode_tiles(*dims, rows, long) for rows in (1, 32, 999) for long in (False, True)]
+        assert all(any(tile.shared_bytes(*dims) <= limit for tile in choices) for choices in lists)
+        for rows, *flags in itertools.product((1, 9999), *[(False, True)] * 3):
+            assert arch != 90 or tiles.hopper_tile(*dims, rows, *flags).shared_bytes(*dims) <= limit
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"queries": 1, "batch": 300}, ["decode"]),
+        ({"queries": 16, "batch": 300}, ["decode"]),
+        ({"queries": 17, "batch": 300}, ["prefill_sm90"]),
+        ({"queries": 100, "batch": 1}, ["decode"]),  # too few tiles for a prefill
+        ({"tokens": 300, "batch": 300}, ["decode"]),
+        ({"tokens": 2112, "batch": 65}, ["prefill_sm90", "decode"]),
+    ],
+    ids=str,
+)
+def test_which_kernels_a_paged_call_launches(settings, expected):
+    assert entries(paged(**settings)) == expected
+
+
+def test_hopper_falls_back_where_the_copy_engine_cannot_read():
+    x = fake((1, 4096, 8, 136))
+    assert entries(plan(ca.attention, *[x[..., :128]] * 3)) == ["prefill_sm90"]
+    assert entries(plan(ca.attention, *[x[..., 1:129]] * 3)) == ["prefill_sm80"]
+    assert entries(plan(ca.attention, *[x[:, ::-1, :, :128]] * 3)) == ["prefill_sm80"]
+
+
+@pytest.mark.parametrize(("page_size", "box_keys"), [(1, 0), (4, 0), (8, 8), (16, 16), (48, 16), (256, 128)])
+def test_a_copy_never_crosses_a_page(page_size, box_keys):
+    assert paged(queries=2048, page_size=page_size).launches[0].values["box_keys"] == box_keys
+
+
+def test_lengths_make_only_a_few_variants():
+    lengths = [1, 2, 5, 9, 17, 100, 129, 999, 4096, 70000]
+    programs = [dense(queries=m, keys=n) for m in lengths for n in lengths]
+    assert len({launch.kernel for program in programs for launch in program.launches}) <= 7
+
+
+@pytest.mark.parametrize("dim", [64, 128, 192, 256])
+@pytest.mark.parametrize("heads", [8, 128, 256, 1024])
+def test_decode_scratch_is_bounded_and_fills_the_card(dim, heads):
+    for batch in (1, 7, 133, 70000):
+        program = paged(dim, batch=batch, heads=heads, keys=2**20)
+        assert program.scratch_bytes <= 64 << 20
+        assert program.launches[0].blocks >= 0.9 * program.target.processors
+
+
+def test_decode_counts_in_64_bits_where_it_must():
+    programs = [paged(batch=batch, keys=2**24) for batch in (64, 70000)]
+    assert [dict(program.launches[0].kernel.macros)["COST"] for program in programs] == ["int", "i64"]
+    assert_tuned(programs[1])
+
+
+@given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
+def test_division_by_multiplication_is_exact(value, n):
+    magic = divisor(value)
+    assert magic["multiplier"] < 2**32
+    for dividend in (n, n // value * value, max(n // value * value - 1, 0), 2**31 - 1):
+        assert dividend * magic["multiplier"] >> magic["shift"] == dividend // value
