@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
+import random
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 import cupyattn as ca
-from cupyattn import dispatch
 
 from . import timing
 from .attention import Attention
 from .workload import OURS, Contenders, Inputs, Workload
 
-_CALLS = 128
+_PER_TURN = 60
+_CALLS = _PER_TURN * (1 + timing.HOST_TURNS * timing.FULL.rounds)
 _PREFILL = Attention(((128, 128),), heads=8, kv_heads=8)
 _DECODE = Attention(((1, 128),), heads=8, kv_heads=8, page_size=16)
 
@@ -24,7 +25,9 @@ _DECODE = Attention(((1, 128),), heads=8, kv_heads=8, page_size=16)
 class Host(Workload):
     kind: str  # "CuPy" or "torch"
     paged: bool = False
-    changing: bool = False  # every call has other pointers, and a length that no earlier call had
+    changing: bool = (
+        False  # every call has other pointers, and a key length or table width that no earlier call had
+    )
 
     @property
     def name(self) -> str:
@@ -41,16 +44,23 @@ class Host(Workload):
     def measure(
         self, contenders: Contenders, method: timing.Method
     ) -> tuple[timing.Results, dict[str, float]]:
-        if self.changing and not self.paged:  # or each turn would meet the lengths of the one before
-            return timing.race_on_host(contenders, method, before_turn=dispatch.forget_plans), {}
-        return timing.race_on_host(contenders, method), {}
+        return timing.race_on_host(contenders, method, _PER_TURN), {}
 
     def ours(self, device: str = "cuda") -> list[timing.Call]:
         work, function = (_DECODE, ca.paged_attention) if self.paged else (_PREFILL, ca.attention)
-        sets = work.input_sets(device, _CALLS if self.changing else 1)
-        calls = [functools.partial(function, *self._arguments(x, 128 - i)) for i, x in enumerate(sets)]
-        work.check(OURS, lambda x: ca.to_torch(calls[0]()) if self.kind == "CuPy" else calls[0](), sets[0])
-        return calls * (_CALLS // len(calls))
+
+        def bind(tensors: list[torch.Tensor]) -> timing.Call:
+            return functools.partial(
+                function, *(map(ca.from_torch, tensors) if self.kind == "CuPy" else tensors)
+            )
+
+        [x] = work.input_sets(device, 1)
+        tensors = [x.k_cache, x.v_cache, x.page_table, x.kv_lens] if self.paged else [x.k[None], x.v[None]]
+        call = bind([x.q[None], *tensors])
+        work.check(OURS, lambda x: ca.to_torch(call()) if self.kind == "CuPy" else call(), x)
+        return (
+            [bind(tensors) for tensors in self._changing_arguments(x)] if self.changing else [call] * _CALLS
+        )
 
     def sdpa(self, device: str = "cuda") -> list[timing.Call]:
         [x] = _PREFILL.input_sets(device, 1)
@@ -59,15 +69,15 @@ class Host(Workload):
         _PREFILL.check("SDPA", lambda x: call().transpose(1, 2), x)
         return [call] * _CALLS
 
-    def _arguments(self, x: Inputs, keys: int) -> list[Any]:
-        if self.paged:
-            tensors = [
-                x.q[None],
-                x.k_cache,
-                x.v_cache,
-                x.page_table.clone(),
-                torch.full_like(x.kv_lens, keys),
-            ]
-        else:
-            tensors = [x.q[None], x.k[None, :keys], x.v[None, :keys]]
-        return [ca.from_torch(tensor) for tensor in tensors] if self.kind == "CuPy" else tensors
+    def _changing_arguments(self, x: Inputs) -> Iterator[list[torch.Tensor]]:
+        """Windows that slide over larger arrays. Their lengths come in random order."""
+        lengths = random.Random(0).sample([n for n in range(16, 17 + _CALLS) if n != len(x.k)], _CALLS)
+        kv = (x.k_cache, x.v_cache) if self.paged else (x.k, x.v)
+        q, k, v = (t.new_zeros(2 * _CALLS + 128, *t.shape[1:]) for t in (x.q, *kv))
+        for i, length in enumerate(lengths):
+            queries = q[None, i : i + len(x.q)]
+            if self.paged:
+                table = torch.nn.functional.pad(x.page_table, (0, length - x.page_table.shape[1]))
+                yield [queries, *(t[i : i + len(x.k_cache)] for t in (k, v)), table, x.kv_lens.clone()]
+            else:
+                yield [queries, *(t[None, i : i + length] for t in (k, v))]

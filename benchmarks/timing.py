@@ -16,6 +16,7 @@ Builders = Mapping[str, Callable[[], list[Call]]]  # a builder gives one call fo
 Results = dict[str, float | str]  # a figure, or why there is none
 
 L2_BYTES = 50 << 20
+HOST_TURNS = 5  # to a round
 
 
 class Method(NamedTuple):
@@ -41,11 +42,13 @@ def race(builders: Builders, method: Method = FULL) -> Results:
     return _take_turns(builders, lambda calls: _graph_turn(calls, method), method.rounds)
 
 
-def race_on_host(builders: Builders, method: Method, before_turn: Call = lambda: None) -> Results:
-    """Median microseconds of Python time a call. A turn is too short to fill the launch queue."""
+def race_on_host(builders: Builders, method: Method, per_turn: int) -> Results:
+    """Median microseconds of Python time a call. A turn is too short to fill the launch queue.
+
+    Each turn makes the next `per_turn` of a contender's calls, so none is made twice. The first warms up.
+    """
 
     def turn(calls: list[Call]) -> float:
-        before_turn()
         torch.cuda.synchronize()
         start = time.perf_counter()
         for call in calls:
@@ -53,10 +56,11 @@ def race_on_host(builders: Builders, method: Method, before_turn: Call = lambda:
         return (time.perf_counter() - start) * 1e6 / len(calls)
 
     def warm_turn(calls: list[Call]) -> Callable[[], float]:
-        turn(calls)
-        return lambda: turn(calls)
+        turns = (calls[start : start + per_turn] for start in range(0, len(calls), per_turn))
+        turn(next(turns))
+        return lambda: turn(next(turns))
 
-    return _take_turns(builders, warm_turn, 5 * method.rounds)
+    return _take_turns(builders, warm_turn, HOST_TURNS * method.rounds)
 
 
 def attempt(actions: Mapping[str, Call]) -> dict[str, Any]:

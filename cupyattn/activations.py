@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from .arrays import Array
 from .call import Call
 from .cpu import activations as cpu
 from .cuda import activations as cuda
 from .dispatch import run
 from .gradients import RULES, Arguments, Rule, needs_autograd, with_autograd
-from .views import Shape, View
+from .views import Shape, View, broadcast_shapes
 
 _INPUTS = ("gate", "factors[0]", "factors[1]")
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
@@ -115,7 +113,7 @@ def _read_inputs(call: Call, factors: int) -> tuple[list[View], Shape]:
     gate = call.array("gate")
     inputs = [gate, *(call.array(name, like=gate) for name in _INPUTS[1 : 1 + factors])]
     try:
-        return inputs, np.broadcast_shapes(*(view.shape for view in inputs))
+        return inputs, broadcast_shapes(*(view.shape for view in inputs))
     except ValueError:
         shapes = ", ".join(f"{view.name} has shape {view.shape}" for view in inputs)
         raise ValueError(f"{shapes}, but they must broadcast together.") from None

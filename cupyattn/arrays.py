@@ -6,18 +6,21 @@ Neither CuPy nor torch is imported until one of its arrays turns up.
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .tracing import Layouts
 from .views import BFLOAT16, BOOL, BYTE, FLOAT8, FLOATS, INT32, INT64, VECTOR_BYTES, Shape
 
 Array = Any  # a NumPy or CuPy array, or a torch tensor
 HOST = -1  # the device number of host memory
 _LOW_BITS = VECTOR_BYTES - 1
 _DLPACK_CUDA = (2, 13)  # device memory, managed memory
+Signature = tuple[tuple[Hashable, ...], Layouts, list[int]]
 
 
 class Layout(NamedTuple):
@@ -32,34 +35,49 @@ class Library:
     """One array library. This base class is NumPy."""
 
     noun = "NumPy array"
+    counts_writes = False
+
+    # What plans call, in the libraries that have a GPU. Where possible these are the library's own
+    # functions, since each Python frame costs a hundredth of a call.
+    address: Callable[[Array], int] = operator.attrgetter("ctypes.data")
+    is_current: Callable[[int], bool]  # of a device
+    stream: Callable[[int], int]  # the current one of a device
+    empty: Callable[[Shape, Shape, Any], Array]  # from a shape, its contiguous strides and `own_dtype`
+    borrow: Callable[[int, int], tuple[int, Any]]  # bytes on a stream: an address, and an object to hold
+    give_back: Callable[[int], None] | None = None  # in stream order; None if dropping that object does it
 
     def layout(self, name: str, array: Array) -> Layout:
-        strides = _in_elements(name, array)
+        strides = self.in_elements(name, array.shape, array.strides, array.itemsize or 1)
         return Layout(array.dtype, array.shape, strides, array.ctypes.data, HOST)
 
-    def signature(self, arrays: dict[str, Array], addresses: list[int]) -> list[Hashable] | None:
-        """All that planning may depend on, gathered as fast as can be; also fills in `addresses`.
+    def in_elements(self, name: str, shape: Shape, strides: Shape, itemsize: int) -> Shape:
+        """From strides as the library gives them."""
+        if any(stride % itemsize and n > 1 for n, stride in zip(shape, strides, strict=True)):
+            raise ValueError(f"{name} has byte strides {strides}, which must be multiples of {itemsize}.")
+        return tuple([stride // itemsize for stride in strides])
 
-        None if some argument is not one of this library's device arrays.
+    def signature(self, arrays: dict[str, Array], key: tuple[Hashable, ...]) -> Signature | None:
+        """All that planning may depend on, gathered as fast as can be, and then the addresses.
+
+        Shapes and strides come apart from the rest, which extends `key`. None if some argument is not one of
+        this library's device arrays.
         """
         return None
 
+    def own_dtype(self, dtype: np.dtype) -> Any:
+        return dtype
+
     def allocator(self, shape: Shape, dtype: np.dtype, device: int) -> Callable[[], Array]:
         return functools.partial(np.empty, shape, dtype)
-
-    def address(self, array: Array) -> int:
-        return array.ctypes.data
 
     def to_numpy(self, array: Array) -> np.ndarray:
         """The same memory for a host array, and a copy of a device array."""
         return array
 
-    def stream(self, device: int) -> int:
-        raise NotImplementedError
-
-    def scratch(self, nbytes: int, device: int, stream: int) -> tuple[int, Any]:
-        """An address, and an object that frees it in stream order when dropped."""
-        raise NotImplementedError
+    def switch_to(self, device: int, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `function` with `device` current."""
+        with import_cupy().cuda.Device(device):
+            return function(*arguments)
 
     def needs_gradient(self, array: Array) -> bool:
         return False
@@ -72,39 +90,43 @@ class CuPy(Library):
     noun = "CuPy array"
 
     def __init__(self) -> None:
-        self.cupy = import_cupy()
+        self.cupy = cupy = import_cupy()
+        get_device, get_stream, ndarray = (
+            cupy.cuda.runtime.getDevice,
+            cupy.cuda.get_current_stream,
+            cupy.ndarray,
+        )
+        self.address = operator.attrgetter("data.ptr")
+        self.is_current = lambda device: get_device() == device
+        self.stream = lambda device: get_stream(device).ptr
+        self.empty = lambda shape, strides, dtype: ndarray(shape, dtype)
+        self.borrow = self._borrow
 
     def layout(self, name: str, array: Array) -> Layout:
-        strides = _in_elements(name, array)
+        strides = self.in_elements(name, array.shape, array.strides, array.itemsize or 1)
         return Layout(array.dtype, array.shape, strides, array.data.ptr, array.data.device_id)
 
-    def signature(self, arrays: dict[str, Array], addresses: list[int]) -> list[Hashable] | None:
-        ndarray = self.cupy.ndarray
-        signature: list[Hashable] = []
+    def signature(self, arrays: dict[str, Array], key: tuple[Hashable, ...]) -> Signature | None:
+        ndarray, addresses = self.cupy.ndarray, []
+        layouts: Layouts = ()
         for name, array in arrays.items():
-            if array is None:
-                continue
-            if not isinstance(array, ndarray):
-                return None
-            data = array.data
-            address = data.ptr
-            addresses.append(address)
-            signature += name, array.shape, array.strides, array.dtype, data.device_id, address & _LOW_BITS
-        return signature
+            if array is not None:
+                if not isinstance(array, ndarray):
+                    return None
+                data = array.data
+                address = data.ptr
+                addresses.append(address)
+                key += name, array.dtype, data.device_id, address & _LOW_BITS
+                layouts += array.shape, array.strides
+        return key, layouts, addresses
 
     def allocator(self, shape: Shape, dtype: np.dtype, device: int) -> Callable[[], Array]:
         return functools.partial(self.cupy.ndarray, shape, dtype)
 
-    def address(self, array: Array) -> int:
-        return array.data.ptr
-
     def to_numpy(self, array: Array) -> np.ndarray:
         return array.get()
 
-    def stream(self, device: int) -> int:
-        return self.cupy.cuda.get_current_stream(device).ptr
-
-    def scratch(self, nbytes: int, device: int, stream: int) -> tuple[int, Any]:
+    def _borrow(self, nbytes: int, stream: int) -> tuple[int, Any]:
         cuda = self.cupy.cuda
         # The pool would hand this memory out again while a captured graph still uses it.
         capturing = stream and cuda.runtime.streamIsCapturing(stream)
@@ -128,10 +150,28 @@ class _GraphMemory:
 
 class Torch(Library):
     noun = "torch tensor"
+    counts_writes = True
 
     def __init__(self) -> None:
         self.torch = torch = sys.modules["torch"]
         self.dtypes = {d: getattr(torch, d.name) for d in (*FLOATS, FLOAT8, INT32, INT64, BOOL, BYTE)}
+        self.address = torch.Tensor.data_ptr
+        if hasattr(torch._C, "_cuda_getDevice"):
+            self._bind_cuda(torch._C)
+
+    def _bind_cuda(self, native: Any) -> None:
+        """The calls behind torch's public ones, as its compiler uses them. They act on its current device.
+
+        They go to the caching allocator as `torch.empty` does, so in a capture they use the graph's pool.
+        """
+        torch_device, allocate = native._cuda_getDevice, native._cuda_cudaCachingAllocator_raw_alloc
+        real_device = functools.cache(lambda: import_cupy().cuda.runtime.getDevice)
+        # Torch puts off switching to a device that has no context yet, so the two can differ.
+        self.is_current = lambda device: torch_device() == device == real_device()()
+        self.stream = native._cuda_getCurrentRawStream
+        self.empty = native._dynamo.guards._empty_strided_cuda
+        self.borrow = lambda nbytes, stream: (allocate(nbytes, stream), None)
+        self.give_back = native._cuda_cudaCachingAllocator_raw_delete
 
     def numpy_dtype(self, name: str, tensor: Array) -> np.dtype:
         try:
@@ -148,34 +188,30 @@ class Torch(Library):
         dtype = self.numpy_dtype(name, array)
         return Layout(dtype, tuple(array.shape), array.stride(), array.data_ptr(), array.get_device())
 
-    def signature(self, arrays: dict[str, Array], addresses: list[int]) -> list[Hashable] | None:
-        tensor = self.torch.Tensor
-        signature: list[Hashable] = []
+    def in_elements(self, name: str, shape: Shape, strides: Shape, itemsize: int) -> Shape:
+        return strides
+
+    def signature(self, arrays: dict[str, Array], key: tuple[Hashable, ...]) -> Signature | None:
+        tensor, addresses = self.torch.Tensor, []
+        layouts: Layouts = ()
         for name, array in arrays.items():
-            if array is None:
-                continue
-            if not isinstance(array, tensor) or not array.is_cuda:
-                return None
-            if array.requires_grad and self.torch.is_grad_enabled():
-                return None
-            address = array.data_ptr()
-            addresses.append(address)
-            signature += (
-                name,
-                array.shape,
-                array.stride(),
-                array.dtype,
-                array.get_device(),
-                address & _LOW_BITS,
-            )
-        return signature
+            if array is not None:
+                if not isinstance(array, tensor) or not array.is_cuda:
+                    return None
+                if array.requires_grad and self.torch.is_grad_enabled():
+                    return None
+                address = array.data_ptr()
+                addresses.append(address)
+                key += name, array.dtype, array.get_device(), address & _LOW_BITS
+                layouts += array.shape, array.stride()
+        return key, layouts, addresses
+
+    def own_dtype(self, dtype: np.dtype) -> Any:
+        return self.dtypes[dtype]
 
     def allocator(self, shape: Shape, dtype: np.dtype, device: int) -> Callable[[], Array]:
         where = self.torch.device("cpu") if device == HOST else self.torch.device("cuda", device)
         return functools.partial(self.torch.empty, shape, dtype=self.dtypes[dtype], device=where)
-
-    def address(self, array: Array) -> int:
-        return array.data_ptr()
 
     def to_numpy(self, array: Array) -> np.ndarray:
         array, dtype = array.detach().cpu(), self.numpy_dtype("an argument", array)
@@ -183,12 +219,9 @@ class Torch(Library):
             array = array.view(self.torch.int16 if dtype == BFLOAT16 else self.torch.uint8)
         return array.numpy().view(dtype)
 
-    def stream(self, device: int) -> int:
-        return self.torch._C._cuda_getCurrentRawStream(device)  # the public call costs 2 us
-
-    def scratch(self, nbytes: int, device: int, stream: int) -> tuple[int, Any]:
-        memory = self.torch.empty(nbytes, dtype=self.torch.uint8, device=device)
-        return memory.data_ptr(), memory
+    def switch_to(self, device: int, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self.torch.cuda.device(device):
+            return super().switch_to(device, function, *arguments)
 
     def needs_gradient(self, array: Array) -> bool:
         return array.requires_grad and self.torch.is_grad_enabled()
@@ -203,8 +236,7 @@ NUMPY = Library()
 cupy_library, torch_library = functools.cache(CuPy), functools.cache(Torch)
 
 
-@functools.cache
-def library_of(kind: type) -> Library | None:
+def _find_library(kind: type) -> Library | None:
     if issubclass(kind, np.ndarray):
         return NUMPY
     if sys.modules.get("torch") and issubclass(kind, sys.modules["torch"].Tensor):
@@ -212,6 +244,9 @@ def library_of(kind: type) -> Library | None:
     if sys.modules.get("cupy") and issubclass(kind, sys.modules["cupy"].ndarray):
         return cupy_library()
     return None
+
+
+library_of: Callable[[type], Library | None] = functools.cache(_find_library)
 
 
 def adopt(array: Any) -> tuple[Library | None, Array]:
@@ -235,10 +270,3 @@ def import_cupy() -> Any:
             'pip install cupy-cuda13x "cuda-toolkit[nvrtc,cudart]==13.*", or the same with 12.'
         ) from error
     return cupy
-
-
-def _in_elements(name: str, array: Array) -> Shape:
-    itemsize = array.itemsize or 1
-    if any(stride % itemsize for n, stride in zip(array.shape, array.strides, strict=True) if n > 1):
-        raise ValueError(f"{name} has byte strides {array.strides}, which must be multiples of {itemsize}.")
-    return tuple([stride // itemsize for stride in array.strides])

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from .arrays import Array
-from .attention_plan import SPARSE_NAMES, plan_attention
+from .attention_plan import plan_attention
 from .dispatch import run
+from .operands import SPARSE_NAMES
 from .sequences import Form
 
 Window = tuple[int | None, int | None]
@@ -361,5 +362,6 @@ def _attend(
         raise NotImplementedError(f"Attention with {names} is not implemented yet.")
     if alibi_slopes is not None or bias is not None or mask is not None or sinks is not None:
         arrays.update(alibi_slopes=alibi_slopes, bias=bias, mask=mask, sinks=sinks)
-    arrays["out"] = out
+    if out is not None:
+        arrays["out"] = out
     return run(plan_attention, arrays, form, scale, softcap, causal, window, return_lse)

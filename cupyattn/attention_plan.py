@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-import numbers
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +11,11 @@ from . import index_checks
 from .call import Call
 from .cpu import attention as cpu_attention
 from .cuda import attention as cuda_attention
-from .problem import MAX_LENGTH, SPARSE_BLOCK, Batch, Problem, SparseLists
-from .sequences import Form, describe_batch, expect_axes
-from .views import View, collapse, sum_dtype
-
-SPARSE_NAMES = tuple(f"index.{field}" for field in SparseLists._fields)
+from .operands import SPARSE_NAMES, leading_shape, one_batch_axis, read_qkv, read_sparse_lists
+from .options import finite, flag, window_sides
+from .problem import Batch, Problem, SparseLists
+from .sequences import Form, describe_batch
+from .views import Shape, View, sum_dtype
 
 
 def plan_attention(call: Call, *options: Any) -> View | tuple[View, View]:
@@ -50,12 +47,12 @@ def describe_attention(
     The call's arrays are q, k and v (or k_cache and v_cache), those that `describe_batch` reads, the four of
     SPARSE_NAMES, alibi_slopes, bias, mask, sinks and out.
     """
-    q, k, v = _read_qkv(call, form)
-    leading = _leading_shape(q, k, v, form)
+    q, k, v = read_qkv(call, form)
+    leading = leading_shape(q, k, v, form)
     heads = q.shape[-2]
-    left, right = _window(window, _flag("causal", causal))
-    scale = q.shape[-1] ** -0.5 if scale is None else _finite("scale", scale)
-    softcap = None if softcap is None else _finite("softcap", softcap)
+    left, right = window_sides(window, flag("causal", causal))
+    scale = q.shape[-1] ** -0.5 if scale is None else finite("scale", scale)
+    softcap = None if softcap is None else finite("softcap", softcap)
     if softcap is not None and softcap <= 0:
         raise ValueError(f"softcap is {softcap}, but must be positive. Pass None for no cap.")
 
@@ -64,87 +61,55 @@ def describe_attention(
     sequences = (batch.count,) if form.packed else leading
     each = _per_sequence_arrays(call, form, batch, sequences, heads)  # by name, with the axes `sequences`
     sinks = _per_head(call, "sinks", (heads,)) if call.has("sinks") else None
-    lists = _sparse_lists(call, batch, sequences, heads) if call.has(SPARSE_NAMES[0]) else ()
+    lists = read_sparse_lists(call, batch, sequences, heads) if call.has(SPARSE_NAMES[0]) else ()
     each.update({view.name: view for view in lists})
 
-    results = _outputs(call, form, leading, q, v, _flag("return_lse", return_lse))
+    results = _outputs(call, form, leading, q, v, flag("return_lse", return_lse))
+    if not results.out.size and not (results.lse and results.lse.size):
+        return [], results.returned
+
+    indexed, shared = _sort_operands(form, sequences, q, k, v, results)
     problems = []
-    if results.out.size or (results.lse and results.lse.size):
-        rows = {"q": q, "out": results.out, "lse": results.lse}
-        keys = {"k": k, "v": v}
-        shared = {}  # not indexed by sequence
-        for views, by_sequence in ((rows, not form.packed), (keys, form.keys == "dense")):
-            for name, view in views.items():
-                if view is not None and by_sequence:
-                    tail = view.shape[-2:] if name == "lse" else view.shape[-3:]
-                    each[name] = view.broadcast_to(sequences + tail)
-                elif view is not None:
-                    shared[name] = view if views is keys and form.keys != "packed" else view.expand_dims(0)
-        for count, part in _one_batch_axis(each, sequences):
-            part.update(shared)
-            piece = Batch(**{**vars(batch), "count": count, "kv_lens": part.get("kv_lens")})
-            sparse = SparseLists(*[part[name] for name in SPARSE_NAMES]) if lists else None
-            problem = Problem(
-                *(piece, part["q"], part["k"], part["v"], part["out"], part.get("lse"), scale, softcap),
-                *(part.get("alibi_slopes"), part.get("bias"), part.get("mask"), left, right, sinks, sparse),
-            )
-            problems.append(problem)
+    for count, part in one_batch_axis(each | indexed, sequences):
+        part |= shared
+        problem = Problem(
+            batch=replace(batch, count=count, kv_lens=part.get("kv_lens")),
+            q=part["q"],
+            k=part["k"],
+            v=part["v"],
+            out=part["out"],
+            lse=part.get("lse"),
+            scale=scale,
+            softcap=softcap,
+            alibi_slopes=part.get("alibi_slopes"),
+            bias=part.get("bias"),
+            mask=part.get("mask"),
+            left=left,
+            right=right,
+            sinks=sinks,
+            sparse=SparseLists(*[part[name] for name in SPARSE_NAMES]) if lists else None,
+        )
+        problems.append(problem)
     return problems, results.returned
 
 
-def _read_qkv(call: Call, form: Form) -> tuple[View, View, View]:
-    """Each with the axes (..., seq, heads, dim)."""
-    names = ("k_cache", "v_cache") if call.has("k_cache") or form.keys == "paged" else ("k", "v")
-    q = call.array("q")
-    k, v = call.array(names[0], like=q), call.array(names[1], like=q)
-    given = {view.name: view.shape for view in (q, k, v)}
-    if form.layout not in ("shd", "hsd"):
-        raise ValueError(f"layout is {form.layout!r}, but must be 'shd' or 'hsd'.")
-
-    if form.keys == "tokens":
-        q = expect_axes(q, "batch", "heads", "dim").expand_dims(1)
-        k, v = (expect_axes(x, "slots", "kv_heads", "dim").expand_dims(1) for x in (k, v))
-    elif form.packed or form.keys == "paged":
-        q = expect_axes(q, *(["tokens"] if form.packed else ["batch", "seq"]), "heads", "dim")
-        outer = {"packed": ["tokens"], "paged": ["pages", "page_size"], "dense": ["batch", "seq"]}[form.keys]
-        k, v = (expect_axes(x, *outer, "kv_heads", "dim") for x in (k, v))
-    else:
-        q, k, v = (_as_seq_heads_dim(x, form.layout) for x in (q, k, v))
-
-    def mismatch(view: View, other: View, rule: str) -> ValueError:
-        return ValueError(
-            f"{view.name} has shape {given[view.name]} and {other.name} has shape {given[other.name]}, "
-            f"but {rule}."
-        )
-
-    if k.shape[-1] != q.shape[-1] or q.shape[-1] == 0:
-        raise mismatch(k, q, "they need the same head dim (the last axis), of at least 1")
-    first = -3 if form.keys == "dense" and not form.packed else 0
-    if v.shape[first:-1] != k.shape[first:-1]:
-        raise mismatch(v, k, "they need the same keys and heads")
-    if q.shape[-2] and (k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]):
-        raise mismatch(k, q, f"q's {q.shape[-2]} heads must be a multiple of {k.name}'s {k.shape[-2]}")
-    return q, k, v
-
-
-def _as_seq_heads_dim(view: View, layout: str) -> View:
-    if view.ndim < 2:
-        raise ValueError(f"{view.name} has shape {view.shape}, but needs the axes (..., seq, heads, dim).")
-    if view.ndim == 2:
-        return view.expand_dims(1)
-    return view.moveaxis(-3, -2) if layout == "hsd" else view
-
-
-def _leading_shape(q: View, k: View, v: View, form: Form) -> tuple[int, ...]:
-    leading = q.shape[:-3]
-    for view in (k, v) if form.keys == "dense" and not form.packed else ():
-        try:
-            leading = leading if leading == view.shape[:-3] else np.broadcast_shapes(leading, view.shape[:-3])
-        except ValueError:
-            raise ValueError(
-                f"{view.name} has the leading axes {view.shape[:-3]}, which do not broadcast with {leading}."
-            ) from None
-    return leading
+def _sort_operands(
+    form: Form, sequences: Shape, q: View, k: View, v: View, results: _Outputs
+) -> tuple[dict[str, View], dict[str, View]]:
+    """Those that are indexed by sequence, with the axes `sequences`, and those that all sequences share."""
+    rows = {"q": q, "out": results.out} | ({"lse": results.lse} if results.lse else {})
+    indexed, shared = {}, {}
+    for name, view in rows.items():
+        if form.packed:
+            shared[name] = view.expand_dims(0)
+        else:
+            indexed[name] = view.broadcast_to(sequences + view.shape[-2 if name == "lse" else -3 :])
+    for name, view in (("k", k), ("v", v)):
+        if form.keys == "dense":
+            indexed[name] = view.broadcast_to(sequences + view.shape[-3:])
+        else:
+            shared[name] = view.expand_dims(0) if form.keys == "packed" else view
+    return indexed, shared
 
 
 def _per_sequence_arrays(
@@ -168,32 +133,6 @@ def _per_head(call: Call, name: str, shape: tuple[int, ...]) -> View:
     if view.shape[-1:] != shape[-1:]:
         raise ValueError(f"{name} has shape {view.shape}, but needs one value for each of {shape[-1]} heads.")
     return view.broadcast_to(shape)
-
-
-def _sparse_lists(call: Call, batch: Batch, sequences: tuple[int, ...], heads: int) -> SparseLists:
-    views = [call.indices(name) for name in SPARSE_NAMES]
-    for view, tail in zip(views, (2, 3, 2, 3), strict=True):
-        if view.ndim < tail:
-            raise ValueError(f"{view.name} has shape {view.shape}, but needs {tail + 1} axes.")
-    groups, needed = views[0].shape[-1], -(-batch.q_rows // SPARSE_BLOCK)
-    if batch.q_offsets is None and groups < needed:
-        raise ValueError(
-            f"{views[0].name} has shape {views[0].shape}, but {batch.q_rows} queries need {needed} lists "
-            f"on its last axis, one for each {SPARSE_BLOCK}."
-        )
-    for i, view in enumerate(views):
-        tail_shape = view.shape[-1:] if i % 2 else ()
-        if view.shape[-1 - i % 2] != groups:
-            raise ValueError(
-                f"{view.name} has shape {view.shape}, but {views[0].name} has {groups} lists a head."
-            )
-        view = view.select(0, 0) if not sequences and view.ndim == 3 + i % 2 and view.shape[0] == 1 else view
-        views[i] = view.broadcast_to((*sequences, heads, groups, *tail_shape))
-    if any(view.on_host for view in views) or (batch.q_offsets and batch.q_offsets.on_host):
-        named = dict(zip(SPARSE_NAMES, views, strict=True))
-        for count, part in _one_batch_axis(named, sequences):
-            index_checks.check_sparse(SparseLists(*part.values()), Batch(**{**vars(batch), "count": count}))
-    return SparseLists(*views)
 
 
 class _Outputs(NamedTuple):
@@ -223,53 +162,3 @@ def _outputs(call: Call, form: Form, leading: tuple[int, ...], q: View, v: View,
         return _Outputs(out, None, given_out)
     given_lse, lse = allocate("lse", form.layout == "hsd" or form.lse_heads_first, (), sum_dtype(q.dtype))
     return _Outputs(out, lse, (given_out, given_lse))
-
-
-def _one_batch_axis(
-    views: dict[str, View], sequences: tuple[int, ...]
-) -> Iterator[tuple[int, dict[str, View]]]:
-    """Back ends know one batch axis. Where strides allow no single one, loop over all but the longest."""
-    if len(sequences) == 1:
-        yield sequences[0], dict(views)
-        return
-    tail = next(iter(views.values())).ndim - len(sequences)
-    merged = collapse(list(views.values()), len(sequences))
-    lengths = merged[0].shape[: merged[0].ndim - tail]
-    longest = lengths.index(max(lengths))
-    merged = [view.moveaxis(longest, len(lengths) - 1) for view in merged]
-    for index in itertools.product(*map(range, merged[0].shape[: len(lengths) - 1])):
-        part = merged
-        for i in index:
-            part = [view.select(0, i) for view in part]
-        yield lengths[longest], dict(zip(views, part, strict=True))
-
-
-def _window(window: Any, causal: bool) -> tuple[int, int]:
-    if isinstance(window, numbers.Integral):
-        raise TypeError(
-            f"window is {window}, but must be a pair (left, right). For the last {window} keys, "
-            f"the query's own included, write window=({int(window) - 1}, 0)."
-        )
-    sides = (None, None) if window is None else window
-    if not isinstance(sides, tuple | list) or len(sides) != 2:
-        raise TypeError(f"window is {window!r}, but must be a pair (left, right).")
-    if not all(side is None or isinstance(side, numbers.Integral) for side in sides):
-        raise TypeError(f"window is {window!r}, but each side must be an integer or None.")
-    left, right = (MAX_LENGTH if side is None else min(int(side), MAX_LENGTH) for side in sides)
-    if left < 0 or right < 0:
-        raise ValueError(f"window is {window!r}, but its sides must not be negative. None leaves one open.")
-    return left, 0 if causal else right
-
-
-def _finite(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, but is {type(value).__name__}.")
-    if not abs(float(value)) < 1e38 or math.isnan(value):
-        raise ValueError(f"{name} is {value}, but must be finite in float32.")
-    return float(value)
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
-        raise TypeError(f"{name} is {value!r}, but must be True or False.")
-    return bool(value)

@@ -99,8 +99,7 @@ def describe_append(call: Call, form: Form, copies: Sequence[tuple[View, View]])
     batch = describe_batch(call, form, k.shape[:-3], k, k_cache)
     if batch.q_offsets is not None:  # first, because the counts come from them
         index_checks.check_offsets(batch.q_offsets, batch.q_rows)
-    counts = index_checks.query_lengths(batch)
-    if batch.kv_lens is not None and counts is not None:
+    if batch.kv_lens and batch.kv_lens.on_host and (counts := index_checks.query_lengths(batch)) is not None:
         most = batch.capacity - batch.appended
         index_checks.check_range(batch.kv_lens, counts - batch.appended, most, "it counts the new tokens too")
     index_checks.check_batch(batch, left=0)  # only the pages of the new tokens are used

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from .arrays import HOST, NUMPY, Array, Library, adopt
 from .cuda.program import Program
 from .cuda.target import Target, find_target
 from .overlap import Separation, check_no_self_overlap
+from .tracing import Layouts
 from .views import BOOL, FLOATS, INT32, INT64, VECTOR_BYTES, Buffer, Shape, View, contiguous_strides
 
 
@@ -18,10 +19,17 @@ class Call:
     """Hands a planner its arguments as views, and records what it allocates, writes and launches.
 
     The first argument decides the array library and the device. `program` collects the launches of a GPU
-    call, and is None on the host, where the planner computes at once on `View.numpy()`.
+    call, and is None on the host, where the planner computes at once on `View.numpy()`. `layouts`, in the
+    form of `Library.signature`, stands in for the arguments' own shapes and strides.
     """
 
-    def __init__(self, arrays: dict[str, Any], download: bool = False, target: Target | None = None) -> None:
+    def __init__(
+        self,
+        arrays: dict[str, Any],
+        download: bool = False,
+        target: Target | None = None,
+        layouts: Layouts = (),
+    ) -> None:
         self.leader = next(iter(arrays))
         library, first = adopt(arrays[self.leader])
         if library is None:
@@ -31,17 +39,18 @@ class Call:
         self.download = download  # fetch index arrays, so that the host can check them
         self.objects = [array for array in arrays.values() if array is not None]  # by slot
         self.addresses = [0] * len(self.objects)
-        self.allocators: list[Callable[[], Array]] = []  # of the slots after the arguments'
+        self.allocated: list[View] = []  # in the slots after the arguments'
         self.reusable = not download  # whether the plan holds for other arrays with these layouts
         self.written: list[View] = []
         self.program = None if self.device == HOST else Program(target or find_target(self.device))
-        self._slots = {name: i for i, name in enumerate(n for n in arrays if arrays[n] is not None)}
+        self.slots = {name: i for i, name in enumerate(n for n in arrays if arrays[n] is not None)}
+        self._layouts = layouts
         self._views: dict[str, View] = {}
         self._in_place: set[tuple[str, str]] = set()
         self._adopted: list[Array] = []  # keeps DLPack imports alive
 
     def has(self, name: str) -> bool:
-        return name in self._slots
+        return name in self.slots
 
     def array(self, name: str, dtypes: Sequence[np.dtype] = FLOATS, like: View | None = None) -> View:
         """An argument of the call's own library and device, with one of `dtypes` or the dtype of `like`."""
@@ -81,12 +90,11 @@ class Call:
 
     def empty(self, name: str, shape: Shape, dtype: np.dtype) -> View:
         """A new array for the planner to return."""
-        self.allocators.append(self.library.allocator(shape, dtype, self.device))
-        slot, host = len(self.objects), None
-        self.objects.append(self.allocators[-1]() if self.program is None else None)
-        if self.program is None:
-            host = self.library.to_numpy(self.objects[-1])
-        return View(name, dtype, shape, contiguous_strides(shape), Buffer(slot, 0, host))
+        array = self.library.allocator(shape, dtype, HOST)() if self.program is None else None
+        buffer = Buffer(len(self.objects), 0, None if array is None else self.library.to_numpy(array))
+        self.objects.append(array)
+        self.allocated.append(View(name, dtype, shape, contiguous_strides(shape), buffer))
+        return self.allocated[-1]
 
     def output(self, name: str, shape: Shape, dtype: np.dtype, may_be: Sequence[str] = ()) -> View:
         """The argument `name` if it was given, else a new array. It may coincide with those in `may_be`."""
@@ -118,9 +126,9 @@ class Call:
         ]
 
     def _argument(self, name: str) -> Any:
-        if name not in self._slots:
+        if name not in self.slots:
             raise _not_an_array(name, None)
-        return self.objects[self._slots[name]]
+        return self.objects[self.slots[name]]
 
     def _view(self, name: str, library: Library, array: Array) -> View:
         dtype, shape, strides, address, device = library.layout(name, array)
@@ -137,7 +145,10 @@ class Call:
             raise ValueError(
                 f"{name} is at address {address:#x}, which must be a multiple of {dtype.itemsize}."
             )
-        slot = self._slots[name]
+        slot = self.slots[name]
+        if self._layouts:
+            shape, strides = self._layouts[2 * slot : 2 * slot + 2]
+            strides = library.in_elements(name, shape, strides, dtype.itemsize)
         self.addresses[slot] = address
         self._adopted.append(array)
         host = library.to_numpy(array) if device == HOST else None

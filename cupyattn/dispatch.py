@@ -2,7 +2,8 @@
 
 A planner is a function `(call, *options)`. It checks its arguments, hands them to a back end and returns
 the views to give the user. On the GPU it sees no address and no array's contents, so its launches can be
-repeated for any arrays with the same layouts, at the cost of filling in their addresses.
+repeated for any arrays with the same layouts, at the cost of filling in their addresses. When layouts start
+to change, it is run once more with traced integers for those that do, which gives a plan for a range of them.
 """
 
 from __future__ import annotations
@@ -10,50 +11,113 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from .arrays import Array, import_cupy, library_of
+from .arrays import library_of
 from .call import Call
-from .cuda import driver
+from .replay import Replay, Result, build_replay
+from .tracing import Entry, Layouts, Trace
 from .views import View
 
-Result = View | tuple[View, ...] | None
 Planner = Callable[..., Result]
 
 _MAX_PLANS = 4096
-_plans: dict[Hashable, Plan] = {}
+_MAX_VARIANTS = 16  # of a family; beyond that, tracing does not pay, and only one miss in as many is traced
+_plans: dict[Hashable, Family] = {}
 _checking = contextvars.ContextVar("cupyattn.checked", default=False)
 
 
 def run(planner: Planner, arrays: dict[str, Any], *options: Any) -> Any:
     """Call `planner` on the named arrays, of which all but the first may be None."""
-    key = None
-    library = library_of(type(next(iter(arrays.values()))))
-    if library is not None and not _checking.get():
-        addresses: list[int] = []
-        signature = library.signature(arrays, addresses)
-        if signature is not None:
-            key = (planner, options, *signature)
-            try:
-                plan = _plans.get(key)
-            except TypeError:  # an option that cannot be hashed, such as a list
-                key = plan = None
-            if plan is not None:
-                return plan.run([a for a in arrays.values() if a is not None], addresses)
+    for first in arrays.values():  # noqa: B007, the quickest way to the first
+        break
+    library = library_of(type(first))
+    signature = library and library.signature(arrays, (planner, options))
+    if not signature or _checking.get():
+        return _plan_and_run(planner, arrays, options)[0]
+    key, layouts, addresses = signature
+    try:
+        family = _plans[key]
+    except KeyError:
+        family = Family()
+    except TypeError:  # an option that cannot be hashed, such as a list
+        family = None
+    if family is None:
+        return _plan_and_run(planner, arrays, options)[0]
 
+    if replay := family.exact.get(layouts):
+        return replay(arrays, addresses, layouts)
+    variants = family.variants
+    for variant in variants:
+        if (answer := variant.replay(arrays, addresses, layouts)) is not NotImplemented:
+            if variant is not variants[0]:
+                family.variants = (variant, *[other for other in variants if other is not variant])
+            return answer
+
+    answer, replay = _plan_and_run(planner, arrays, options)
+    if replay is not None:
+        family.generalize(planner, arrays, options, layouts)
+        if sum([len(other.exact) for other in list(_plans.values())]) >= _MAX_PLANS:
+            forget_plans()
+            family.exact = {}
+        family.exact[layouts], family.latest, _plans[key] = replay, layouts, family
+    return answer
+
+
+def _plan_and_run(planner: Planner, arrays: dict[str, Any], options: tuple) -> tuple[Any, Replay | None]:
+    """The answer, and the plan if it holds for other arrays with these layouts."""
     call = Call(arrays, download=_checking.get())
     result = planner(call, *options)
-    if call.program is None:
-        for view in call.written:
-            call.library.note_write(call.objects[view.buffer.slot])
-        return _picker(result)(call.objects)
-    plan = Plan(call, result)
-    answer = plan.run(call.objects[: len(call.addresses)], call.addresses)
-    if key is not None and call.reusable:
-        if len(_plans) >= _MAX_PLANS:
-            forget_plans()
-        _plans[key] = plan
-    return answer
+    if call.program is not None:
+        replay = build_replay(call, result)
+        return replay(arrays, call.addresses, ()), replay if call.reusable else None
+    for view in call.written:
+        call.library.note_write(call.objects[view.buffer.slot])
+    if isinstance(result, View):
+        return call.objects[result.buffer.slot], None
+    return result and tuple([call.objects[view.buffer.slot] for view in result]), None
+
+
+class Variant(NamedTuple):
+    """A plan for a range of layouts: those that it was traced with, but for some entries."""
+
+    replay: Replay
+    layouts: Layouts
+    varying: frozenset[Entry]
+
+
+class Family:
+    """The plans of calls that differ only in shapes and strides. A race between threads can only lose one."""
+
+    def __init__(self) -> None:
+        self.exact: dict[Layouts, Replay] = {}
+        self.variants: tuple[Variant, ...] = ()  # the last one used comes first
+        self.latest: Layouts = ()  # that were planned
+
+    def generalize(self, planner: Planner, arrays: dict[str, Any], options: tuple, layouts: Layouts) -> None:
+        """Add a variant in which those entries vary that set `layouts` apart from the most similar call."""
+        if len(self.variants) == _MAX_VARIANTS and len(self.exact) % _MAX_VARIANTS:
+            return
+        known = [(v.layouts, v.varying) for v in self.variants] + [(self.latest, frozenset())]
+        choices = [
+            (_differences(layouts, earlier) - varying, varying, earlier)
+            for earlier, varying in known
+            if list(map(len, earlier)) == list(map(len, layouts)) and earlier != layouts
+        ]
+        if not choices:
+            return
+        added, varying, earlier = min(choices, key=lambda choice: len(choice[0]))
+        trace = Trace(layouts, earlier, list(added | varying))
+        try:
+            call = Call(arrays, layouts=trace.layouts)
+            replay = build_replay(call, planner(call, *options), trace)
+        except (TypeError, AttributeError, OverflowError):  # the planner needs a true int
+            return
+        self.variants = (Variant(replay, layouts, added | varying), *self.variants[: _MAX_VARIANTS - 1])
+
+
+def _differences(a: Layouts, b: Layouts) -> frozenset[Entry]:
+    return frozenset((i, j) for i, row in enumerate(a) for j, number in enumerate(row) if number != b[i][j])
 
 
 def forget_plans() -> None:
@@ -72,50 +136,3 @@ def checked() -> Iterator[None]:
         yield
     finally:
         _checking.reset(token)
-
-
-class Plan:
-    """What a GPU call allocates and launches. It holds no array."""
-
-    def __init__(self, call: Call, result: Result) -> None:
-        assert call.program is not None
-        self.library, self.device, self.allocators = call.library, call.device, call.allocators
-        self.separations = call.separations()
-        self.written = [view.buffer.slot for view in call.written]
-        self.program = call.program
-        self.pick = _picker(result)
-        self.runtime = import_cupy().cuda.runtime
-
-    def run(self, objects: list[Array], addresses: list[int]) -> Any:
-        library, device, program = self.library, self.device, self.program
-        if self.runtime.getDevice() != device:
-            with import_cupy().cuda.Device(device):
-                return self.run(objects, addresses)
-        for rule in self.separations:
-            rule.check(addresses)
-        for allocate in self.allocators:
-            array = allocate()
-            objects.append(array)
-            addresses.append(library.address(array))
-        stream = library.stream(device)
-        for other in program.foreign_streams:
-            driver.order_streams(other, stream)
-        if program.scratch_bytes:
-            address, _held_until_launched = library.scratch(program.scratch_bytes, device, stream)
-            addresses.append(address)
-        for launch in program.launches:
-            launch.start(addresses, device, stream)
-        for slot in self.written:
-            library.note_write(objects[slot])
-        return self.pick(objects)
-
-
-def _picker(result: Result) -> Callable[[list[Array]], Any]:
-    """From the call's arrays by slot to what the user gets."""
-    if result is None:
-        return lambda objects: None
-    if isinstance(result, View):
-        slot = result.buffer.slot
-        return lambda objects: objects[slot]
-    slots = [view.buffer.slot for view in result]
-    return lambda objects: tuple([objects[slot] for slot in slots])

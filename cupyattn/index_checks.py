@@ -55,6 +55,9 @@ def key_columns(batch: Batch) -> tuple[np.ndarray, np.ndarray] | None:
 
 def check_batch(batch: Batch, left: int = MAX_LENGTH) -> None:
     """Table entries behind every query's window, which reaches `left` keys back, may hold anything."""
+    views = batch.q_offsets, batch.kv_offsets, batch.kv_lens, batch.kv_starts, batch.page_table
+    if not any(view and view.on_host for view in views):
+        return
     if batch.q_offsets is not None:
         check_offsets(batch.q_offsets, batch.q_rows)
     if batch.kv_offsets is not None and batch.page_table is None:

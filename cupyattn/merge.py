@@ -15,7 +15,7 @@ from .cuda import merge as cuda
 from .cuda.rows import MAX_COLUMNS
 from .dispatch import run
 from .index_checks import check_offsets
-from .views import FLOATS, Shape, View, sum_dtype
+from .views import FLOATS, Shape, View, broadcast_shapes, sum_dtype
 
 State = tuple[View, View]  # (out, lse)
 
@@ -151,16 +151,15 @@ def _with_out(arrays: dict[str, Array], out: Sequence[Array]) -> dict[str, Array
 def _plan_pair(call: Call) -> State:
     out_a, lse_a = read_state(call, "out_a", "lse_a")
     out_b, lse_b = read_state(call, "out_b", "lse_b", like=out_a)
-    mismatch = ValueError(
-        f"out_b has shape {out_b.shape}, but out_a has {out_a.shape}. Their last axes must be equal, "
-        "and the others must broadcast."
-    )
-    if out_a.shape[-1] != out_b.shape[-1]:
-        raise mismatch
     try:
-        shape = np.broadcast_shapes(out_a.shape, out_b.shape)
+        shape = broadcast_shapes(out_a.shape, out_b.shape)
     except ValueError:
-        raise mismatch from None
+        shape = None
+    if shape is None or out_a.shape[-1] != out_b.shape[-1]:
+        raise ValueError(
+            f"out_b has shape {out_b.shape}, but out_a has {out_a.shape}. Their last axes must be equal, "
+            "and the others must broadcast."
+        )
     a = out_a.broadcast_to(shape), lse_a.broadcast_to(shape[:-1])
     b = out_b.broadcast_to(shape), lse_b.broadcast_to(shape[:-1])
     return compute_pair(call, a, b, result_state(call, shape, out_a.dtype))

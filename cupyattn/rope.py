@@ -95,7 +95,8 @@ def plan_rotary(
         cos, sin = (expect_axes(table, "positions", "pairs") for table in (cos, sin))
         if sin.shape != cos.shape:
             raise ValueError(f"sin has shape {sin.shape}, but must have cos's shape, {cos.shape}.")
-        check_range(positions, 0, cos.shape[0] - 1, f"cos and sin have {cos.shape[0]} rows")
+        if positions.on_host:
+            check_range(positions, 0, cos.shape[0] - 1, f"cos and sin have {cos.shape[0]} rows")
         positions = positions.broadcast_to(xs[0].shape[:-2], "(..., seq)")
     else:
         shape = (*xs[0].shape[:-2], max((*cos.shape[-1:], *sin.shape[-1:]), default=1))

@@ -27,14 +27,14 @@ def describe_batch(call: Call, form: Form, leading: Shape, q: View, k: View) -> 
     `q` and `k` have the axes (..., seq, heads, dim), and `leading` is the batch's shape unless it is packed.
     """
     batch = Batch(count=math.prod(leading), q_rows=q.shape[-3], capacity=k.shape[-3], appended=form.appended)
-    source = f"{q.name} has {batch.count}"
     if form.packed:
         batch.q_offsets = _offsets(call, "q_offsets")
         batch.count = batch.q_offsets.shape[0] - 1
-        leading, source = (batch.count,), f"q_offsets describes {batch.count}"
+        leading = (batch.count,)
 
     def one_per_sequence(view: View, length: int = batch.count) -> View:
         if view.shape[0] != length:
+            source = ("q_offsets describes" if form.packed else f"{q.name} has") + f" {batch.count}"
             raise ValueError(
                 f"{view.name} has shape {view.shape}, but {source} sequences, so it needs {length}."
             )

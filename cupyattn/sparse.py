@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .arrays import Array
-from .attention_plan import SPARSE_NAMES
 from .dispatch import run
+from .operands import SPARSE_NAMES
 from .sequences import Form
 from .sparse_plan import gpu_first, plan_block_mask, plan_estimate, plan_lines, plan_mask
 

@@ -8,18 +8,11 @@ from typing import Any
 import numpy as np
 
 from . import index_checks
-from .attention_plan import (
-    SPARSE_NAMES,
-    _finite,
-    _flag,
-    _leading_shape,
-    _one_batch_axis,
-    _read_qkv,
-    _sparse_lists,
-)
 from .call import Call
 from .cpu import sparse as cpu
 from .cuda import sparse as cuda
+from .operands import SPARSE_NAMES, leading_shape, one_batch_axis, read_qkv, read_sparse_lists
+from .options import finite, flag
 from .pattern import Budget, Estimate, Groups
 from .problem import MAX_LENGTH, SPARSE_BLOCK, Batch, SparseLists
 from .sequences import Form, describe_batch, expect_axes
@@ -41,9 +34,9 @@ def gpu_first(arrays: dict[str, Any]) -> dict[str, Any]:
 
 def plan_estimate(call: Call, form: Form, verticals: Any, slashes: Any, scale: Any) -> SparseLists:
     """A count is an option if it is one number, and otherwise an array of the call."""
-    q, k, _ = _read_qkv(call, form)
-    scale = q.shape[-1] ** -0.5 if scale is None else _finite("scale", scale)
-    leading = _leading_shape(q, k, k, form)
+    q, k, _ = read_qkv(call, form)
+    scale = q.shape[-1] ** -0.5 if scale is None else finite("scale", scale)
+    leading = leading_shape(q, k, k, form)
     batch = describe_batch(call, form, leading, q, k)
     index_checks.check_batch(batch)
     sequences = (batch.count,) if form.packed else leading or (1,)
@@ -66,7 +59,7 @@ def plan_estimate(call: Call, form: Form, verticals: Any, slashes: Any, scale: A
     each.update({name: b.counts for name, b in budgets.items() if isinstance(b.counts, View)})
     if not form.packed:
         each.update({view.name: view.broadcast_to(sequences + view.shape[-3:]) for view in (q, k)})
-    for count, part in _one_batch_axis(each, sequences):
+    for count, part in one_batch_axis(each, sequences):
         groups = Groups(Batch(**{**vars(batch), "count": count}), causal=True)
         estimate = Estimate(
             *(part.get("q", q.expand_dims(0)), part.get("k", k.expand_dims(0)), scale),
@@ -84,7 +77,7 @@ def plan_lines(call: Call, q_len: Any, kv_len: Any, causal: Any) -> SparseLists:
     q_len, kv_len = length("q_len", q_len), length("kv_len", kv_len)
     verticals, slashes = read_lines(call, "verticals", "slashes")
     count, heads = verticals.shape[:2]
-    groups = Groups(Batch(count, q_len, kv_len), _flag("causal", causal))
+    groups = Groups(Batch(count, q_len, kv_len), flag("causal", causal))
     blocks, columns = min(slashes.shape[2], count_blocks(kv_len)), min(verticals.shape[2], kv_len)
     index = empty_index(call, (count, heads, count_blocks(q_len)), blocks, columns)
     list_lines(call, verticals, slashes, kv_len, groups, index)
@@ -109,9 +102,9 @@ def plan_mask(call: Call, q_len: Any, kv_len: Any) -> View:
     if counts.ndim < 3:
         raise ValueError(f"{counts.name} has shape {counts.shape}, but needs (batch, heads, lists).")
     sequences, heads = counts.shape[:-2], counts.shape[-2]
-    lists = _sparse_lists(call, Batch(0, q_len, kv_len), sequences, heads)
+    lists = read_sparse_lists(call, Batch(0, q_len, kv_len), sequences, heads)
     mask = call.empty("mask", (*sequences, heads, q_len, kv_len), BOOL)
-    for _, part in _one_batch_axis({view.name: view for view in (*lists, mask)}, sequences):
+    for _, part in one_batch_axis({view.name: view for view in (*lists, mask)}, sequences):
         piece = SparseLists(*[part[name] for name in SPARSE_NAMES])
         if call.program is None:
             cpu.fill_mask(piece, part["mask"])

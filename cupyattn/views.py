@@ -33,6 +33,18 @@ def contiguous_strides(shape: Shape) -> Shape:
     return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """As NumPy's, which would fix the value of a traced length."""
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, length in enumerate(shape, len(result) - len(shape)):
+            if length != result[axis] and length != 1:
+                if result[axis] != 1:
+                    raise ValueError(f"The shapes {shapes} do not broadcast.")
+                result[axis] = length
+    return tuple(result)
+
+
 class Buffer(NamedTuple):
     """The memory of one argument, one result, or the call's scratch."""
 
@@ -119,10 +131,12 @@ class View(NamedTuple):
     def vectorizes(self, nbytes: int = VECTOR_BYTES) -> bool:
         """Whether the last axis is a run of whole, aligned pieces of `nbytes`."""
         itemsize = self.dtype.itemsize
-        bits = self.buffer.misalignment + self.offset | self.shape[-1] * itemsize
-        for length, stride in zip(self.shape[:-1], self.strides, strict=False):
-            bits |= stride * itemsize if length > 1 else 0
-        return bits % nbytes == 0 and (self.strides[-1] == 1 or self.shape[-1] <= 1)
+        steps = [stride for n, stride in zip(self.shape[:-1], self.strides, strict=False) if n > 1]
+        return (
+            (self.buffer.misalignment + self.offset) % nbytes == 0
+            and not any(step * itemsize % nbytes for step in (self.shape[-1], *steps))
+            and (self.strides[-1] == 1 or self.shape[-1] <= 1)
+        )
 
     def span(self) -> tuple[int, int]:
         """The first byte it touches in its buffer, and the byte after the last."""

@@ -37,7 +37,7 @@ def plan(function, *args, arch=90, **options):
 
     with (
         mock.patch.object(dispatch, "Call", functools.partial(Call, target=Target.of(arch))),
-        mock.patch.object(dispatch, "Plan", stop),
+        mock.patch.object(dispatch, "build_replay", stop),
         mock.patch.object(dispatch, "_plans", {}),
         pytest.raises(Recorded),
     ):

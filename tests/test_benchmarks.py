@@ -73,6 +73,8 @@ def test_host_rows_change_their_pointers_only_if_they_say_so(work):
     calls = work.ours("cpu")
     assert len(calls) == len(work.sdpa("cpu"))
     assert len({call.args[1].data_ptr() for call in calls}) == (len(calls) if work.changing else 1)
+    shapes = {call.args[3 if work.paged else 1].shape for call in calls}
+    assert len(shapes) == (len(calls) if work.changing else 1)
 
 
 def test_the_error_of_a_rounded_result_is_that_of_bfloat16():

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..arrays import Array, adopt
-from ..attention_plan import SPARSE_NAMES
 from ..dispatch import Planner, run
+from ..operands import SPARSE_NAMES
 
 FLASH_NAMES = {
     "scale": "softmax_scale",

@@ -8,9 +8,9 @@ from typing import Any
 
 from .. import index_checks, sparse_plan
 from ..arrays import Array
-from ..attention_plan import _flag
 from ..call import Call
 from ..dispatch import run
+from ..options import flag
 from ..pattern import NO_LINE, Groups
 from ..problem import MAX_LENGTH, SPARSE_BLOCK, Batch, SparseLists
 from ..sequences import expect_axes
@@ -86,7 +86,7 @@ def _plan(call: Call, context_size: Any, block_rows: Any, block_keys: Any, causa
     batch = Batch(count, lists * SPARSE_BLOCK, MAX_LENGTH - 1, kv_lens=kv_lens)
     index_checks.check_range(q_lens, 0, batch.q_rows, f"context_size is {context_size}")
     index_checks.check_batch(batch)
-    groups = Groups(batch, causal=True, q_lens=q_lens, after_keys=not _flag("causal", causal))
+    groups = Groups(batch, causal=True, q_lens=q_lens, after_keys=not flag("causal", causal))
     index = sparse_plan.empty_index(call, (count, heads, lists), slashes.shape[2], verticals.shape[2])
     sparse_plan.list_lines(call, verticals, slashes, NO_LINE, groups, index)
     return index

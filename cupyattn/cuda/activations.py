@@ -55,7 +55,8 @@ def _pieces(operands: Mapping[str, View], columns: int) -> list[tuple[int, int]]
     body = columns - columns % VECTOR_BYTES
     if columns < _LONG_ROW or _width(_narrowed(operands, 0, body)) == _width(operands):
         body = columns
-    pieces = [(start, min(MAX_COLUMNS, body - start)) for start in range(0, body, MAX_COLUMNS)]
+    starts = [i * MAX_COLUMNS for i in range(-(-body // MAX_COLUMNS))]  # so a plan fixes only their number
+    pieces = [(start, min(MAX_COLUMNS, body - start)) for start in starts]
     return pieces if body == columns else [*pieces, (body, columns - body)]
 
 

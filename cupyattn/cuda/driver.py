@@ -5,13 +5,30 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
+import threading
+from typing import Any
 
 from ..arrays import import_cupy
+
+_thread = threading.local()
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def pointer(address: int) -> Any:
+    """An argument in the form that ctypes passes fastest."""
+    return ctypes.c_void_p.from_param(address)
+
+
+def ensure_context(device: int) -> None:
+    """The driver, unlike the runtime, gives a new thread none. `device` must be the current one."""
+    if not hasattr(_thread, "has_context"):
+        import_cupy().cuda.runtime.setDevice(device)
+        import_cupy().cuda.runtime.deviceGetLimit(0)
+        _thread.has_context = True
 
 
 def check(status: int, action: str) -> None:

@@ -12,6 +12,7 @@ import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ..tracing import varies
 from ..views import View
 from .compiler import flatten
 from .tensor_map import TensorMap
@@ -32,7 +33,7 @@ _POINTER, _TENSOR_MAP = Type(8, 8), Type(128, 64)
 
 
 class Packed:
-    """A struct's bytes, and the places in it that wait for a call's addresses.
+    """A struct's bytes, and the places in it that wait for a call's addresses and traced numbers.
 
     A struct is given as a dict, an array as a sequence or as bytes, and a pointer as a view. What is None or
     left out is zero.
@@ -42,12 +43,15 @@ class Packed:
         self.data = bytearray(kind.size)
         self.pointers: list[tuple[int, View]] = []
         self.tensor_maps: list[tuple[int, TensorMap]] = []
+        self.numbers: list[tuple[int, str, Any]] = []
         self._put(kind, 0, values)
 
     def _put(self, kind: Type, at: int, value: Any) -> None:
         if value is None:
             return
-        if kind.code:
+        if kind.code and kind.code not in "fd" and varies(value):
+            self.numbers.append((at, kind.code, value))
+        elif kind.code:
             struct.pack_into(kind.code, self.data, at, value)
         elif kind.fields is not None:
             for name, member in value.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from typing import NamedTuple
 
 from ..views import VECTOR_BYTES, Shape, View
@@ -18,27 +19,53 @@ class TensorMap(NamedTuple):
     view: View
     box: Shape
 
-    def encode(self, destination: int, address: int) -> None:
-        view, rank = self.view, self.view.ndim
+    def sizes(self) -> Shape:
+        """The lengths, then the outer strides in bytes, each from the innermost axis."""
+        view = self.view
         byte_strides = [
             stride * view.dtype.itemsize if length > 1 else VECTOR_BYTES
             for length, stride in zip(view.shape[:-1], view.strides, strict=False)
         ]
-        status = driver.library().cuTensorMapEncodeTiled(
-            ctypes.c_void_p(destination),
+        return (*view.shape[::-1], *byte_strides[::-1])
+
+
+class EncodedMap:
+    """A tensor map among one thread's launch parameters. It calls the driver only for what has changed."""
+
+    def __init__(self, destination: int, name: str, box: Shape) -> None:
+        rank, cuda = len(box), driver.library()
+        self.name, self.destination = name, driver.pointer(destination)
+        self.address: int | None = None
+        self.sizes: Shape = ()
+        self._origin, self._sizes = ctypes.c_void_p(), (ctypes.c_uint64 * (2 * rank))()
+        self._pack = struct.Struct(f"{2 * rank - 1}Q").pack_into
+        self._encode, self._replace = cuda.cuTensorMapEncodeTiled, cuda.cuTensorMapReplaceAddress
+        self._arguments = (
+            self.destination,
             _UINT16,
             rank,
-            ctypes.c_void_p(address),
-            (ctypes.c_uint64 * rank)(*view.shape[::-1]),
-            (ctypes.c_uint64 * rank)(*byte_strides[::-1]),
-            (ctypes.c_uint32 * rank)(*self.box[::-1]),
-            (ctypes.c_uint32 * rank)(*[1] * rank),
+            self._origin,
+            ctypes.byref(self._sizes),
+            ctypes.byref(self._sizes, 8 * rank),
+            ctypes.byref((ctypes.c_uint32 * rank)(*box[::-1])),
+            ctypes.byref((ctypes.c_uint32 * rank)(*[1] * rank)),
             _NO_INTERLEAVE,
             _SWIZZLE_128,
             _PROMOTE_128,
             _FILL_ZERO,
         )
-        driver.check(status, f"describe {view.name} to the copy engine")
+
+    def update(self, address: int, sizes: Shape) -> None:
+        known, self.address, self.sizes = self.sizes, None, ()  # in case this fails
+        self._origin.value = address
+        if sizes == known:
+            status = self._replace(self.destination, self._origin)
+        else:
+            self._pack(self._sizes, 0, *sizes)
+            status = self._encode(*self._arguments)
+        if status:
+            driver.check(status, f"describe {self.name} to the copy engine")
+        self.address, self.sizes = address, sizes
 
 
 def mappable(view: View) -> bool:

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...arrays import Array, import_cupy
-from ...attention_plan import SPARSE_NAMES, plan_attention
+from ...attention_plan import plan_attention
 from ...cuda.target import find_target
+from ...operands import SPARSE_NAMES
 from ...sequences import Form
 from ...views import INT32
 from ..kvcache import attend_cache
