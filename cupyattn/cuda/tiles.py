@@ -81,7 +81,7 @@ class WarpTile(NamedTuple):
 
 
 def hopper_tile(dim: int, value_dim: int, rows: int, sparse: bool, paged: bool, extras: bool) -> HopperTile:
-    """`rows` is about how many one KV head of a sequence has. `extras` are score terms that cost registers."""
+    """`rows` is about how many a sequence has per KV head. `extras` are score terms that cost registers."""
     widest = max(dim, value_dim)
     if widest > 192:
         return HopperTile(128, 64, 2)

@@ -1,6 +1,9 @@
 """Few queries to a sequence, whose keys are split among blocks and merged."""
 
 import pytest
+import torch
+
+import cupyattn as ca
 
 from .cases import GPU_DTYPES, MEDIUM, SMALL, Case, check, draw_lengths, each_size
 

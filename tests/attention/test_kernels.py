@@ -1,4 +1,4 @@
-"""What can be checked of the attention kernels without a GPU: that they compile, and how they are launched."""
+"""What can be checked of the attention kernels without a GPU: that they compile, and which are launched."""
 
 import itertools
 import re
