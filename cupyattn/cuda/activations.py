@@ -11,7 +11,6 @@ from .rows import MAX_COLUMNS, launch_teams, team_size, vector_width
 
 THREADS = 256  # at most 512
 VECTORS = 2  # of each input, per thread; twice as many if they are narrower than VECTOR_BYTES
-CACHE_HINTS: dict[str, str] = {}  # LOAD_HINT and STORE_HINT of common/rows.cuh
 _LONG_ROW = 1 << 16  # from here on, a ragged end is worth a launch of its own
 
 
@@ -34,7 +33,6 @@ def gated(
         kernel = Kernel.of(
             "activations.cu", "gated", ELEMENT=inputs[0].dtype, WIDTH=width, VECTORS=vectors,
             ACTIVATION=activation, FACTORS=factors, BACKWARD=backward, WANTED=wanted, REPEATED=repeated,
-            **CACHE_HINTS,
         )  # fmt: skip
         jobs = -(-length // (width * vectors))
         size = team_size(jobs)

@@ -15,7 +15,6 @@ PAIR_VECTORS = 2  # of each state, per thread
 STACK_THREADS = 256
 STACK_STATES = 4  # that a thread has in flight
 BUSY_THREADS = 4096  # per multiprocessor; with fewer, threads share out the states of a row
-CACHE_HINTS: dict[str, str] = {}  # LOAD_HINT and STORE_HINT of common/rows.cuh
 _MAX_SHARE_BITS = 3  # leaves 4 lanes side by side, which read two whole sectors
 
 State = tuple[View, View]
@@ -80,7 +79,7 @@ def _share_bits(program: Program, threads: int, states: int) -> int:
 
 def _kernel(entry: str, a: State, b: State, width: int, loads: int) -> Kernel:
     types = {"ELEMENT": a[0].dtype, "LSE_A": a[1].dtype, "LSE_B": b[1].dtype}
-    return Kernel.of("merge.cu", entry, **types, WIDTH=width, LOADS=loads, **CACHE_HINTS)
+    return Kernel.of("merge.cu", entry, **types, WIDTH=width, LOADS=loads)
 
 
 def _convention(base2: bool) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from .rows import launch_teams, team_size, vector_width
 
 THREADS = 256  # of a block that holds several short rows
 VECTORS = 4  # per thread; twice as many if they are narrower than VECTOR_BYTES
-CACHE_HINTS: dict[str, str] = {}  # LOAD_HINT and STORE_HINT of common/rows.cuh
 _MAX_THREADS = 512  # as in the kernel's launch bounds
 
 
@@ -17,13 +16,7 @@ def rms_norm(program: Program, x: View, weight: View, eps: float, out: View) -> 
     width, columns = vector_width([x, weight, out]), x.shape[-1]
     vectors = VECTORS if width * x.dtype.itemsize == VECTOR_BYTES else 2 * VECTORS
     kernel = Kernel.of(
-        "norm.cu",
-        "rms_norm",
-        ELEMENT=x.dtype,
-        WEIGHT=weight.dtype,
-        WIDTH=width,
-        VECTORS=vectors,
-        **CACHE_HINTS,
+        "norm.cu", "rms_norm", ELEMENT=x.dtype, WEIGHT=weight.dtype, WIDTH=width, VECTORS=vectors
     )
     jobs = -(-columns // (width * vectors))
     size = team_size(jobs) if jobs <= 32 else min(jobs + -jobs % 32, _MAX_THREADS)

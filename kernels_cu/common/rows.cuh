@@ -2,14 +2,6 @@
 #include "attention/batch.cuh"
 #include "common/numeric.cuh"
 
-// PTX cache qualifiers for 16-byte accesses, such as ".cs".
-#ifndef LOAD_HINT
-#define LOAD_HINT ""
-#endif
-#ifndef STORE_HINT
-#define STORE_HINT ""
-#endif
-
 // 0 promises that rows need at most two axes, which halves the address arithmetic.
 #ifndef MAY_BE_DEEP
 #define MAY_BE_DEEP 1
@@ -86,7 +78,7 @@ DEVICE Vector<T, N> load(const char* address) {
   Vector<T, N> vector;
   if constexpr (sizeof(vector) == 16) {
     u32* words = reinterpret_cast<u32*>(&vector);
-    asm volatile("ld.global" LOAD_HINT ".v4.b32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(address));
   } else {
@@ -108,7 +100,7 @@ DEVICE Vector<T, N> load_if(bool wanted, const char* address) {
   if constexpr (BYTES == 2) LOAD_IF("ld.global.u16 %0");
   if constexpr (BYTES == 4) LOAD_IF("ld.global.b32 %0");
   if constexpr (BYTES == 8) LOAD_IF("ld.global.v2.b32 {%0, %1}");
-  if constexpr (BYTES == 16) LOAD_IF("ld.global" LOAD_HINT ".v4.b32 {%0, %1, %2, %3}");
+  if constexpr (BYTES == 16) LOAD_IF("ld.global.v4.b32 {%0, %1, %2, %3}");
   Vector<T, N> vector;
   memcpy(&vector, words, BYTES);
   return vector;
@@ -120,8 +112,8 @@ DEVICE void store(char* address, const SumType<T> (&values)[N]) {
   const Vector<T, N> vector = Vector<T, N>::narrowed(values);
   if constexpr (sizeof(vector) == 16) {
     const u32* words = reinterpret_cast<const u32*>(&vector);
-    asm volatile("st.global" STORE_HINT ".v4.b32 [%4], {%0, %1, %2, %3};" ::"r"(words[0]), "r"(words[1]),
-                 "r"(words[2]), "r"(words[3]), "l"(address)
+    asm volatile("st.global.v4.b32 [%4], {%0, %1, %2, %3};" ::"r"(words[0]), "r"(words[1]), "r"(words[2]),
+                 "r"(words[3]), "l"(address)
                  : "memory");
   } else {
     *reinterpret_cast<Vector<T, N>*>(address) = vector;
