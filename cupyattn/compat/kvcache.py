@@ -15,7 +15,7 @@ from ..problem import Batch
 from ..rope import check_rotation, rotate
 from ..sequences import Form, expect_axes
 from ..views import Buffer, View, contiguous_strides
-from .translate import FLASH_NAMES, run_as, shape_of
+from .translate import FLASH_NAMES, as_indices, run_as, shape_of
 
 _NAMES = {**FLASH_NAMES, "k_new": "k", "v_new": "v", "kv_lens": "cache_seqlens", "kv_starts": "cache_leftpad"}
 _ROW_NAMES = {**_NAMES, "page_table": "cache_batch_idx"}
@@ -38,8 +38,9 @@ def attend_cache(
     rows, room = shape_of("k_cache", k_cache, "batch or pages", "slots", "kv_heads", "dim")[:2]
     appended = 0 if k is None else shape_of("k", k, "batch", "seq", "kv_heads", "dim")[1]
 
-    table = block_table
+    table = as_indices("block_table", block_table)
     if cache_batch_idx is not None:  # a table whose one page is a whole row of the cache
+        cache_batch_idx = as_indices("cache_batch_idx", cache_batch_idx)
         shape_of("cache_batch_idx", cache_batch_idx, "batch")
         table = cache_batch_idx[:, None]
     if table is not None:
@@ -48,10 +49,8 @@ def attend_cache(
         if isinstance(cache_seqlens, int | np.integer):
             cache_seqlens = np.full(count, cache_seqlens)
     else:
-        if rows < count or shape_of("v_cache", v_cache, "batch", "slots", "kv_heads", "dim")[:2] != (
-            rows,
-            room,
-        ):
+        v_shape = shape_of("v_cache", v_cache, "batch", "slots", "kv_heads", "dim")
+        if rows < count or v_shape[:2] != (rows, room):
             raise ValueError(
                 f"k_cache has shape {tuple(k_cache.shape)} and v_cache has shape {tuple(v_cache.shape)}, but "
                 f"they need the same rows and slots, and a row for each of q's {count} sequences."

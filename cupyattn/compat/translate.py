@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from ..arrays import Array, adopt
 from ..dispatch import Planner, run
@@ -44,6 +47,7 @@ def score_options(
         raise TypeError(f"softcap must be a number, but is {type(softcap).__name__}.") from None
     try:
         left, right = (-1, -1) if window_size is None else window_size
+        left, right = operator.index(left), operator.index(right)  # upstream takes tensors too
         window = (None if left < 0 else left, None if right < 0 else right)
     except (TypeError, ValueError):
         raise TypeError(f"window_size is {window_size!r}, but must be two integers (left, right).") from None
@@ -63,6 +67,16 @@ def shape_of(name: str, array: Array, *axes: str) -> tuple[int, ...]:
     if len(array.shape) != len(axes):
         raise ValueError(f"{name} has shape {tuple(array.shape)}, but needs the axes ({', '.join(axes)}).")
     return array.shape
+
+
+def as_indices(name: str, values: Any) -> Any:
+    """A list as a NumPy array, so that it has a shape. Anything else stays as it is."""
+    if not isinstance(values, list | tuple):
+        return values
+    try:
+        return np.array(values)
+    except ValueError as error:
+        raise ValueError(f"{name} must be an array or a rectangular list of numbers: {error}") from None
 
 
 def nothing_like(name: str, array: Array, dtype: Any = None) -> Array:

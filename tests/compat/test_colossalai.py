@@ -57,6 +57,7 @@ def test_token_attention_fwd_views_its_arguments_and_takes_alibi(kind, shape):
     ("changes", "error", "message"),
     [
         ({"max_len_in_batch": 4}, ValueError, "kv_cache_loc has shape .* column 4"),
+        ({"kv_cache_loc": None}, TypeError, "kv_cache_loc must be"),
         ({"max_len_in_batch": 2.0}, TypeError, "max_len_in_batch"),
         ({"kv_cache_seq_len": ints([1, 3])}, IndexError, r"kv_cache_seq_len\[1\] is 3"),
         ({"attn_out": torch.ones(2, 1, 8).double()}, TypeError, "attn_out has dtype"),

@@ -59,6 +59,19 @@ def test_varlen_functions(kind, theirs, ours):
         assert_sequences(result, q.split(q_lens), sequences, **ours)
 
 
+def test_window_size_may_be_a_tensor_as_in_upstreams_tests():
+    q, kv = queries(2, 9, 4, 64, device="cpu"), random(2, 31, 2, 2, 64, device="cpu")
+    result = flash_attn.flash_attn_kvpacked_func(
+        q, kv, window_size=torch.tensor([7, 2]), return_attn_probs=True
+    )
+    assert_sequences(result[:2], q, kv.transpose(1, 2), window=(7, 2))
+
+
+def test_the_offsets_of_packed_qkv_have_their_own_name():
+    with pytest.raises(IndexError, match=r"cu_seqlens\[1\] is 5"):
+        flash_attn.flash_attn_varlen_qkvpacked_func(torch.ones(4, 3, 1, 8), totals([5]), 5)
+
+
 @pytest.mark.parametrize("shape", [(4,), (2, 4)])
 def test_alibi(backend, shape):
     q, kv = queries(2, 20, 4, 64, device=backend.device), random(2, 31, 2, 2, 64, device=backend.device)
@@ -78,6 +91,7 @@ def test_alibi(backend, shape):
         ({"softmax_scale": "1"}, TypeError, "softmax_scale must be"),
         ({"kv": torch.ones(4, 3, 1, 8)}, ValueError, "kv has shape .* needs 2"),
         ({"kv": torch.ones(4, 1, 8)}, ValueError, "kv has shape .* axes"),
+        ({"cu_seqlens_k": None}, TypeError, "cu_seqlens_k must be"),
         ({"cu_seqlens_k": totals([5])}, IndexError, r"cu_seqlens_k\[1\] is 5"),
     ],
 )

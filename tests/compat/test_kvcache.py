@@ -105,9 +105,9 @@ def test_rotary(backend, layout, seqlens, q_len, interleaved, theirs, ours):
 def test_no_lengths_means_the_whole_cache(kind, name):
     q, caches = queries(2, 1, 4, 64, device=kind.device), random(2, 4, 16, 2, 64, device=kind.device)
     table = ints({None: [0, 1], "cache_batch_idx": [3, 3], "block_table": [[2, 0], [1, 3]]}[name])
-    more = {name: table} if name else {}
-    result = kind.call(flash_attn.flash_attn_with_kvcache, q, *caches, return_softmax_lse=True, **more)
-    assert_sequences(result, q, [caches[:, row.reshape(-1).tolist()].flatten(1, 2) for row in table])
+    for more in [{name: table}, {name: table.tolist()}] if name else [{}]:
+        result = kind.call(flash_attn.flash_attn_with_kvcache, q, *caches, return_softmax_lse=True, **more)
+        assert_sequences(result, q, [caches[:, row.reshape(-1).tolist()].flatten(1, 2) for row in table])
 
 
 def test_out_sinks_and_alibi(kind):
@@ -150,6 +150,7 @@ ROTARY = {"rotary_cos": TABLE, "rotary_sin": TABLE}
         ({"cache_batch_idx": ints([0, 2])}, IndexError, "cache_batch_idx.* is 2"),
         ({"cache_leftpad": ints([0, 4])}, IndexError, r"cache_leftpad\[1\] is 4"),
         ({"cache_leftpad": ints([0, 0]), "block_table": ints([[0], [1]])}, ValueError, "cannot be combined"),
+        ({"block_table": [[0], [1, 0]]}, ValueError, "block_table must be .* rectangular"),
         ({"v": None}, TypeError, "v must be"),
         ({"v": NEW.double()}, TypeError, "v has dtype"),
         ({"k": NEW[:1], "v": NEW[:1]}, ValueError, "k has shape"),

@@ -17,8 +17,11 @@ DECODES = [[(1, n) for n in lengths] for lengths in ([1328, 18, 463], [1, 54, 29
 MIXED = [(1, 1328), (5, 18), (129, 463)]
 
 
-def check_paged(kind, caches, lengths, heads, softcap):
-    """One query each goes to the cache call and anything else to the varlen one, in both versions."""
+def check_paged(kind, caches, lengths, heads, softcap, pool=None):
+    """One query each goes to the cache call and anything else to the varlen one, in both versions.
+
+    The same pages, spread over `pool`, must then give the same bits.
+    """
     (page_size, kv_heads, dim), like = caches[0].shape[1:], {"device": kind.device, "dtype": caches[0].dtype}
     q_lens, kv_lens = zip(*lengths, strict=True)
     q = queries(sum(q_lens), heads, dim, **like) * max(softcap / 3, 1)  # scores reach past the cap
@@ -42,21 +45,27 @@ def check_paged(kind, caches, lengths, heads, softcap):
     assert metadata.dtype == torch.int32
     out = kind.call(function, *arguments, **options, fa_version=3, scheduler_metadata=metadata)
     assert torch.equal(out, result[0])
+    if pool is not None:
+        table = options["block_table"]
+        options["block_table"] = table.where(table == UNUSED, 16 * table + 15)
+        arguments = (arguments[0], *spread(caches, pool), *arguments[3:])
+        for version in ({}, {"fa_version": 3, "scheduler_metadata": metadata}):
+            assert torch.equal(kind.call(function, *arguments, **options, **version), out)
 
 
 @pytest.mark.parametrize("softcap", [0, 50.0])
 @pytest.mark.parametrize("lengths", [DECODES[1], MIXED], ids=["decode", "varlen"])
 def test_paged(kind, lengths, softcap):
     caches = torch.full((2, 130, 16, 2, 128), math.nan, dtype=torch.bfloat16, device=kind.device)
-    check_paged(kind, caches, lengths, 4, softcap)
+    check_paged(kind, caches, lengths, 4, softcap, caches.new_full((9 * caches.numel(),), math.nan))
 
 
-def check_paged_grid(pool, pages, dim, softcaps):
-    grid = itertools.product([*DECODES, MIXED], HEADS, [16, 32], softcaps)
-    for lengths, (heads, kv_heads), page_size, softcap in grid:
-        shape = (pages, 2, page_size, kv_heads, dim)
-        caches = pool[: math.prod(shape)].view(shape).unbind(1)
-        check_paged(KINDS["torch_cuda"], caches, lengths, heads, softcap)
+def spread(caches, pool):
+    """Caches of 16 times the pages, with page p at 16 * p + 15. To halve the memory, V is K one page on."""
+    shape = (16 * len(caches[0]) + 1, *caches[0].shape[1:])
+    memory = pool[: math.prod(shape)].view(shape)
+    memory[15::16], memory[16::16] = caches
+    return memory[:-1], memory[1:]
 
 
 @pytest.mark.gpu
@@ -64,18 +73,25 @@ def check_paged_grid(pool, pages, dim, softcaps):
 @pytest.mark.parametrize("dim", [128, 256])
 @pytest.mark.parametrize("dtype", HALVES)
 @torch.inference_mode()
-def test_paged_grid(dtype, dim, softcaps):
-    pool = torch.full((2048 * 2 * 32 * 4 * dim,), math.nan, dtype=dtype, device="cuda")
-    check_paged_grid(pool, 2048, dim, softcaps)
+def test_paged_grid_on_2048_and_32768_pages(dtype, dim, softcaps):
+    small, large = (
+        torch.full((pages * 32 * 4 * dim,), math.nan, dtype=dtype, device="cuda")
+        for pages in (2 * 2048, 32769)
+    )
+    grid = itertools.product([*DECODES, MIXED], HEADS, [16, 32], softcaps)
+    for lengths, (heads, kv_heads), page_size, softcap in grid:
+        shape = (2048, 2, page_size, kv_heads, dim)
+        caches = small[: math.prod(shape)].view(shape).unbind(1)
+        check_paged(KINDS["torch_cuda"], caches, lengths, heads, softcap, large)
+    del small, large, caches
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.gpu
 @pytest.mark.xdist_group("large")
 @torch.inference_mode()
-def test_pools_of_32768_pages_and_past_2_to_the_31_elements():
+def test_a_pool_past_2_to_the_31_elements():
     pool = torch.empty(32769 * 2 * 32 * 4 * 256, dtype=torch.float16, device="cuda")
-    check_paged_grid(pool.view(torch.bfloat16), 32768, 128, [0])
-    check_paged_grid(pool, 32768, 256, [50.0])
     for lengths in (DECODES[0], MIXED):  # the last page, which is always used, starts at element 2**31
         check_paged(KINDS["torch_cuda"], pool.view(-1, 2, 32, 4, 256).unbind(1), lengths, 4, 0)
     del pool
@@ -146,6 +162,16 @@ def check_sparse(kind, lengths, heads, blocks, columns, dtype, causal, packed):
     out = torch.full_like(arguments[0], math.nan)
     _, lse = kind.call(function, *arguments, causal=causal, return_softmax_lse=True, out=out)
     assert_sequences((out, lse), q.split(q_lens), kv.split(kv_lens, dim=1), listings, causal=causal)
+    return arguments, (out, lse)
+
+
+def check_sparse_and_its_parts(kind, pair, blocks, dtype, causal):
+    """Two sequences of four heads are checked against the reference, and smaller batches against them."""
+    arguments, (out, lse) = check_sparse(kind, [pair] * 2, 4, blocks, 70, dtype, causal, packed=False)
+    for count, heads in [(1, 1), (1, 2), (1, 4), (2, 1), (2, 2)]:
+        qkv, lists = (x[:count, :, :heads] for x in arguments[:3]), (x[:count, :heads] for x in arguments[3:])
+        part = vllm.sparse_attn_func(*qkv, *lists, causal=causal, return_softmax_lse=True)
+        torch.testing.assert_close(part, (out[:count, :, :heads], lse[:count, :heads]))
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -160,10 +186,8 @@ def test_sparse(kind, blocks, columns, causal):
 @torch.inference_mode()
 def test_sparse_grid(dtype):
     pairs = [(1, 1), (1, 1024), (1, 2048), (1023, 2049), (1023, 1023), (32, 32), (65, 65), (129, 129)]
-    rest = itertools.cycle(itertools.product([1, 2], [1, 2, 4], [False, True]))  # in turn, to keep it quick
-    for pair, blocks in itertools.product(pairs, [0, 1, 2, 3, 7, 15, 32]):
-        count, heads, causal = next(rest)
-        check_sparse(KINDS["torch_cuda"], [pair] * count, heads, blocks, 70, dtype, causal, packed=False)
+    for i, (pair, blocks) in enumerate(itertools.product(pairs, [0, 1, 2, 3, 7, 15, 32])):
+        check_sparse_and_its_parts(KINDS["torch_cuda"], pair, blocks, dtype, causal=bool(i % 2))
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -184,10 +208,7 @@ ONES = torch.ones(2, 1, 8)
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        *[
-            ({name: ONES}, NotImplementedError, name)
-            for name in ("q_v", "q_descale", "k_descale", "v_descale")
-        ],
+        *[({name: ONES}, NotImplementedError, name) for name in ("q_v", "cp_tot_seqused_k")],
         ({"dropout_p": 0.5}, NotImplementedError, "dropout_p"),
         ({"cp_world_size": 2}, NotImplementedError, "cp_world_size"),
         ({"cp_rank": 1}, ValueError, "cp_rank"),
@@ -204,6 +225,21 @@ def test_what_cannot_be_honoured_is_named(changes, error, message):
         vllm.flash_attn_varlen_func(
             ONES, ONES, ONES, 2, totals([2]), 2, **{"cu_seqlens_k": totals([2]), **changes}
         )
+
+
+@pytest.mark.parametrize("name", ["q_descale", "k_descale", "v_descale"])
+def test_descales_are_for_float8_only(name):
+    """vLLM passes them on every call."""
+    q, kv = queries(1, 1, 2, 8, device="cpu"), random(2, 1, 16, 1, 8, device="cpu")
+    options = {"fa_version": 3, "return_softmax_lse": True, name: torch.full((1, 1), 2.0)}
+
+    def varlen(q, k, v, **options):
+        return vllm.flash_attn_varlen_func(q[0], k[0], v[0], 1, totals([1]), 16, totals([16]), **options)
+
+    for function in (varlen, vllm.flash_attn_with_kvcache):
+        assert_sequences(function(q, *kv, **options), q, kv.transpose(0, 1))
+        with pytest.raises(NotImplementedError, match=name):
+            function(q, *kv.to(torch.float8_e4m3fn), **options)
 
 
 @pytest.mark.gpu

@@ -18,6 +18,7 @@ from ..translate import VARLEN_NAMES, nothing_like, run_as, score_options, shape
 _DENSE = Form("dense", lse_heads_first=True)
 _RAGGED, _PAGED = (Form(keys, packed=True, lse_heads_first=True) for keys in ("packed", "paged"))
 _NAMES = {**VARLEN_NAMES, "return_lse": "return_attn_probs"}
+_QKV_NAMES = {**_NAMES, "q_offsets": "cu_seqlens"}
 
 
 def flash_attn_func(
@@ -81,7 +82,7 @@ def flash_attn_varlen_qkvpacked_func(
     """`flash_attn_varlen_func` with `qkv` of shape (T, 3, H, D)."""
     options = score_options(dropout_p, softmax_scale, softcap, causal, window_size)
     arrays = {**_unpack("qkv", qkv, "tokens"), "q_offsets": cu_seqlens}
-    return _attend(arrays, _RAGGED, options, alibi_slopes, return_attn_probs)
+    return _attend(arrays, _RAGGED, options, alibi_slopes, return_attn_probs, _QKV_NAMES)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -126,8 +127,11 @@ def _unpack(name: str, array: Array, *leading: str) -> dict[str, Array]:
 
 
 def _attend(
-    arrays: dict[str, Array], form: Form, options: tuple[Any, ...], alibi_slopes: Array, with_probs: bool
-) -> Any:
+    arrays: dict[str, Array], form: Form, options: tuple[Any, ...], alibi_slopes: Array, with_probs: bool,
+    names: dict[str, str] = _NAMES,
+) -> Any:  # fmt: skip
+    if "kv_offsets" in arrays and arrays["kv_offsets"] is None:  # the planner would take the queries' offsets
+        raise TypeError("cu_seqlens_k must be an int32 or int64 array, but is None.")
     arrays["alibi_slopes"] = alibi_slopes
-    result = run_as(_NAMES, plan_attention, arrays, form, *options, with_probs)
+    result = run_as(names, plan_attention, arrays, form, *options, with_probs)
     return (*result, nothing_like("q", result[0])) if with_probs else result

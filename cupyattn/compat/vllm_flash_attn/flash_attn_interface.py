@@ -1,7 +1,8 @@
 """The functions of ``vllm_flash_attn``.
 
 Results are always repeatable and kernels schedule themselves, so `deterministic`, `num_splits`,
-`scheduler_metadata` and the maximum lengths change nothing. Nor, as upstream, does `return_attn_probs`.
+`scheduler_metadata` and the maximum lengths change nothing. Nor, as upstream, does `return_attn_probs`,
+and nor do the descales beside arrays that are not float8: vLLM passes them whatever the dtype.
 """
 
 from __future__ import annotations
@@ -40,7 +41,8 @@ def flash_attn_varlen_func(
     `k` and `v` are packed under `cu_seqlens_k`. Under `seqused_k` they are pages if there is a `block_table`,
     and (B, Sk, Hk, D) if not.
     """
-    _check_features(fa_version, alibi_slopes, q_v, q_descale, k_descale, v_descale, cp_world_size, cp_rank)
+    _check_features(fa_version, alibi_slopes, q_v, cp_world_size, cp_rank, cp_tot_seqused_k)
+    _check_descales(k, q_descale, k_descale, v_descale)
     if (cu_seqlens_k is None) == (seqused_k is None):
         raise ValueError("Exactly one of cu_seqlens_k and seqused_k must give the numbers of keys.")
     if block_table is None:
@@ -67,7 +69,8 @@ def flash_attn_with_kvcache(
     cp_rank: int = 0, cp_tot_seqused_k: Array = None,
 ) -> Any:  # fmt: skip
     """`flash_attn.flash_attn_with_kvcache`, with an `out` and the sink logits `s_aux`."""
-    _check_features(fa_version, alibi_slopes, None, q_descale, k_descale, v_descale, cp_world_size, cp_rank)
+    _check_features(fa_version, alibi_slopes, None, cp_world_size, cp_rank, cp_tot_seqused_k)
+    _check_descales(k_cache, q_descale, k_descale, v_descale)
     return attend_cache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad,
         block_table, score_options(0, softmax_scale, softcap, causal, window_size), rotary_interleaved,
@@ -137,19 +140,25 @@ def fa_version_unsupported_reason(fa_version: int, device: Any = None) -> str | 
 
 
 def _check_features(
-    fa_version: int, alibi_slopes: Array, q_v: Array, q_descale: Array, k_descale: Array, v_descale: Array,
-    cp_world_size: int, cp_rank: int,
-) -> None:  # fmt: skip
+    fa_version: int, alibi_slopes: Array, q_v: Array, cp_world_size: int, cp_rank: int, cp_lengths: Array
+) -> None:
     if fa_version not in (2, 3):
         raise ValueError(f"fa_version is {fa_version!r}, but must be 2 or 3.")
     if fa_version == 3 and alibi_slopes is not None:
         raise ValueError("alibi_slopes was given with fa_version 3, but needs fa_version 2.")
-    if q_v is not None or q_descale is not None or k_descale is not None or v_descale is not None:
-        refuse(q_v=q_v, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     if cp_world_size != 1:
         refuse(cp_world_size=cp_world_size)
+    if q_v is not None or cp_lengths is not None:
+        refuse(q_v=q_v, cp_tot_seqused_k=cp_lengths)
     if cp_rank:
         raise ValueError(f"cp_rank is {cp_rank}, but must be 0 when cp_world_size is 1.")
+
+
+def _check_descales(k: Array, q_descale: Array, k_descale: Array, v_descale: Array) -> None:
+    if q_descale is None and k_descale is None and v_descale is None:
+        return
+    if getattr(getattr(k, "dtype", None), "itemsize", None) == 1:  # float8
+        refuse(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
 
 
 def _lists(*arrays: Array) -> dict[str, Array]:

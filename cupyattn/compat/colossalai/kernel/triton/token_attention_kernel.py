@@ -7,7 +7,7 @@ import operator
 
 from cupyattn.arrays import Array, adopt
 from cupyattn.attention_plan import plan_attention
-from cupyattn.compat.translate import run_as, shape_of
+from cupyattn.compat.translate import as_indices, run_as, shape_of
 from cupyattn.sequences import Form
 
 _NAMES = {
@@ -30,14 +30,16 @@ def token_attention_fwd(
         form = Form("tokens", table_end=operator.index(max_len_in_batch))
     except TypeError:
         raise TypeError(f"max_len_in_batch must be an integer, but is {max_len_in_batch!r}.") from None
+    table = as_indices("kv_cache_loc", kv_cache_loc)
+    count = shape_of("kv_cache_loc", table, "batch", "entries")[0]
     arrays = {
-        "q": _by_head("q", q, kv_cache_loc, k),
+        "q": _by_head("q", q, count, k),
         "k": k,
         "v": v,
-        "token_table": kv_cache_loc,
+        "token_table": table,
         "kv_lens": kv_cache_seq_len,
         "alibi_slopes": alibi,
-        "out": _by_head("attn_out", attn_out, kv_cache_loc, v),
+        "out": _by_head("attn_out", attn_out, count, v),
     }
     run_as(_NAMES, plan_attention, arrays, form, None, None, False, None, False)
 
@@ -54,12 +56,12 @@ class Llama2TokenAttentionForwards:
         )
 
 
-def _by_head(name: str, array: Array, table: Array, pool: Array) -> Array:
+def _by_head(name: str, array: Array, count: int, pool: Array) -> Array:
     """The same memory with the axes (batch, heads, dim). Models also pass (batch, heads * dim)."""
     library, array = adopt(array)
     if library is None:
         raise TypeError(f"{name} must be a CuPy, NumPy or torch array, but is {type(array).__name__}.")
-    count, dim = len(table), shape_of("k and v each", pool, "slots", "kv_heads", "dim")[2]
+    dim = shape_of("k and v each", pool, "slots", "kv_heads", "dim")[2]
     if array.ndim == 3 and array.shape[::2] == (count, dim):
         return array
     heads, rest = divmod(math.prod(array.shape), max(count * dim, 1))
