@@ -201,8 +201,15 @@ def rotary_table(
     if dim % 2:
         raise ValueError(f"dim is {dim}, but must be even: features are rotated in pairs.")
     frequencies, amplitude = scaled_frequencies(dim, base, scaling)
-    arrays = {"like": import_cupy().empty(1) if like is None else like}
-    return run(_plan_table, arrays, int(length), tuple(frequencies.tolist()), amplitude)
+    if like is None:
+        try:
+            like = import_cupy().empty(1)
+        except (ImportError, RuntimeError) as error:
+            raise RuntimeError(
+                "like was not given, so the tables are CuPy arrays, but CuPy cannot use a GPU here. "
+                "For tables on the host, pass a NumPy array or a CPU tensor as like."
+            ) from error
+    return run(_plan_table, {"like": like}, int(length), tuple(frequencies.tolist()), amplitude)
 
 
 def _plan_table(

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -26,6 +28,12 @@ def test_the_default_is_cupy_and_agrees_with_numpy():
         *(ca.rotary_table(99, 64, scaling=YARN, like=x) for x in (None, HOST)), strict=True
     ):
         np.testing.assert_allclose(table.get(), host, atol=2**-23, rtol=0)
+
+
+def test_without_cupy_the_error_points_to_like(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(RuntimeError, match="pass a NumPy array or a CPU tensor as like"):
+        ca.rotary_table(4, 8)
 
 
 def test_empty_tables(backend):
