@@ -81,7 +81,8 @@ def vertical_slash_index(
         As in `attention`, or with `q_offsets` as in `varlen_attention`.
     verticals, slashes : int, or int list or array of shape (H,) or (B, H)
         The keys and the diagonals that a head keeps, the forced ones included. A count below 30 keys or 50
-        diagonals is raised to that.
+        diagonals is raised to that. For long sequences give per-head counts as lists or NumPy arrays: counts
+        on the GPU make the index far larger (see Notes).
     scale : float, optional
         ``D ** -0.5`` by default.
     q_offsets, kv_offsets : int array or list, shape (B + 1,), optional
@@ -97,8 +98,9 @@ def vertical_slash_index(
     the largest counts and lengths. For 32 heads, 1,000 verticals and 1,000 slashes that is 0.5 GB at 131,072
     tokens and 4.2 GB at 1,048,576.
 
-    What the host cannot see gets room for the worst case: counts that are on the GPU are taken as `Lk`, and
-    with offsets on the GPU every sequence is taken as long as the whole batch. Pass lists to avoid that.
+    What the host cannot see gets room for the worst case. Counts that are on the GPU are taken as `Lk`, so
+    the index grows with ``Lq * Lk / 64``: 35 GB in place of that 0.5. With offsets on the GPU, each of the
+    `B` sequences is taken to be as long as the whole batch. Lists and NumPy arrays avoid both.
 
     Examples
     --------
