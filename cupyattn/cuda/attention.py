@@ -25,13 +25,13 @@ def attend(program: Program, problem: Problem) -> None:
     if problem.sparse or (batch.q_offsets and batch.kv_offsets is batch.q_offsets):
         launch_prefill(program, problem, Lengths())
     elif all_short or _needs_split_keys(program, problem):
-        launch_decode(program, problem, Lengths(), mean)
+        launch_decode(program, problem, mean)
     elif batch.q_offsets is None:
         launch_prefill(program, problem, Lengths())
     else:  # each kernel picks its own sequences out of the batch
         launch_prefill(program, problem, Lengths(shortest=short + 1))
         maybe_equal = mean <= short and mean * batch.count == batch.q_rows
-        launch_decode(program, problem, Lengths(longest=short), mean if maybe_equal else 1)
+        launch_decode(program, problem, mean if maybe_equal else 1, prefilled_from=short + 1)
 
 
 def _needs_split_keys(program: Program, problem: Problem) -> bool:

@@ -15,7 +15,11 @@ MAX_TEAM_SIZE = 8
 _LEVELS, _MAX_PIECES = 2, 32 * 32  # as in attention/partial_states.cuh
 
 
-def launch_decode(program: Program, problem: Problem, lengths: Lengths, typical_queries: int) -> None:
+def launch_decode(
+    program: Program, problem: Problem, typical_queries: int, prefilled_from: int | None = None
+) -> None:
+    """With `prefilled_from`, the prefill just launched takes sequences with that many queries or more."""
+    lengths = Lengths() if prefilled_from is None else Lengths(longest=prefilled_from - 1)
     batch, dims, target = problem.batch, params.padded_dims(problem), program.target
     streams = max(batch.count, 1) * problem.k.shape[2]
     long = streams <= target.processors and streams * batch.capacity >= 256 * target.processors
@@ -41,7 +45,7 @@ def launch_decode(program: Program, problem: Problem, lengths: Lengths, typical_
     values = {
         "attention": params.values(problem, packing, lengths),
         "sharing": {"teams": divisor(teams), "team_size": divisor(team_size), "team_units": team_units},
-        "beside_prefill": lengths != Lengths(),
+        "beside_prefill": prefilled_from is not None,
         "partials": {
             "states": program.scratch((_LEVELS, 2 * blocks, rows, tiles.state_row_floats(dims[1])), FLOAT32),
             "counters": program.scratch((_LEVELS, 2 * blocks), INT64),

@@ -106,7 +106,7 @@ def _write_lists(
     def kind(lines: View, counts: View, entries: View) -> dict[str, Any]:
         return {
             **{"lines": lines, "width": lines.shape[2], "capacity": entries.shape[3]},
-            **{"counts": counts, "entries": entries, "sequence_stride": counts.strides[0]},
+            **{"counts": counts, "entries": entries},
         }
 
     count, heads, lists = index.block_count.shape
@@ -114,5 +114,6 @@ def _write_lists(
         **{"batch": batch_values(groups.batch), "q_lens": indices(groups.q_lens)},
         **{"blocks": kind(slashes, *index[:2]), "columns": kind(verticals, *index[2:])},
         **{"heads": heads, "groups": lists, "causal": groups.causal, "after_keys": groups.after_keys},
+        "sequence_stride": index.block_count.strides[0],
     }
     program.launch(Kernel.of("sparse/lists.cu", "write_lists"), count * heads * -(-lists // 32), 32, values)

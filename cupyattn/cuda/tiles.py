@@ -85,7 +85,7 @@ def hopper_tile(dim: int, value_dim: int, rows: int, sparse: bool, paged: bool, 
     widest = max(dim, value_dim)
     if widest > 192:
         return HopperTile(128, 64, 2)
-    if widest > 128 and (sparse or extras):
+    if extras or (sparse and widest > 128):
         return HopperTile(128, 64, 3)
     if widest > 128:
         return HopperTile(128, 128 if value_dim <= 128 else 96, 2)
@@ -93,9 +93,9 @@ def hopper_tile(dim: int, value_dim: int, rows: int, sparse: bool, paged: bool, 
         return HopperTile(128, 128, 3)
     if widest > 64:
         return HopperTile(128, 128, 2)
-    if rows >= 2048 and not (extras or paged):  # a third team keeps the exponential unit busier
+    if rows >= 2048 and not paged:  # a third team keeps the exponential unit busier
         return HopperTile(192, 96, 4)
-    return HopperTile(128, 128, 4, q_in_registers=not extras)
+    return HopperTile(128, 128, 4, q_in_registers=True)
 
 
 def prefill_tiles(dim: int, value_dim: int, sparse: bool) -> list[WarpTile]:

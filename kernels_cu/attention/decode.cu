@@ -28,21 +28,20 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // Leaves each warp's state where the others can merge it.
-DEVICE void publish_state(const AttentionParams& p, Stream::Result& result, int first_row, int rows, bool bad,
+DEVICE void publish_state(Stream::Result& result, int first_row, int rows, bool bad,
                           State<TILE_ROWS>& state) {
   static_assert(SLABS == 1);
-  const RowTotals totals = result.softmax[0].totals(p);
-  Accumulator<VALUE_DIM>& sums = result.sums[0];
+  const RowTotal totals[2] = {result.softmax[0].total(0), result.softmax[0].total(1)};
+  Sums& sums = result.sums[0];
   UNROLL
   for (int half = 0; half < 2; half++) {
     if (first_row + sums.row(half) >= rows) continue;
     StateRow& row = state.rows[first_row + sums.row(half)];
-    const float factor = totals.inverse_sum[half];
-    if (lane_id() % 4 == 0) row.lse = bad ? NOT_A_NUMBER : totals.lse[half];
+    if (lane_id() % 4 == 0) row.total = {totals[half].top, bad ? NOT_A_NUMBER : totals[half].sum};
     UNROLL
     for (int i = 0; i < sums.PER_ROW; i += 2) {
-      *reinterpret_cast<float2*>(&row.out[sums.first_column() + sums.column_step(i)]) =
-          make_float2(sums.at(half, i) * factor, sums.at(half, i + 1) * factor);
+      reinterpret_cast<float2&>(row.sums[sums.first_column() + sums.column_step(i)]) =
+          make_float2(sums.at(half, i), sums.at(half, i + 1));
     }
   }
 }
@@ -54,12 +53,16 @@ DEVICE void publish_state(const AttentionParams& p, Stream::Result& result, int 
 DEVICE void start(const DecodeParams& params, Shared& shared, Stream& stream) {
   const AttentionParams& p = params.attention;
   const Work& work = shared.segments[0].work;
-  int guessing = ARCH >= 90 && !params.beside_prefill && LengthsCopy::holds(p.batch);
-  if (!guessing && !params.beside_prefill) await_prior_kernel();
+  bool guessing = ARCH >= 90 && !params.beside_prefill && LengthsCopy::holds(p.batch);
+  if (params.beside_prefill) {
+    __threadfence();  // in place of the wait, so that no stale line is read from L1
+  } else if (!guessing) {
+    await_prior_kernel();
+  }
   shared.lengths.init(p.batch);
 
   SlotLookup lookup;
-  do {
+  for (;; guessing = false) {
     if (warp_id() == 0) {
       Share share;
       share.find(p, shared.lengths.batch, params.sharing);
@@ -69,7 +72,8 @@ DEVICE void start(const DecodeParams& params, Shared& shared, Stream& stream) {
     __syncthreads();
     if (guessing) await_prior_kernel();
     lookup = stream.look_up(work, work.last_tile);
-  } while (guessing-- && shared.lengths.refresh(p.batch));
+    if (!guessing || !shared.lengths.refresh(p.batch)) break;
+  }
   if (uniform(work.tokens)) stream.start(work, lookup);
 }
 
@@ -94,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     stream.run(work, &shared.segments[current ^ 1].work, result);
 
     const bool bad = __syncthreads_or(result.met_bad_page) || work.bad;
-    publish_state(p, result, stream.first_row, params.partials.rows, bad,
+    publish_state(result, stream.first_row, params.partials.rows, bad,
                   shared.warp_states[warp_id() % KEY_WARPS]);
     __syncthreads();
     split.finish(p, work, params.partials, shared.warp_states, seen);

@@ -3,14 +3,21 @@
 #include "attention/work.cuh"
 #include "common/state.cuh"
 
-// A sink is one more key, with no value. Returns what the row's output must be multiplied by.
-DEVICE float join_sink(const AttentionParams& p, const Work& work, const Row& row, float& lse) {
-  if (!p.sinks || work.sequence < 0) return 1;
-  MergedState<float, 1> state;
-  state.absorb(lse, {1});
-  state.absorb(p.sinks(0, row.head), {0});
-  lse = state.finish();
-  return state.values[0];
+// What a row's weighted sums must be multiplied by, sinks aside.
+DEVICE float inverse(RowTotal total) { return total.sum == 0 ? 0 : reciprocal(total.sum); }
+
+// The same with the sink, which is one more key with no value. Also stores the row's lse, if `stores`.
+DEVICE float finish_row(const AttentionParams& p, const Work& work, const Row& row, RowTotal total,
+                        bool stores) {
+  float lse = fmaf(total.top, p.unit, __logf(total.sum)), factor = inverse(total);
+  if (p.sinks && work.sequence >= 0) {
+    MergedState<float, 1> state;
+    state.absorb(lse, {factor});
+    state.absorb(p.sinks(0, row.head), {0});
+    lse = state.finish(), factor = state.values[0];
+  }
+  if (p.lse && row.exists && stores) *row.in<float>(p.lse, work) = lse;
+  return factor;
 }
 
 template <int N>
@@ -41,23 +48,22 @@ class Epilogue {
   T* rows[2];  // if staged, the first is row lane % 16 and the other unused; null if they do not exist
 
  public:
-  DEVICE Epilogue(const AttentionParams& p, const Work& work, int first_row, RowTotals totals) {
+  DEVICE Epilogue(const AttentionParams& p, const Work& work, int first_row, const Softmax& softmax) {
+    RowTotal totals[2] = {softmax.total(0), softmax.total(1)};
     const bool bad = work.bad >> (LISTS > 1 ? first_row / SPARSE_BLOCK : 0) & 1;
-    if (p.lse || p.sinks) {
-      UNROLL
-      for (int half = 0; half < 2; half++) {
-        const Row row(p, work, first_row + Sums::row(half));
-        float lse = totals.lse[half];
-        totals.inverse_sum[half] *= join_sink(p, work, row, lse);
-        if (p.lse && row.exists && lane_id() % 4 == 0) *row.in<float>(p.lse, work) = bad ? NOT_A_NUMBER : lse;
-      }
-    }
     UNROLL
     for (int half = 0; half < 2; half++) {
-      factors[half] = bad ? NOT_A_NUMBER : totals.inverse_sum[half];
+      if (bad) totals[half].sum = NOT_A_NUMBER;
+      factors[half] = inverse(totals[half]);
       const Row row(p, work, first_row + (STAGED ? lane_id() % 16 : Sums::row(half)));
       T* const address = row.in<T>(p.out, work);
       rows[half] = row.exists ? address : nullptr;
+    }
+    if (!p.lse && !p.sinks) return;
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+      const Row row(p, work, first_row + Sums::row(half));
+      factors[half] = finish_row(p, work, row, totals[half], lane_id() % 4 == 0);
     }
   }
 

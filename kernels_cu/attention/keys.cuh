@@ -107,7 +107,7 @@ DEVICE int common_tiles(const AttentionParams& p, const Listing& a, const Listin
   if (a.blocks == b.blocks && keys == a.blocks * SPARSE_BLOCK) {
     keys += common_entries(p.sparse.column_index, a.columns_at, b.columns_at, min(a.columns, b.columns));
   }
-  return keys == listed_count(a) && keys == listed_count(b) ? NO_KEY : keys / KEYS;
+  return keys == listed_count(a) && keys == listed_count(b) ? keys / KEYS + 1 : keys / KEYS;
 }
 
 // Fills in the key tiles of sparse work.

@@ -133,6 +133,8 @@ DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles
       if (row + STEP < KEYS) slot = find_slot(p, work, key_at(row + STEP + lane_id() % STEP));
       gather_rows<STEP, true>(tile, row, VALUES ? p.value_columns() : p.key_columns(), 1, address);
     }
+    // wgmma reads these with no proxy fence, which would have to be in the teams' loop. The barrier completes
+    // only once the copies are in shared memory.
     tiles.filled().arrive_after_copies();
   }
   tiles.advance();

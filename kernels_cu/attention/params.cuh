@@ -61,8 +61,9 @@ struct AttentionParams {
   Strided q, k, v, out, lse;  // (sequence or page, row, head, column)
   int dim, value_dim;
   int left, right;
-  int min_queries, max_queries;  // sequences with fewer or more are left to another kernel
-  float cap_input, prescale, unit, log2_unit, inverse_log2_unit;
+  int min_queries, max_queries;              // sequences with fewer or more are left to another kernel
+  float cap_input, prescale;                 // multiply a product before the cap's tanh, and after it
+  float unit, log2_unit, inverse_log2_unit;  // of scores, as score.cuh explains; the same times log2(e)
   PerHead sinks, alibi_slopes;
   Strided bias, mask;  // (sequence, head, query, key)
   SparseLists sparse;

@@ -2,10 +2,11 @@
 #include "attention/epilogue.cuh"
 #include "common/counter.cuh"
 
+// Not divided, and not a log-sum-exp: beside a huge top, that would round the sum away.
 struct alignas(16) StateRow {
-  float out[VALUE_DIM];
-  float lse;
-  float padding[7];  // puts the rows that a warp writes together in different banks
+  float sums[VALUE_DIM];
+  RowTotal total;
+  float padding[6];  // puts the rows that a warp writes together in different banks
 };
 
 template <int ROWS>
@@ -30,32 +31,34 @@ DEVICE void merge_rows(const AttentionParams& p, const Work& work, const StateRo
   const int pieces = work.tokens * p.packing.heads.value * PIECES;
   for (u32 piece = threadIdx.x; piece < pieces; piece += blockDim.x) {
     const int r = piece / PIECES, column = piece % PIECES * PIECE;
-    MergedState<float, PIECE> merged;
+    MergedState<float, PIECE + 1> merged;  // the weights' sum is merged as one more column
+    merged.log2_base = p.log2_unit;
     for (int first = 0; first < count; first += BATCH) {
-      Vector<float, PIECE> outs[BATCH];
-      float lses[BATCH];
+      float tops[BATCH], columns[BATCH][PIECE + 1];
       UNROLL
       for (int i = 0; i < BATCH; i++) {
         const StateRow& row = states[min(first + i, count - 1) * stride + r];
-        outs[i] = reinterpret_cast<const Vector<float, PIECE>&>(row.out[column]);
-        lses[i] = first + i < count ? row.lse : -INF;
+        const float4 sums = reinterpret_cast<const float4&>(row.sums[column]);
+        const RowTotal total = row.total;
+        tops[i] = first + i < count ? total.top : -INF;
+        columns[i][0] = sums.x, columns[i][1] = sums.y, columns[i][2] = sums.z, columns[i][3] = sums.w;
+        columns[i][PIECE] = total.sum;
       }
-      merged.absorb(lses, outs);
+      merged.absorb(tops, columns);
     }
-    float lse = merged.finish();
+    const float* sums = merged.values;
+    const RowTotal total = {merged.peak, sums[PIECE]};
     if (destination) {
-      reinterpret_cast<Vector<float, PIECE>&>(destination[r].out[column]) =
-          Vector<float, PIECE>::narrowed(merged.values);
-      if (column == 0) destination[r].lse = lse;
+      reinterpret_cast<float4&>(destination[r].sums[column]) =
+          make_float4(sums[0], sums[1], sums[2], sums[3]);
+      if (column == 0) destination[r].total = total;
       continue;
     }
     const Row row(p, work, r);
     if (!row.exists) continue;
-    const float factor = join_sink(p, work, row, lse);
-    UNROLL
-    for (float& value : merged.values) value *= factor;
-    store_columns(p, row.in<T>(p.out, work), column, Vector<T, PIECE>::narrowed(merged.values));
-    if (p.lse && column == 0) *row.in<float>(p.lse, work) = lse;
+    const float factor = finish_row(p, work, row, total, column == 0);
+    const float out[PIECE] = {sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor};
+    store_columns(p, row.in<T>(p.out, work), column, Vector<T, PIECE>::narrowed(out));
   }
 }
 

@@ -41,8 +41,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     for (int slab = 0; slab < SLABS; slab++) {
       const int row = stream.first_row + 16 * slab;
       Staging* own_queries = reinterpret_cast<Staging*>(&shared.tiles.queries) + row / 16;
-      Epilogue<VECTORS>(p, work, row, result.softmax[slab].totals(p))
-          .store(p, result.sums[slab], own_queries);
+      Epilogue<VECTORS>(p, work, row, result.softmax[slab]).store(p, result.sums[slab], own_queries);
     }
     __syncthreads();
   }

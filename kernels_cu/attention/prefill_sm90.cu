@@ -6,7 +6,9 @@
 #include "attention/loader_sm90.cuh"
 #include "hopper/wgmma.cuh"
 
-// A team's end of the K or V pipeline, which passes over the tiles that are for the other team alone.
+// A team's end of the K or V pipeline, which passes over the tiles that are for the other team alone. It
+// cannot mistake an earlier lap for the one it waits for, because the teams take turns and wait within their
+// turn.
 template <class Item>
 class TeamPipeline {
   Pipeline<Item, STAGES> tiles;
@@ -116,7 +118,7 @@ DEVICE void multiply(const AttentionParams& p, Shared& shared, int warp) {
   };
   auto await_pv = [&] { await_product<0>(sums), values.release(); };
   auto close = [&] {
-    const Epilogue<STAGED_OUTPUT> epilogue(p, works.current(), first_row, softmax.totals(p));
+    const Epilogue<STAGED_OUTPUT> epilogue(p, works.current(), first_row, softmax);
     __syncwarp();
     works.release();
     softmax = Softmax();
@@ -158,8 +160,9 @@ DEVICE void multiply(const AttentionParams& p, Shared& shared, int warp) {
   epilogue.store(p, sums, shared.staging + warp);
 }
 
-// Looking keys up takes more registers, which the teams can spare unless their accumulators are large.
-constexpr bool ROOMY_LOADER = SOURCE != CONTIGUOUS && 2 * VALUE_DIM + 3 * KEYS + Q_IN_REGISTERS * DIM <= 704;
+// Looking keys up takes more registers, which the teams can spare unless their matrices need them.
+constexpr int MATRIX_REGISTERS = VALUE_DIM / 2 + KEYS / 2 + KEYS / 4 + Q_IN_REGISTERS * DIM / 4;
+constexpr bool ROOMY_LOADER = SOURCE != CONTIGUOUS && MATRIX_REGISTERS <= 176;
 constexpr int TEAM_REGISTERS = TEAMS == 3 ? 160 : ROOMY_LOADER ? 224 : 232;
 constexpr int LOADER_REGISTERS = TEAMS == 3 ? 32 : ROOMY_LOADER ? 56 : 40;
 

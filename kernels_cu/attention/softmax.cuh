@@ -18,8 +18,9 @@ struct Shrink {
   }
 };
 
-struct RowTotals {
-  float inverse_sum[2], lse[2];
+// The sum of a row's weights, which are relative to the score `top`.
+struct alignas(8) RowTotal {
+  float top, sum;
 };
 
 // The four lanes that hold one row.
@@ -70,15 +71,8 @@ class Softmax {
   // Stops the compiler from putting off the sums past this point.
   DEVICE void pin_sums() { asm volatile("" : "+f"(sum[0]), "+f"(sum[1])::"memory"); }
 
-  DEVICE RowTotals totals(const AttentionParams& p) const {
-    RowTotals totals;
-    UNROLL
-    for (int half = 0; half < 2; half++) {
-      const float total = across_row(sum[half], [](float a, float b) { return a + b; });
-      totals.inverse_sum[half] = total == 0 ? 0 : reciprocal(total);
-      totals.lse[half] = fmaf(top[half], p.unit, __logf(total));
-    }
-    return totals;
+  DEVICE RowTotal total(int half) const {
+    return {top[half], across_row(sum[half], [](float a, float b) { return a + b; })};
   }
 
  private:

@@ -24,9 +24,9 @@ struct alignas(16) Work {
   int position;       // of the first query, among the keys
   int head, heads, kv_head;
   int kv_begin;
-  KeyRange live;  // keys that some query of the sequence sees; the memory of others may hold anything
-  int bad;        // a bit for each list
-  int shared_tiles;
+  KeyRange live;     // keys that some query of the sequence sees; the memory of others may hold anything
+  int bad;           // a bit for each list
+  int shared_tiles;  // the leading tiles on which the lists agree
   Listing lists[LISTS];
 
   // The keys that any of the queries from `first` to `last` of this tile sees.

@@ -46,8 +46,8 @@ DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
 
-// From Hopper on, a kernel starts while the one before it drains. Every kernel must call this before it
-// touches global memory.
+// From Hopper on, a kernel starts while the one before it drains. It must call this before it touches global
+// memory. Only decode.cu reads earlier, and says there why it may.
 DEVICE void await_prior_kernel() {
 #if ARCH >= 90
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");

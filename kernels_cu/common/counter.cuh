@@ -1,8 +1,8 @@
 // A counter that blocks share, in scratch memory that nobody has cleared.
 //
 // Clearing would cost a launch. Instead a count is stored on top of a 64-bit tag, whose parts are NaN in
-// every float format. A word without the tag is leftovers, and the first block to see it starts it at zero.
-// The last user removes the tag, so that no later call can mistake the word for a running count.
+// float32 and both 16-bit formats. A word without the tag is leftovers, and the first block to see it starts
+// it at zero. The last user removes the tag, so that no later call can mistake the word for a running count.
 #include "common/base.cuh"
 
 struct Counter {
@@ -12,7 +12,7 @@ struct Counter {
   DEVICE u64 peek() const { return *static_cast<volatile u64*>(word); }
 
   // Each block calls this before it first counts, from the same thread, with what that thread saw at any
-  // earlier time. The count will stay under `limit`.
+  // earlier time. Until it counts, the count is under `limit`.
   DEVICE void open(u64 seen, int limit) const {
     if (seen - TAG >= u64(limit)) atomicCAS(word, seen, TAG);
   }

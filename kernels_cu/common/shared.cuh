@@ -39,7 +39,7 @@ DEVICE void copy_async(u32 to, const void* from, bool zeros) {
 // Waits for this thread's copies.
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// The same, but for the copies between the last two calls of end_group.
+// The same, except for the copies between the last two calls of end_group.
 DEVICE void end_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 DEVICE void await_all_but_last_group() { asm volatile("cp.async.wait_group 1;" ::: "memory"); }
 

@@ -62,10 +62,9 @@ class BlockWalk {
 };
 
 struct ListKind {
-  const int* lines;     // (B, H, width), ascending
-  int* counts;          // (B, H, groups)
-  int* entries;         // (B, H, groups, capacity)
-  i64 sequence_stride;  // of `counts`
+  const int* lines;  // (B, H, width), ascending
+  int* counts;       // (B, H, groups)
+  int* entries;      // (B, H, groups, capacity)
   int width, capacity;
 };
 
@@ -73,6 +72,7 @@ struct ListParams {
   Batch batch;
   Indices q_lens;
   ListKind blocks, columns;
+  i64 sequence_stride;  // of the counts
   int heads, groups, causal, after_keys;
 };
 
@@ -132,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(32) write_lists(const __grid_consta
   const int pieces = ceil_div(p.groups, 32), head = blockIdx.x / pieces,
             first_group = blockIdx.x % pieces * 32;
   const int index = head / p.heads, count = min(p.groups - first_group, 32);
-  const i64 first_list = index * p.blocks.sequence_stride + i64(head % p.heads) * p.groups + first_group;
+  const i64 first_list = index * p.sequence_stride + i64(head % p.heads) * p.groups + first_group;
   await_prior_kernel();
   const Sequence sequence = locate(p.batch, index);
   const int q_len = p.q_lens ? p.q_lens(index) : sequence.q_len;

@@ -95,6 +95,17 @@ def test_scores_beyond_half_precision(kernels, queries, sign):
     assert_rows(result, [1.5], lse=[sign * 131072 + math.log(4)], lse_error=0.05)
 
 
+@pytest.mark.parametrize("keys", [40, 2001])
+@each_query_count
+def test_huge_scores_keep_their_counts_when_keys_are_split(backend, queries, keys):
+    q, v, mean = zeros(1, queries, 1), ramp(keys), (keys - 1) / 2
+    for low in (-1e9, torch.finfo(torch.float32).min):
+        result = backend.call(ca.attention, q, v, v, bias=torch.full((keys,), low), return_lse=True)
+        assert_rows(result, [mean], lse=[low], lse_error=-1e-6 * low)
+    result = backend.call(ca.attention, q + 128, 0 * v + 128, v, scale=1 / 8, return_lse=True)
+    assert_rows(result, [mean], lse=[131072 + math.log(keys)], lse_error=0.05)
+
+
 @each_query_count
 def test_the_lowest_finite_bias_hides_nothing(backend, queries):
     def attend(*bias):
