@@ -26,18 +26,9 @@ def rotate(
     positions: View | None,
     interleaved: bool,
 ) -> None:
-    for start in range(0, len(members), _MEMBERS):
-        _launch(program, members[start : start + _MEMBERS], cos, sin, positions, interleaved)
-
-
-def _launch(
-    program: Program,
-    members: Sequence[tuple[View, View]],
-    cos: View,
-    sin: View,
-    positions: View | None,
-    interleaved: bool,
-) -> None:
+    if len(members) > _MEMBERS:
+        rotate(program, members[_MEMBERS:], cos, sin, positions, interleaved)
+        members = members[:_MEMBERS]
     tokens, (table_rows, pairs) = cos.shape[:-2], cos.shape[-2:]
     width = vector_width([*(view for member in members for view in member), cos, sin])
     columns = [2 * pairs if out is x else x.shape[-1] for x, out in members]
