@@ -11,7 +11,7 @@ from .views import Shape, View
 
 
 class Form(NamedTuple):
-    """How a function lays out its arguments. The last three fields serve the stand-ins."""
+    """How a function lays out its arguments. The last four fields serve the stand-ins."""
 
     keys: Literal["dense", "packed", "paged", "tokens"]
     packed: bool = False  # whether the queries are, under q_offsets
@@ -19,6 +19,7 @@ class Form(NamedTuple):
     lse_heads_first: bool = False
     appended: int = 0  # keys that kv_lens does not count yet
     table_end: int | None = None  # the column at which every row of a right-aligned table ends
+    kv_len: int | None = None  # of every paged sequence, in place of kv_lens
 
 
 def describe_batch(call: Call, form: Form, leading: Shape, q: View, k: View) -> Batch:
@@ -47,7 +48,7 @@ def describe_batch(call: Call, form: Form, leading: Shape, q: View, k: View) -> 
     elif form.keys == "dense" and not form.packed:
         if call.has("kv_lens"):
             batch.kv_lens = call.indices("kv_lens").broadcast_to(leading, "the leading axes")
-    else:
+    elif form.kv_len is None:
         batch.kv_lens = one_per_sequence(expect_axes(call.indices("kv_lens"), "batch"))
     if call.has("kv_starts"):
         batch.kv_starts = one_per_sequence(expect_axes(call.indices("kv_starts"), "batch"))
@@ -62,7 +63,9 @@ def describe_batch(call: Call, form: Form, leading: Shape, q: View, k: View) -> 
                 )
             table, batch.right_aligned = table.narrow(1, 0, form.table_end), True
         batch.page_table, batch.pages, batch.page_size = table, k.shape[0], max(k.shape[1], 1)
-        batch.capacity = min(table.shape[1] * k.shape[1], MAX_LENGTH - 1)
+        batch.capacity = min(
+            table.shape[1] * k.shape[1], MAX_LENGTH - 1 if form.kv_len is None else form.kv_len
+        )
     elif form.keys == "dense" and form.packed:
         one_per_sequence(k)
 

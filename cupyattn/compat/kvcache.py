@@ -44,26 +44,22 @@ def attend_cache(
         shape_of("cache_batch_idx", cache_batch_idx, "batch")
         table = cache_batch_idx[:, None]
     if table is not None:
-        if cache_seqlens is None:
-            cache_seqlens = room * shape_of("block_table", table, "batch", "entries")[1]
-        if isinstance(cache_seqlens, int | np.integer):
-            cache_seqlens = np.full(count, cache_seqlens)
-    else:
+        room *= shape_of("block_table", table, "batch", "entries")[1]
+    used = room if cache_seqlens is None else None  # one length for all needs no array on the device
+    if isinstance(cache_seqlens, int | np.integer):
+        if not 0 <= int(cache_seqlens) <= room - appended:
+            raise IndexError(f"cache_seqlens is {cache_seqlens}, but must be from 0 to {room - appended}.")
+        used, cache_seqlens = int(cache_seqlens) + appended, None
+    if table is None:
         v_shape = shape_of("v_cache", v_cache, "batch", "slots", "kv_heads", "dim")
         if rows < count or v_shape[:2] != (rows, room):
             raise ValueError(
                 f"k_cache has shape {tuple(k_cache.shape)} and v_cache has shape {tuple(v_cache.shape)}, but "
                 f"they need the same rows and slots, and a row for each of q's {count} sequences."
             )
-        used = room
-        if isinstance(cache_seqlens, int | np.integer):  # a slice needs no lengths on the device
-            if not 0 <= int(cache_seqlens) <= room - appended:
-                raise IndexError(
-                    f"cache_seqlens is {cache_seqlens}, but must be from 0 to {room - appended}."
-                )
-            used, cache_seqlens = int(cache_seqlens) + appended, None
-        if (count, used) != (rows, room):
+        if count != rows or used not in (None, room):
             k_cache, v_cache = k_cache[:count, :used], v_cache[:count, :used]
+        used = None
 
     arrays = {
         "q": q, "k_cache": k_cache, "v_cache": v_cache, "k_new": k, "v_new": v,
@@ -71,13 +67,16 @@ def attend_cache(
         "kv_starts": cache_leftpad, "alibi_slopes": alibi_slopes, "sinks": sinks, "out": out,
     }  # fmt: skip
     names = _NAMES if cache_batch_idx is None else _ROW_NAMES
-    return run_as(names, _plan, arrays, appended, interleaved, *options, return_lse)
+    return run_as(names, _plan, arrays, appended, used, interleaved, *options, return_lse)
 
 
 def _plan(
-    call: Call, appended: int, interleaved: Any, scale: Any, softcap: Any, causal: Any, window: Any, lse: Any
-) -> View | tuple[View, View]:
-    form = Form("paged" if call.has("page_table") else "dense", lse_heads_first=True, appended=appended)
+    call: Call, appended: int, kv_len: int | None, interleaved: Any, scale: Any, softcap: Any, causal: Any,
+    window: Any, lse: Any,
+) -> View | tuple[View, View]:  # fmt: skip
+    form = Form(
+        "paged" if call.has("page_table") else "dense", lse_heads_first=True, appended=appended, kv_len=kv_len
+    )
     problems, result = describe_attention(call, form, scale, softcap, causal, window, lse)
     if call.has("k_new") or call.has("v_new"):
         q = call.array("q")

@@ -8,6 +8,7 @@ from cupyattn.compat import flash_attn, vllm_flash_attn
 
 from ..planning import fake, plan
 from ..rotation import assert_rotated, random_tables
+from ..stub_gpu import StubGpu, placed
 from .data import assert_sequences, ints, paged, queries, random
 
 ROOM = 80
@@ -170,6 +171,17 @@ def test_mistakes_are_named_before_anything_is_written(changes, error, message):
     with pytest.raises(error, match=message):
         flash_attn.flash_attn_with_kvcache(**{**arguments, "cache_seqlens": ints([1, 2]), **changes})
     assert not caches.any()
+
+
+@pytest.mark.parametrize("seqlens", [None, 20])
+@pytest.mark.parametrize(("name", "shape"), [("block_table", (2, 3)), ("cache_batch_idx", (2,))])
+def test_one_length_for_all_is_planned_once_and_not_uploaded(name, shape, seqlens):
+    with StubGpu().installed() as gpu:
+        q, cache = placed(1 << 40, (2, 1, 4, 64)), placed(2 << 40, (8, 32, 2, 64))
+        table = {name: placed(3 << 40, shape, "int32")}
+        for _ in range(3):
+            flash_attn.flash_attn_with_kvcache(q, cache, cache, cache_seqlens=seqlens, **table)
+    assert gpu.planned == 1 and [kernel.entry for kernel in gpu.kernels] == ["decode"]
 
 
 def test_a_decode_step_adds_two_small_launches():
