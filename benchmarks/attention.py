@@ -184,11 +184,14 @@ class Attention(Workload):
 class Uneven(Attention):
     """Rated against ourselves on the same number of tiles: bfloat16, with lengths rounded up to 128."""
 
+    def contenders(self) -> Contenders:
+        return {OURS: Attention.ours, "whole-tiles": Attention.ours}
+
     def measure(
         self, contenders: Contenders, method: timing.Method
     ) -> tuple[timing.Results, dict[str, float]]:
         lengths = tuple((-(-q // 128) * 128, -(-kv // 128) * 128) for q, kv in self.lengths)
-        rows = {OURS: self, "whole tiles": replace(self, lengths=lengths, dtype=torch.bfloat16)}
+        rows = {OURS: self, "whole-tiles": replace(self, lengths=lengths, dtype=torch.bfloat16)}
         builders = {
             name: row.builders(row.input_sets(), {OURS: Attention.ours})[OURS] for name, row in rows.items()
         }

@@ -13,6 +13,7 @@ from .elementwise import AppendKV, MergeMany, MergePair, MergeSegments, Rotary, 
 from .first_call import SUBJECTS, FirstCall
 from .host import Host
 from .sparse import BlockSparse, VerticalSlash
+from .stand_ins import NATIVE, AttentionStandIn, MergeStandIn
 from .workload import Workload
 
 
@@ -95,6 +96,13 @@ SWEEP = [  # each reads 256 MiB or more
 ]
 ELEMENTWISE = [MergePair(2048), MergeMany(2048), Rotary(16384), SwiGLU(8192)]
 COPIES = [MergeSegments(2048), SwiGLUGradient(8192), SwiGLU(8192, operands=3), AppendKV(65536)]
+STAND_INS = [
+    AttentionStandIn(square(4, 4096), causal=True, page_size=16),
+    AttentionStandIn(((1, 4096),) * 64, page_size=16),
+    AttentionStandIn(((1, 4096),) * 64, page_size=16, function="flash_attn_with_kvcache"),
+    AttentionStandIn(((1, 4096),) * 64, page_size=1, function="token_attn"),
+    MergeStandIn(2048),
+]
 HOST = [
     Host(kind, is_paged, changing)
     for changing in (False, True)
@@ -112,7 +120,7 @@ FIRST_CALL = [FirstCall(subject, cached) for cached in (False, True) for subject
 GROUPS = [
     Group("prefill", 1.00, 0.95, ("FA3", "cuDNN"), PREFILL),
     Group("shapes", 1.00, 0.95, ("FA3", "cuDNN"), SHAPES),
-    Group("uneven", None, 0.95, (), UNEVEN),
+    Group("uneven", None, 0.95, ("whole-tiles",), UNEVEN),
     Group("paged", 0.97, 0.94, ("FA3",), PAGED),
     Group("mixed", 1.05, 1.00, ("FA3", "FA3-split", "FlashInfer-fa2"), MIXED),
     Group("sparse", 1.20, 1.00, ("Flex",), SPARSE),
@@ -122,6 +130,7 @@ GROUPS = [
     Group("sweep", None, 0.90, ("floor",), SWEEP),
     Group("elementwise", 1.02, 0.97, ("FlashInfer", "Liger"), ELEMENTWISE),
     Group("elementwise: against a copy", None, 0.85, ("copy",), COPIES),
+    Group("stand-ins", None, 1 / 1.05, (NATIVE,), STAND_INS),
     Group("host", 1.00, 0.95, ("SDPA",), HOST),
     Group("mma", 0.95, 0.95, ("FA2",), PREFILL, arch=80),
     Group("accuracy", None, 1 / 1.3, ("FA3",), ACCURACY),

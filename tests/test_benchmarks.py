@@ -12,6 +12,7 @@ from benchmarks import elementwise, peers, report, timing, workloads, yardsticks
 from benchmarks.accuracy import Accuracy
 from benchmarks.attention import Attention
 from benchmarks.sparse import BlockSparse, VerticalSlash
+from benchmarks.stand_ins import AttentionStandIn
 from benchmarks.workload import OURS
 from cupyattn.cuda.compiler import compile_cubin
 
@@ -27,10 +28,17 @@ ATTENTION = [
     Attention(((4, 48),) * 3, **SMALL, causal=True, page_size=16),
     Attention(((1, 64), (1, 16)), **SMALL, page_size=1, table_keys=128),
     Attention(((1, 64),) * 2, **SMALL, page_size=16, window=15),
+    *(
+        AttentionStandIn(((1, 64),) * 2, **SMALL, page_size=1, function=function)
+        for function in ("flash_attn_varlen_func", "flash_attn_with_kvcache", "token_attn")
+    ),
     BlockSparse(((1024, 1024),), **SMALL),
     VerticalSlash(((1024, 1024),), **SMALL, verticals=40, slashes=128),
 ]
-ELEMENTWISE = [dataclasses.replace(row, tokens=64) for row in workloads.ELEMENTWISE + workloads.COPIES]
+ELEMENTWISE = [
+    dataclasses.replace(row, tokens=64)
+    for row in workloads.ELEMENTWISE + workloads.COPIES + workloads.STAND_INS[-1:]
+]
 
 
 def name_of(work):
