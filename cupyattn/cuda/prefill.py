@@ -33,19 +33,21 @@ def _launch_sm90(program: Program, problem: Problem, lengths: Lengths, q: View, 
     extras = params.adds_terms(problem) or problem.mask is not None
     tile = tiles.hopper_tile(*dims, rows, bool(problem.sparse), bool(batch.page_table), extras)
     packing = Packing.of(problem, tile.rows, _packed_heads(problem))
-    shared_bytes = tile.shared_bytes(*dims)
+    shared_bytes, processors = tile.shared_bytes(*dims), program.target.processors
+    paired = _can_pair(problem, packing, processors)
     kernel = Kernel.of(
         "attention/prefill_sm90.cu",
         "prefill_sm90",
         **params.macros(problem, tile.rows, tile.keys),
         STAGES=tile.stages,
         Q_IN_REGISTERS=tile.q_in_registers,
+        PAIRED=paired,
         STAGED_OUTPUT=tile.stages_output(*dims),
         SHARED_BYTES=shared_bytes,
         WGMMA_FUNCTIONS=wgmma_functions(q.dtype, tile.keys, dims[1]),
     )
-    box_keys = _box_keys(problem, tile.keys)
-    blocks, values = _scheduled(program, problem, packing, lengths, program.target.processors)
+    box_keys = tile.keys // 2 if paired else _box_keys(problem, tile.keys)
+    blocks, values = _scheduled(program, problem, packing, lengths, processors)
     values |= {
         "q_map": TensorMap(q, (1, 64 // packing.heads, packing.heads, PANEL)),
         "k_map": TensorMap(k, (1, box_keys or 1, 1, PANEL)),
@@ -99,6 +101,17 @@ def _scheduled(
         "attention": params.values(problem, packing, lengths),
         "schedule": schedule,
     }
+
+
+def _can_pair(problem: Problem, packing: Packing, blocks: int) -> bool:
+    """Whether blocks that take tiles in rotation always meet, two by two, the very same keys."""
+    batch = problem.batch
+    if batch.q_offsets or batch.kv_lens or batch.kv_starts or batch.page_table or problem.sparse:
+        return False
+    if min(problem.left, problem.right) < MAX_LENGTH:
+        return False
+    per_kv_head = -(-batch.q_rows // packing.tokens) * packing.units_per_kv_head
+    return per_kv_head * problem.k.shape[2] * batch.count > blocks and per_kv_head % 2 == blocks % 2 == 0
 
 
 def _box_keys(problem: Problem, tile_keys: int) -> int:

@@ -1,4 +1,7 @@
 // The loading half of the Hopper prefill: one warp each schedules, and loads Q, K and V.
+//
+// With PAIRED, blocks 2i and 2i + 1 are a cluster that meets the same key tiles, all live to the array's end.
+// Each loads half of a tile for both, which halves the reads from L2 and leaves more power for the products.
 #include "attention/epilogue.cuh"
 #include "attention/schedule.cuh"
 #include "attention/score.cuh"
@@ -38,7 +41,7 @@ struct Shared {
   DEVICE void init() {
     UNROLL
     for (int team = 0; team < TEAMS; team++) queries_filled[team].init(1), queries_emptied[team].init(4);
-    key_handoff.init(4 * TEAMS), value_handoff.init(4 * TEAMS);
+    key_handoff.init(4 * TEAMS << PAIRED), value_handoff.init(4 * TEAMS << PAIRED);
     work_handoff.init(4 * TEAMS + 3);
     work_wanted.init(1);
     publish_barriers();
@@ -100,16 +103,15 @@ DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles
   const AttentionParams& p = params.attention;
   const Strided& array = VALUES ? p.v : p.k;
   const int box_keys = SOURCE == CONTIGUOUS ? KEYS : params.box_keys;
-  const int column = lane_id() * box_keys;
+  const int column = lane_id() * box_keys + (PAIRED ? blockIdx.x % 2 * KEYS / 2 : 0);
   const bool has_box = column < KEYS;
   Slot slot = {};
   if (SOURCE == CONTIGUOUS) {
-    // The mask discards the scores of any other key, but in V, 0 * NaN would spread. Past k's end TMA reads
-    // 0.
+    // Masks discard the scores of other keys, but in V, 0 * NaN would spread. Past the array, TMA reads 0.
     const int key = key_at(0);
     const bool ends_array = work.live.end && work.kv_begin + work.live.end == p.batch.capacity;
-    boxed = !VALUES || work.live.holds(key, ends_array ? 1 : KEYS);
-    slot = {work.sequence, work.kv_begin + key};
+    boxed = PAIRED || !VALUES || work.live.holds(key, ends_array ? 1 : KEYS);
+    slot = {work.sequence, work.kv_begin + key + column};
   } else if (boxed) {
     const int first = has_box ? key_at(column) : NO_KEY,
               last = has_box ? key_at(column + box_keys - 1) : NO_KEY;
@@ -123,7 +125,7 @@ DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles
     tiles.filled().arrive_expecting(sizeof(tile));
     __syncwarp();
     const BoxCorner corner = corner_in(array, slot.outer, slot.row, work.kv_head);
-    if (has_box) copy_box(tile, column, VALUES ? params.v_map : params.k_map, corner, tiles.filled());
+    if (has_box) copy_box<PAIRED>(tile, column, VALUES ? params.v_map : params.k_map, corner, tiles.filled());
   } else {
     constexpr int STEP = KEYS % 32 || TEAMS > 2 ? 16 : 32;
     slot = find_slot(p, work, key_at(lane_id() % STEP));

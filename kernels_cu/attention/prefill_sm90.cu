@@ -31,7 +31,11 @@ class TeamPipeline {
 
   DEVICE void release() {
     if (SOURCE == SPARSE) __syncwarp();  // every lane has read the notes
-    tiles.release(shared ? 1 : TEAMS);
+    if (PAIRED) {
+      tiles.emptied().arrive_in_pair(), tiles.advance();
+    } else {
+      tiles.release(shared ? 1 : TEAMS);
+    }
     if (!shared) tiles.advance(TEAMS - 1 - team);
   }
 };
@@ -166,20 +170,28 @@ constexpr bool ROOMY_LOADER = SOURCE != CONTIGUOUS && MATRIX_REGISTERS <= 176;
 constexpr int TEAM_REGISTERS = TEAMS == 3 ? 160 : ROOMY_LOADER ? 224 : 232;
 constexpr int LOADER_REGISTERS = TEAMS == 3 ? 32 : ROOMY_LOADER ? 56 : 40;
 
-extern "C" __global__ void __launch_bounds__(128 * (TEAMS + 1), 1)
+#if PAIRED
+#define CLUSTER __cluster_dims__(2)
+#else
+#define CLUSTER
+#endif
+
+extern "C" __global__ void CLUSTER __launch_bounds__(128 * (TEAMS + 1), 1)
     prefill_sm90(const __grid_constant__ HopperParams params) {
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_id();
   if (threadIdx.x == 0) shared.init();
   if (threadIdx.x == 32) prefetch_map(params.q_map), prefetch_map(params.k_map), prefetch_map(params.v_map);
-  __syncthreads();
+  PAIRED ? sync_cluster() : __syncthreads();
 
   if (warp < 4) {
     shrink_registers_to<LOADER_REGISTERS>();
     load(params, shared, warp);
+    if (PAIRED) sync_cluster();
   } else {
     grow_registers_to<TEAM_REGISTERS>();
     await_prior_kernel();
     multiply(params.attention, shared, warp - 4);
+    if (PAIRED) sync_cluster();  // until here the other block arrives on this one's barriers
   }
 }

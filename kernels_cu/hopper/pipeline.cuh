@@ -1,6 +1,8 @@
 // Hands items in shared memory from a producing warp to consuming warps.
 #include "common/shared.cuh"
 
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
 class Barrier {
   u64 state;
 
@@ -17,6 +19,16 @@ class Barrier {
         "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0], %1; }" ::"r"(
             address()),
         "r"(times), "r"(int(condition && lane_id() == 0))
+        : "memory");
+  }
+
+  // Arrives here and on the same barrier of the other block in a cluster of two.
+  DEVICE void arrive_in_pair() {
+    asm volatile(
+        "{ .reg .pred p; .reg .b32 there; setp.lt.u32 p, %1, 2;"
+        "  @p mapa.shared::cluster.u32 there, %0, %1; @p mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::
+            "r"(address()),
+        "r"(lane_id())
         : "memory");
   }
 

@@ -16,18 +16,22 @@ struct BoxCorner {
   int outer, row, head;
 };
 
-// Copies the map's box into every panel of `tile`, from `first_row` on.
-template <class AnyTile>
+// Copies the map's box into every panel of `tile`, from `first_row` on. TO_PAIR does so in both blocks of a
+// cluster.
+template <bool TO_PAIR = false, class AnyTile>
 DEVICE void copy_box(AnyTile& tile, int first_row, const TensorMap& map, BoxCorner corner, Barrier& filled) {
+#define COPY(MULTICAST, BLOCKS)                                                                        \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" MULTICAST \
+               " [%0], [%1, {%2, %3, %4, %5}], [%6]" BLOCKS ";" ::"r"(tile.address(first_row, panel)), \
+               "l"(&map), "r"(panel * PANEL), "r"(corner.head), "r"(corner.row), "r"(corner.outer),    \
+               "r"(filled.address()), "h"(u16(0b11))                                                   \
+               : "memory")
   UNROLL
   for (int panel = 0; panel < AnyTile::PANELS; panel++) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(tile.address(first_row, panel)),
-        "l"(&map), "r"(panel * PANEL), "r"(corner.head), "r"(corner.row), "r"(corner.outer),
-        "r"(filled.address())
-        : "memory");
+    if constexpr (TO_PAIR) COPY(".multicast::cluster", ", %7");
+    if constexpr (!TO_PAIR) COPY("", "");
   }
+#undef COPY
 }
 
 // Brings a box into L2, so that copying it later takes less time.

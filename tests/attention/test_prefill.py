@@ -45,6 +45,17 @@ def test_windows(kernels, size):
 
 
 @each_size
+def test_blocks_that_share_their_loads(kernels, size):
+    """No mask, and an even number of tiles per KV head. The last half tile of keys may be absent."""
+    check(
+        kernels,
+        *(Case("dense", [(250, keys)] * 5, (16, 16), **size) for keys in (1, 30, 100, 128, 321)),
+        Case("dense", [(60, 300)] * 9, (32, 8), **size),
+        Case("dense", [(2300, 500)] * 3, (6, 2), **size),
+    )
+
+
+@each_size
 def test_more_tiles_than_processors(kernels, size):
     """Persistent blocks take tile after tile, with odd and even numbers of key tiles, or none."""
     check(
