@@ -8,7 +8,7 @@ from .target import Target
 
 HEAD_DIMS = (32, 64, 80, 96, 128, 192, 256)  # that kernels are compiled for; others are padded with zeros
 _BOOKKEEPING_BYTES = 3072  # barriers, descriptions of work, and notes on sparse keys
-_LENGTHS_BYTES = 4096  # decode's copy of the lengths
+_LENGTHS_BYTES = 9216  # decode's copy of the lengths
 
 
 def padded_dim(dim: int) -> int:
@@ -111,7 +111,8 @@ def prefill_tiles(dim: int, value_dim: int, sparse: bool) -> list[WarpTile]:
 def decode_tiles(dim: int, value_dim: int, rows: int, long: bool) -> list[WarpTile]:
     """Likewise. `rows` is a KV head's query heads times the queries of a sequence.
 
-    Where a few `long` sequences may be split many ways, a block of twice the size halves the pieces.
+    Where a few `long` sequences may be split many ways, a block of twice the size halves the pieces. At the
+    widest head dims, a multiprocessor has room for only one block of either size.
     """
     widest = max(dim, value_dim)
     row_warps = 1 if rows <= 16 else 2 if rows <= 32 else 4
@@ -121,4 +122,4 @@ def decode_tiles(dim: int, value_dim: int, rows: int, long: bool) -> list[WarpTi
     )
     doubled = usual._replace(keys=2 * usual.keys, key_warps=2 * usual.key_warps)
     smallest = WarpTile(16, 32, 1, 2, decodes=True)
-    return [doubled, usual, smallest] if long else [usual, smallest]
+    return [doubled, usual, smallest] if long or widest > 192 else [usual, smallest]

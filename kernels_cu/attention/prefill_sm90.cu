@@ -166,7 +166,7 @@ DEVICE void multiply(const AttentionParams& p, Shared& shared, int warp) {
 
 // Looking keys up takes more registers, which the teams can spare unless their matrices need them.
 constexpr int MATRIX_REGISTERS = VALUE_DIM / 2 + KEYS / 2 + KEYS / 4 + Q_IN_REGISTERS * DIM / 4;
-constexpr bool ROOMY_LOADER = SOURCE != CONTIGUOUS && MATRIX_REGISTERS <= 176;
+constexpr bool ROOMY_LOADER = SOURCE != CONTIGUOUS && MATRIX_REGISTERS <= 170;
 constexpr int TEAM_REGISTERS = TEAMS == 3 ? 160 : ROOMY_LOADER ? 224 : 232;
 constexpr int LOADER_REGISTERS = TEAMS == 3 ? 32 : ROOMY_LOADER ? 56 : 40;
 

@@ -18,11 +18,11 @@ struct Segment {
 // The batch, with its offsets and lengths copied to shared memory if they fit. There they can be read in no
 // time, and compared with the originals later. Every thread of the block calls each method.
 struct LengthsCopy {
-  static constexpr int ROOM = 260;
+  static constexpr int ROOM = 1025;
   Batch batch;
-  int entries[3][ROOM];
+  int entries[2][ROOM];  // for the queries, and for the keys
 
-  static DEVICE bool holds(const Batch& source) { return source.count < ROOM; }
+  static DEVICE bool holds(const Batch& source) { return source.count < ROOM && !source.kv_starts; }
 
   DEVICE void init(const Batch& source) {
     for (int i = threadIdx.x; i < sizeof(Batch) / 8; i += blockDim.x) {
@@ -32,7 +32,7 @@ struct LengthsCopy {
     if (!holds(source)) return;
     if (threadIdx.x == 0) {
       auto redirect = [](Indices& array, const int* copy) { array = {array ? copy : nullptr, {1}}; };
-      redirect(batch.q_offsets, entries[0]), redirect(batch.kv_starts, entries[2]);
+      redirect(batch.q_offsets, entries[0]);
       redirect(batch.kv_offsets, entries[1]), redirect(batch.kv_lens, entries[1]);
     }
     refresh(source);
@@ -45,14 +45,11 @@ struct LengthsCopy {
       auto read = [&](const Indices& array, bool exists) {
         return array && exists ? array.request(array.offset(i)) : PendingIndex{};
       };
-      const bool is_sequence = i < source.count;
-      const PendingIndex fresh[] = {
-          read(source.q_offsets, true),
-          source.kv_offsets ? read(source.kv_offsets, true) : read(source.kv_lens, is_sequence),
-          read(source.kv_starts, is_sequence)};
-      UNROLL
-      for (int a = 0; a < 3; a++)
-        changed |= entries[a][i] != fresh[a].value(), entries[a][i] = fresh[a].value();
+      const PendingIndex queries = read(source.q_offsets, true);
+      const PendingIndex keys =
+          source.kv_offsets ? read(source.kv_offsets, true) : read(source.kv_lens, i < source.count);
+      changed |= (entries[0][i] != queries.value()) | (entries[1][i] != keys.value());
+      entries[0][i] = queries.value(), entries[1][i] = keys.value();
     }
     return __syncthreads_or(changed);
   }

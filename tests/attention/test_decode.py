@@ -74,6 +74,17 @@ def test_hundreds_of_short_sequences(kernels, form):
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1024, 1025, 3000])
+def test_more_lengths_than_shared_memory_holds(gpu_kind, count):
+    cache = torch.arange(300).half()[None, :, None, None].repeat(1, 1, 1, 64)
+    q, table = torch.zeros(count, 1, 64).half(), torch.zeros(count, 1, dtype=torch.int32)
+    lengths = 1 + 7 * torch.arange(count) % 300
+    for queries, offsets in ((q[:, None], None), (q, torch.arange(count + 1))):
+        out = gpu_kind.call(ca.paged_attention, queries, cache, cache, table, lengths, q_offsets=offsets)
+        assert out[..., 0].flatten().tolist() == ((lengths - 1) / 2).tolist()
+
+
 @each_size
 def test_page_sizes(kernels, size):
     lengths = one_query(1, 54, 293, 70, 2048, 0)

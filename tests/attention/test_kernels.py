@@ -128,7 +128,9 @@ def test_a_copy_never_crosses_a_page(page_size, box_keys):
 def test_lengths_make_only_a_few_variants():
     lengths = [1, 2, 5, 9, 17, 100, 129, 999, 4096, 70000]
     programs = [dense(queries=m, keys=n) for m in lengths for n in lengths]
-    assert len({launch.kernel for program in programs for launch in program.launches}) <= 7
+    kernels = {launch.kernel for program in programs for launch in program.launches}
+    # Three heights of tile, each in two sizes; blocks alone or in pairs.
+    assert sorted(kernel.entry for kernel in kernels) == ["decode"] * 6 + ["prefill_sm90"] * 2
 
 
 @pytest.mark.parametrize("dim", [64, 128, 192, 256])
