@@ -20,6 +20,15 @@ class SparseLists(NamedTuple):
     column_index: View
 
 
+class Dropout(NamedTuple):
+    """Sequence b of this problem is number first_sequence + b * sequence_step of the whole call."""
+
+    rate: float
+    seed: View  # one int64
+    first_sequence: int = 0
+    sequence_step: int = 1
+
+
 @dataclass
 class Batch:
     """Where each of `count` sequences has its queries and its keys.
@@ -71,8 +80,33 @@ class Problem:
     right: int = MAX_LENGTH
     sinks: View | None = None  # (H,)
     sparse: SparseLists | None = None
+    dropout: Dropout | None = None
+    # Float8 k and v hold value / scale. A plain number for K is part of `scale`.
+    k_scales: View | None = None  # (B, Hkv)
+    v_scales: View | None = None
+    v_scale: float = 1.0
+    invariant: bool = False
 
     @property
     def group(self) -> int:
         """The query heads per KV head."""
         return self.q.shape[2] // self.k.shape[2]
+
+
+@dataclass
+class Gradients:
+    """The backward pass of a problem that is not paged, whose `out` and `lse` hold the forward results.
+
+    A back end writes all of `d_q`, `d_k` and `d_v`, with zeros for padding. They are contiguous on their last
+    axis and never broadcast. It adds to `d_bias` and `d_sinks`, which have the dtype of `lse`, and sums over
+    the axes of `d_bias` that have stride 0.
+    """
+
+    problem: Problem
+    d_out: View  # like out, with any strides
+    d_lse: View | None
+    d_q: View
+    d_k: View
+    d_v: View
+    d_bias: View | None = None
+    d_sinks: View | None = None
