@@ -44,8 +44,9 @@ class Kind:
         """A result, which must be of this kind, as a tensor over the same memory."""
         if self.name == "numpy":
             assert isinstance(array, np.ndarray)
-            if array.dtype.name == "bfloat16":
-                return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+            if array.dtype.name in ("bfloat16", "float8_e4m3fn"):
+                bits = torch.from_numpy(array.view(f"int{8 * array.itemsize}"))
+                return bits.view(getattr(torch, array.dtype.name))
             return torch.from_numpy(array)
         if self.name == "cupy":
             assert type(array).__module__.startswith("cupy")

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays import import_cupy
-from ..views import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from ..views import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, FLOAT64
 from .target import device_properties
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package once installed, beside it in a checkout.
 SOURCES = next(path for path in (_PACKAGE / "kernels_cu", _PACKAGE.parent / "kernels_cu") if path.is_dir())
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
-_TYPE_NAMES = {FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "float", FLOAT64: "double"}
+_TYPE_NAMES = {FLOAT8: "e4m3", FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "float", FLOAT64: "double"}
 _OPTIONS = ("-std=c++17",)
 
 Constant = int | str | np.dtype
