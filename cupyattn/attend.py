@@ -8,6 +8,7 @@ from .arrays import Array
 from .attention_plan import plan_attention
 from .dispatch import run
 from .operands import SPARSE_NAMES
+from .options import gather_extras
 from .sequences import Form
 
 Window = tuple[int | None, int | None]
@@ -32,7 +33,7 @@ def attention(
     window: Window | None = None,
     sinks: Array | None = None,
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: int | Array | None = None,
     k_scale: Any = None,
     v_scale: Any = None,
     invariant: bool = False,
@@ -70,8 +71,18 @@ def attention(
         Key ``j`` is visible if ``p - left <= j <= p + right``. None leaves a side open.
     sinks : array, shape (H,), optional
         Logits that join the softmax's denominator and `lse`, and have no value.
-    dropout, seed, k_scale, v_scale, invariant
-        Reserved. Anything but the default raises ``NotImplementedError``.
+    dropout : float
+        The share of weights to drop, here and in `varlen_attention`. The others are divided by
+        ``1 - dropout``, and `lse` is unchanged.
+    seed : int, or array of one int64, optional
+        The same seed gives the same pattern, on any device. By default torch tensors follow
+        ``torch.manual_seed``, and other arrays get a new pattern in each call. An array on the GPU is read
+        there, so it can change between the replays of a graph.
+    k_scale, v_scale : float, or array of shape (Hkv,) or (B, Hkv), optional
+        For the float8 (e4m3) caches of `paged_attention` and `token_attention`, which hold value / scale.
+    invariant : bool
+        A row's bits depend on its own sequence alone: not on the batch, the paging, or whether it came in a
+        prefill, a chunk or a decode step. Gradients repeat bit for bit.
     return_lse : bool
         Return ``(out, lse)``, an attention state for `merge_state`.
     out : array, optional
@@ -115,7 +126,7 @@ def varlen_attention(
     window: Window | None = None,
     sinks: Array | None = None,
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: int | Array | None = None,
     k_scale: Any = None,
     v_scale: Any = None,
     invariant: bool = False,
@@ -174,7 +185,7 @@ def paged_attention(
     window: Window | None = None,
     sinks: Array | None = None,
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: int | Array | None = None,
     k_scale: Any = None,
     v_scale: Any = None,
     invariant: bool = False,
@@ -188,7 +199,7 @@ def paged_attention(
     q : array, shape (B, Lq, H, D), or (Tq, H, D) with `q_offsets`
         Each sequence's newest tokens.
     k_cache, v_cache : array, shapes (pages, page_size, Hkv, D) and (pages, page_size, Hkv, Dv)
-        Any page size works. Slots that are not in use may hold anything.
+        Of `q`'s dtype, or float8 (e4m3). Any page size works. Slots that are not in use may hold anything.
     page_table : int array or list, shape (B, max_pages)
         Key ``j`` of sequence ``b`` is at ``[page_table[b, j // page_size], j % page_size]``.
     kv_lens : int array or list, shape (B,)
@@ -244,7 +255,7 @@ def token_attention(
     window: Window | None = None,
     sinks: Array | None = None,
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: int | Array | None = None,
     k_scale: Any = None,
     v_scale: Any = None,
     invariant: bool = False,
@@ -257,6 +268,7 @@ def token_attention(
     ----------
     q : array, shape (B, H, D)
     k, v : array, shapes (slots, Hkv, D) and (slots, Hkv, Dv)
+        Of `q`'s dtype, or float8 (e4m3).
     token_table : int array or list, shape (B, max_len)
         Each sequence's slots, from column 0.
     kv_lens : int array or list, shape (B,)
@@ -301,7 +313,7 @@ def sparse_attention(
     window: Window | None = None,
     sinks: Array | None = None,
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: int | Array | None = None,
     k_scale: Any = None,
     v_scale: Any = None,
     invariant: bool = False,
@@ -355,13 +367,11 @@ def _attend(
     return_lse: Any, out: Any,
 ) -> Any:  # fmt: skip
     """Takes the options by position, because keywords would cost a microsecond of a 10 us call."""
-    if dropout or invariant or seed is not None or k_scale is not None or v_scale is not None:
-        reserved = {"dropout": dropout or None, "seed": seed, "invariant": invariant or None}
-        reserved.update(k_scale=k_scale, v_scale=v_scale)
-        names = " and ".join(name for name, value in reserved.items() if value is not None)
-        raise NotImplementedError(f"Attention with {names} is not implemented yet.")
     if alibi_slopes is not None or bias is not None or mask is not None or sinks is not None:
         arrays.update(alibi_slopes=alibi_slopes, bias=bias, mask=mask, sinks=sinks)
     if out is not None:
         arrays["out"] = out
+    if dropout or invariant or k_scale is not None or v_scale is not None:
+        extras = gather_extras(arrays, dropout, seed, k_scale, v_scale, invariant)
+        return run(plan_attention, arrays, form, scale, softcap, causal, window, return_lse, extras)
     return run(plan_attention, arrays, form, scale, softcap, causal, window, return_lse)

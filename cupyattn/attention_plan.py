@@ -12,10 +12,10 @@ from .call import Call
 from .cpu import attention as cpu_attention
 from .cuda import attention as cuda_attention
 from .operands import SPARSE_NAMES, leading_shape, one_batch_axis, read_qkv, read_sparse_lists
-from .options import finite, flag, window_sides
-from .problem import Batch, Problem, SparseLists
+from .options import NO_EXTRAS, Extras, dropout_rate, finite, flag, positive, window_sides
+from .problem import Batch, Dropout, Problem, SparseLists
 from .sequences import Form, describe_batch
-from .views import Shape, View, sum_dtype
+from .views import BYTE, FLOAT8, INT64, Buffer, Shape, View, contiguous_strides, sum_dtype
 
 
 def plan_attention(call: Call, *options: Any) -> View | tuple[View, View]:
@@ -41,20 +41,20 @@ def describe_attention(
     causal: Any,
     window: Any,
     return_lse: Any,
+    extras: Extras = NO_EXTRAS,
 ) -> tuple[list[Problem], View | tuple[View, View]]:
     """Checks every argument and writes nothing. Returns the work to do, and the call's result.
 
     The call's arrays are q, k and v (or k_cache and v_cache), those that `describe_batch` reads, the four of
-    SPARSE_NAMES, alibi_slopes, bias, mask, sinks and out.
+    SPARSE_NAMES, alibi_slopes, bias, mask, sinks, seed, k_scale, v_scale and out.
     """
     q, k, v = read_qkv(call, form)
     leading = leading_shape(q, k, v, form)
     heads = q.shape[-2]
     left, right = window_sides(window, flag("causal", causal))
     scale = q.shape[-1] ** -0.5 if scale is None else finite("scale", scale)
-    softcap = None if softcap is None else finite("softcap", softcap)
-    if softcap is not None and softcap <= 0:
-        raise ValueError(f"softcap is {softcap}, but must be positive. Pass None for no cap.")
+    softcap = None if softcap is None else positive("softcap", softcap, " Pass None for no cap.")
+    invariant = flag("invariant", extras.invariant)
 
     batch = describe_batch(call, form, leading, q, k)
     index_checks.check_batch(batch, left)
@@ -63,6 +63,11 @@ def describe_attention(
     sinks = _per_head(call, "sinks", (heads,)) if call.has("sinks") else None
     lists = read_sparse_lists(call, batch, sequences, heads) if call.has(SPARSE_NAMES[0]) else ()
     each.update({view.name: view for view in lists})
+    k_scale = _cache_scale(call, "k_scale", extras.k_scale, k, sequences, each)
+    v_scale = _cache_scale(call, "v_scale", extras.v_scale, v, sequences, each)
+    dropout = _dropout(call, form, extras.dropout)
+    if dropout:  # an array that is never read, whose offsets are the sequences' numbers in the call
+        each["numbers"] = View("numbers", BYTE, sequences, contiguous_strides(sequences), Buffer(0))
 
     results = _outputs(call, form, leading, q, v, flag("return_lse", return_lse))
     if not results.out.size and not (results.lse and results.lse.size):
@@ -79,7 +84,7 @@ def describe_attention(
             v=part["v"],
             out=part["out"],
             lse=part.get("lse"),
-            scale=scale,
+            scale=scale * k_scale,
             softcap=softcap,
             alibi_slopes=part.get("alibi_slopes"),
             bias=part.get("bias"),
@@ -88,6 +93,11 @@ def describe_attention(
             right=right,
             sinks=sinks,
             sparse=SparseLists(*[part[name] for name in SPARSE_NAMES]) if lists else None,
+            dropout=dropout and Dropout(*dropout, part["numbers"].offset, part["numbers"].strides[0]),
+            k_scales=part.get("k_scale"),
+            v_scales=part.get("v_scale"),
+            v_scale=v_scale,
+            invariant=invariant,
         )
         problems.append(problem)
     return problems, results.returned
@@ -133,6 +143,31 @@ def _per_head(call: Call, name: str, shape: tuple[int, ...]) -> View:
     if view.shape[-1:] != shape[-1:]:
         raise ValueError(f"{name} has shape {view.shape}, but needs one value for each of {shape[-1]} heads.")
     return view.broadcast_to(shape)
+
+
+def _cache_scale(
+    call: Call, name: str, number: Any, cache: View, sequences: Shape, each: dict[str, View]
+) -> float:
+    """The scale if it is one number. Otherwise it is added to `each`, and the number is 1."""
+    if number is None and not call.has(name):
+        return 1.0
+    if cache.dtype != FLOAT8:
+        raise ValueError(f"{name} is only for a float8 cache, but {cache.name} has dtype {cache.dtype}.")
+    if number is not None:
+        return positive(name, number)
+    each[name] = call.constants(name).broadcast_to((*sequences, cache.shape[-2]), "(batch, kv_heads)")
+    return 1.0
+
+
+def _dropout(call: Call, form: Form, rate: Any) -> tuple[float, View] | None:
+    if not (rate := dropout_rate(rate)):
+        return None
+    if form.keys in ("paged", "tokens") or call.has(SPARSE_NAMES[0]):
+        raise ValueError("dropout is only for dense and ragged attention, not for caches or sparse lists.")
+    seed = call.indices("seed")
+    if seed.dtype != INT64 or seed.size != 1:
+        raise ValueError(f"seed has dtype {seed.dtype} and shape {seed.shape}, but must be one int64.")
+    return rate, seed
 
 
 class _Outputs(NamedTuple):

@@ -9,7 +9,7 @@ from . import index_checks
 from .call import Call
 from .problem import SPARSE_BLOCK, Batch, SparseLists
 from .sequences import Form, expect_axes
-from .views import View, broadcast_shapes, collapse
+from .views import FLOAT8, FLOATS, View, broadcast_shapes, collapse
 
 SPARSE_NAMES = tuple(f"index.{field}" for field in SparseLists._fields)
 
@@ -18,7 +18,12 @@ def read_qkv(call: Call, form: Form) -> tuple[View, View, View]:
     """Each with the axes (..., seq, heads, dim)."""
     names = ("k_cache", "v_cache") if call.has("k_cache") or form.keys == "paged" else ("k", "v")
     q = call.array("q")
-    k, v = call.array(names[0], like=q), call.array(names[1], like=q)
+    k = call.array(names[0], (*FLOATS, FLOAT8))
+    if k.dtype != FLOAT8:
+        k = call.array(names[0], like=q)
+    elif form.keys not in ("paged", "tokens"):
+        raise TypeError(f"{k.name} has dtype {k.dtype}, which is only for caches that are read by a table.")
+    v = call.array(names[1], like=k if k.dtype == FLOAT8 else q)
     given = {view.name: view.shape for view in (q, k, v)}
     if form.layout not in ("shd", "hsd"):
         raise ValueError(f"layout is {form.layout!r}, but must be 'shd' or 'hsd'.")

@@ -4,11 +4,60 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Any
+import os
+import sys
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .arrays import Array
 from .problem import MAX_LENGTH
+
+
+class Extras(NamedTuple):
+    """The options that few calls have. The seed, and a scale that is not a number, go among the arrays."""
+
+    dropout: Any = 0.0
+    k_scale: Any = None
+    v_scale: Any = None
+    invariant: Any = False
+
+
+NO_EXTRAS = Extras()
+
+
+def gather_extras(
+    arrays: dict[str, Any], dropout: Any, seed: Any, k_scale: Any, v_scale: Any, invariant: Any
+) -> Extras:
+    """Adds to `arrays` what is, or has to become, an array."""
+    if dropout:
+        arrays["seed"] = seed_array(seed, arrays["q"])
+    if k_scale is not None and not isinstance(k_scale, numbers.Number):
+        arrays["k_scale"], k_scale = k_scale, None
+    if v_scale is not None and not isinstance(v_scale, numbers.Number):
+        arrays["v_scale"], v_scale = v_scale, None
+    return Extras(dropout, k_scale, v_scale, invariant)
+
+
+def seed_array(seed: Any, q: Array) -> Array:
+    """One int64. Torch draws it on the device, so `manual_seed`, checkpointing and graphs all govern it."""
+    if seed is None:
+        torch = sys.modules.get("torch")
+        if torch and isinstance(q, torch.Tensor):
+            return torch.randint(2**62, (1,), device=q.device)
+        return np.frombuffer(os.urandom(8), np.int64)
+    if isinstance(seed, numbers.Integral):
+        return np.array([int(seed) % 2**64], np.uint64).view(np.int64)
+    if not hasattr(seed, "shape"):
+        raise TypeError(f"seed is {seed!r}, but must be an integer, an array of one int64, or None.")
+    return seed
+
+
+def dropout_rate(value: Any) -> float:
+    rate = finite("dropout", value)
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout is {value}, but must be at least 0 and below 1.")
+    return rate
 
 
 def window_sides(window: Any, causal: bool) -> tuple[int, int]:
@@ -33,6 +82,12 @@ def finite(name: str, value: Any) -> float:
         raise TypeError(f"{name} must be a number, but is {type(value).__name__}.")
     if not abs(float(value)) < 1e38 or math.isnan(value):
         raise ValueError(f"{name} is {value}, but must be finite in float32.")
+    return float(value)
+
+
+def positive(name: str, value: Any, otherwise: str = "") -> float:
+    if finite(name, value) <= 0:
+        raise ValueError(f"{name} is {value}, but must be positive.{otherwise}")
     return float(value)
 
 

@@ -8,11 +8,12 @@ from einops import einsum, rearrange
 
 def attention(
     q, k, v, *, scale=None, softcap=None, alibi_slopes=None, bias=None, mask=None, causal=False, window=None,
-    sinks=None, listings=None, dtype=torch.float64,
+    sinks=None, listings=None, dropout=0.0, kept=None, dtype=torch.float64,
 ):  # fmt: skip
     """`(out, lse)` for tensors with the axes (..., seq, heads, dim), every step computed in `dtype`.
 
     `listings` broadcasts to (..., heads, queries, keys), and says how many times each key counts.
+    `kept` likewise says which weights `dropout` spares.
     """
     q, k, v = (x.to(dtype) for x in (q, k, v))
     q_len, kv_len, kv_heads = q.shape[-3], k.shape[-3], k.shape[-2]
@@ -38,9 +39,28 @@ def attention(
     empty = (scores == -math.inf).all(dim=-1, keepdim=True)
     scores = scores.masked_fill(empty, 0)  # keeps NaN out of the weights, and out of their gradients
     weights = scores.softmax(dim=-1).masked_fill(empty, 0)[..., :-1]
+    if kept is not None:
+        weights = weights * kept / (1 - dropout)
     lse = scores.logsumexp(dim=-1, keepdim=True).masked_fill(empty, -math.inf)
     out = einsum(weights.unflatten(-3, q.shape[-3:-1]), v, "... h g i j, ... j h d -> ... i h g d")
     return out.flatten(-3, -2), rearrange(lse, "... h i 1 -> ... i h")
+
+
+def dropout_pattern(seed, rate, sequence, heads, q_len, kv_len):
+    """The weights (heads, queries, keys) that one sequence keeps, in integers that never overflow."""
+
+    def step(state, count):
+        x = (state + 0x9E3779B97F4A7C15 * (count + 1)) % 2**64
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    first = step(seed, sequence)
+    words = [divmod(step(first, h << 32 | i), 2**32) for h in range(heads) for i in range(q_len)]
+    high, low = torch.tensor(words, dtype=torch.int64).reshape(heads, q_len, 1, 2).unbind(-1)
+    x = (torch.arange(kv_len) * 0x9E3779B9 + low) % 2**32
+    x = (x ^ x >> 16) * 0x21F0AAAD % 2**32 ^ high
+    return (x ^ x >> 15) * 0x735A2D97 % 2**32 >= int(rate * 2**32)
 
 
 def in_window(ahead, causal=False, window=None):

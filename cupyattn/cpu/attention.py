@@ -14,6 +14,7 @@ import numpy as np
 from ..index_checks import key_columns, query_lengths
 from ..problem import SPARSE_BLOCK, Problem, SparseLists
 from ..views import View, sum_dtype
+from .dropout import kept
 
 _BLOCK_ROWS = 256
 _BLOCK_ELEMENTS = 1 << 20  # roughly the size of each temporary array
@@ -74,7 +75,7 @@ def _keys_at_once(problem: Problem, rows: int) -> int:
 def _attend_rows(problem: Problem, sequences: _Sequences, rows: np.ndarray) -> None:
     outer = 0 if problem.batch.q_offsets else sequences.ids[:, None]
     where = (outer, sequences.first_row[:, None] + rows)
-    q = _heads_first(problem.q.numpy()[where])  # (S, H, R, D)
+    q = _heads_first(problem, problem.q.numpy()[where])  # (S, H, R, D)
     positions = rows + sequences.kv_len - sequences.q_len
     reach = range(
         max(positions[0] - problem.left, 0), min(positions[-1] + problem.right + 1, sequences.kv_len)
@@ -89,8 +90,14 @@ def _attend_rows(problem: Problem, sequences: _Sequences, rows: np.ndarray) -> N
     for keys in blocks:
         scores = _grouped_matmul(q, keys.k.swapaxes(-1, -2))
         _apply_options(problem, scores, sequences.ids, rows, positions, keys)
-        softmax.absorb(scores, keys.v)
+        weights = softmax.absorb(scores)
+        if problem.dropout:
+            weights *= kept(problem.dropout, sequences.ids, q.shape[1], rows, keys.positions)
+        softmax.weighted += _grouped_matmul(weights, keys.v)
     out, lse = softmax.finish()
+    out *= problem.v_scale / (1 - problem.dropout.rate if problem.dropout else 1)
+    if problem.v_scales is not None:
+        out *= _by_query_head(problem, problem.v_scales, sequences.ids)
     _store(problem, where, out.swapaxes(1, 2), lse.swapaxes(1, 2))
 
 
@@ -98,7 +105,8 @@ def _consecutive_keys(problem: Problem, sequences: _Sequences, reach: range, ste
     for first in reach[::step]:
         positions = np.arange(first, min(first + step, reach.stop))
         where = _locate(problem, sequences.ids[:, None], sequences.first_column[:, None] + positions)
-        yield _Keys(positions, True, *(_heads_first(x.numpy()[where]) for x in (problem.k, problem.v)))
+        k, v = (_heads_first(problem, x.numpy()[where]) for x in (problem.k, problem.v))
+        yield _Keys(positions, True, k, v)
 
 
 def _listed_keys(
@@ -148,6 +156,8 @@ def _apply_options(
         return view.numpy()[ids, :, rows[0] : rows[-1] + 1, keys.positions[0] : keys.positions[-1] + 1]
 
     scores *= problem.scale
+    if problem.k_scales is not None:
+        scores *= _by_query_head(problem, problem.k_scales, ids)
     if problem.softcap is not None:
         scores /= problem.softcap
         np.tanh(scores, out=scores)
@@ -175,7 +185,8 @@ class _Softmax:
         self.total = (self.peak != -np.inf).astype(q.dtype)
         self.weighted = np.zeros((*q.shape[:-1], value_dim), q.dtype)
 
-    def absorb(self, scores: np.ndarray, values: np.ndarray) -> None:
+    def absorb(self, scores: np.ndarray) -> np.ndarray:
+        """The weights, in the scores' memory, with which to add the keys' values to `weighted`."""
         peak = np.maximum(self.peak, scores.max(axis=-1, keepdims=True))
         origin = np.where(peak == -np.inf, 0, peak)  # -inf less -inf would be NaN
         shrink = np.exp(self.peak - origin)
@@ -184,7 +195,7 @@ class _Softmax:
         self.peak = peak
         self.total = self.total * shrink + weights.sum(axis=-1, keepdims=True)
         self.weighted *= shrink
-        self.weighted += _grouped_matmul(weights, values)
+        return weights
 
     def finish(self) -> tuple[np.ndarray, np.ndarray]:
         out = np.where(self.total == 0, 0, self.weighted / self.total)
@@ -197,8 +208,13 @@ def _grouped_matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return product.reshape(*a.shape[:-1], b.shape[-1])
 
 
-def _heads_first(block: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(block.swapaxes(1, 2), sum_dtype(block.dtype))
+def _by_query_head(problem: Problem, scales: View, ids: np.ndarray) -> np.ndarray:
+    values = scales.numpy()[ids].astype(sum_dtype(problem.q.dtype))
+    return np.repeat(values, problem.group, axis=1)[..., None, None]
+
+
+def _heads_first(problem: Problem, block: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(block.swapaxes(1, 2), sum_dtype(problem.q.dtype))
 
 
 def _scatter(rows: np.ndarray, present: np.ndarray) -> np.ndarray:

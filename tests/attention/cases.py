@@ -17,7 +17,8 @@ from .. import reference
 from .sparse_lists import Lists, count_listings, draw_lists
 from .storage import GUARD, place, store_packed, store_padded, store_paged
 
-GPU_DTYPES = (torch.float16, torch.bfloat16)
+GPU_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FLOAT8 = torch.float8_e4m3fn
 # Each dtype, padded head dim, key source and score option is a kernel to compile, so tests share these.
 SMALL = {"dtype": torch.float16, "dim": 64}
 MEDIUM = {"dtype": torch.bfloat16, "dim": 128}
@@ -43,6 +44,8 @@ class Case:
     dtype: torch.dtype = torch.float16
     dim: int = 64
     value_dim: int | None = None
+    latent: bool = False  # V is a view of K's first features
+    float8: str | None = None  # the cache's scales: "none", "number", or the axes of arrays, "h" or "bh"
     page_size: int = 16
     lists: Lists | None = None  # makes a dense or ragged case sparse
     scale: float | None = None
@@ -54,6 +57,8 @@ class Case:
     causal: bool = False
     window: tuple | None = None
     sinks: bool = False
+    dropout: float = 0.0
+    invariant: bool = False
     return_lse: bool = True
     index_dtype: torch.dtype = torch.int32
     spare_rows: tuple = (0, 3)  # before and after packed sequences
@@ -89,10 +94,15 @@ class Inputs:
         self.q = (self._normal(sum(self.q_lens), heads, case.dim) * sharpness).to(case.dtype)
         self.k = self._normal(sum(self.kv_lens), kv_heads, case.dim).to(case.dtype)
         self.v = self._normal(sum(self.kv_lens), kv_heads, case.value_dim or case.dim).to(case.dtype)
+        if case.latent:
+            self.v = self.k[..., : self.v.shape[-1]]
         self.options = {name: getattr(case, name) for name in ("scale", "softcap", "causal", "window")}
         self.options["sinks"] = 3 * self._normal(heads) + 2 if case.sinks else None
         self.per_sequence = [{} for _ in case.lengths]  # more options for the reference
-        self.arguments = {**self.options, "return_lse": case.return_lse}
+        self.arguments = {**self.options, "return_lse": case.return_lse, "invariant": case.invariant}
+        self.stored = self._add_scales() if case.float8 else (self.k, self.v)
+        if case.dropout:
+            self._add_dropout()
         if case.lists:
             self._add_lists()
         self._add_qkv()
@@ -102,6 +112,32 @@ class Inputs:
         return torch.randn(
             shape, device=self.device, dtype=torch.promote_types(self.case.dtype, torch.float32)
         )
+
+    def _add_scales(self):
+        """What a float8 cache holds, still in float32. `k` and `v` become what that stands for, unrounded."""
+        case, stored = self.case, []
+        for name, size in (("k", 0.05), ("v", 0.02)):
+            shape = {"h": case.heads[1:], "bh": (len(case.lengths), case.heads[1])}.get(case.float8, ())
+            scale = size * (1 + torch.rand(shape, device=self.device))
+            if case.float8 == "none":
+                scale = torch.ones_like(scale)
+            else:
+                self.arguments[f"{name}_scale"] = scale if shape else scale.item()
+            counts = torch.tensor(self.kv_lens, device=self.device)
+            by_key = scale.expand(len(counts), case.heads[1]).repeat_interleave(counts, dim=0)[..., None]
+            stored.append((getattr(self, name).float() / by_key).to(FLOAT8).float())
+            if case.latent:
+                stored[-1] = stored[0][..., : stored[-1].shape[-1]]
+            setattr(self, name, stored[-1].double() * by_key)
+        return stored
+
+    def _add_dropout(self):
+        case = self.case
+        seed = 2**63 + 12345 * case.seed + 1
+        self.arguments.update(dropout=case.dropout, seed=seed)
+        for b, options in enumerate(self.per_sequence):
+            kept = reference.dropout_pattern(seed, case.dropout, b, case.heads[0], *case.lengths[b])
+            options.update(dropout=case.dropout, kept=kept.to(self.device))
 
     def _add_lists(self):
         index = draw_lists(self.case.lists, self.case.lengths, self.case.heads[0])
@@ -115,9 +151,7 @@ class Inputs:
         case = self.case
         first_seen = [self._first_seen(*pair) if case.poison else 0 for pair in case.lengths]
         filler = math.nan if case.poison else 0.0
-        k, v = (
-            x.masked_fill(self._unseen(first_seen), filler) if case.poison else x for x in (self.k, self.v)
-        )
+        k, v = (x.masked_fill(self._unseen(first_seen), filler) if case.poison else x for x in self.stored)
         q, indices = self.q, {}
         if "ragged" in case.form:
             q, indices["q_offsets"] = store_packed(q, self.q_lens, case.spare_rows, filler)
@@ -141,7 +175,12 @@ class Inputs:
 
         names = ("q", "k_cache", "v_cache") if "paged" in case.form else "qkv"
         for name, tensor, layout in zip(names, (q, k, v), case.layouts, strict=False):
-            self.arguments[name] = place(tensor, layout, filler)[0]
+            view, buffer = place(tensor, layout, filler)
+            if case.float8 and name != "q":
+                view = buffer.to(FLOAT8).as_strided(view.shape, view.stride(), view.storage_offset())
+            self.arguments[name] = view
+        if case.latent:
+            self.arguments[names[2]] = self.arguments[names[1]][..., : v.shape[-1]]
         out = q.new_full((*q.shape[:-1], v.shape[-1]), GUARD)
         self.arguments["out"], self.guard_zone = place(out, case.layouts[3], GUARD)
 

@@ -17,7 +17,7 @@ def place(tensor, layout, filler):
     """A copy of a (..., seq, heads, dim) tensor inside a larger flat buffer, and that buffer."""
     order, room = list(range(tensor.ndim)), list(tensor.shape)  # axes from outermost; their lengths with gaps
     if layout == "sliced":
-        room = [n + 1 for n in room[:-1]] + [room[-1] + 8]
+        room = [n + 1 for n in room[:-1]] + [room[-1] + 16]
     elif layout == "odd_rows":
         room[-1] += 1
     elif layout == "heads_first":

@@ -8,8 +8,7 @@ import torch
 
 import cupyattn as ca
 
-from ..planning import fake, plan
-from .cases import GPU_DTYPES, Case, Inputs
+from .cases import FLOAT8, Case, Inputs
 from .probes import ints, zeros
 from .sparse_lists import Lists
 from .storage import GUARD
@@ -37,6 +36,14 @@ MISTAKES = {
         ({"softcap": 0.0}, ValueError, "softcap is 0.0, but must be positive"),
         ({"softcap": math.inf}, ValueError, "softcap is inf"),
         ({"causal": "no"}, TypeError, "causal is 'no'"),
+        ({"dropout": 1.0}, ValueError, "dropout is 1.0, but must be at least 0 and below 1"),
+        ({"dropout": -0.1}, ValueError, "dropout is -0.1"),
+        ({"dropout": "0.1"}, TypeError, "dropout must be a number"),
+        ({"dropout": 0.1, "seed": 1.5}, TypeError, "seed is 1.5"),
+        ({"dropout": 0.1, "seed": torch.arange(2)}, ValueError, r"seed has .* \(2,\), but must be one int64"),
+        ({"invariant": "yes"}, TypeError, "invariant is 'yes'"),
+        ({"k_scale": 2.0}, ValueError, "k_scale is only for a float8 cache, but k has dtype float16"),
+        ({"k": zeros(2, 40, 2).to(FLOAT8)}, TypeError, "k has dtype float8_e4m3fn, which is only for caches"),
         ({"return_lse": None}, TypeError, "return_lse is None"),
         ({"sinks": torch.zeros(2)}, ValueError, r"sinks has shape \(2,\), .* each of 4 heads"),
         ({"alibi_slopes": torch.zeros(3, 4)}, ValueError, r"alibi_slopes has shape \(3, 4\)"),
@@ -63,6 +70,8 @@ MISTAKES = {
         ({"page_table": [[0, 1, 2], [3]]}, ValueError, "page_table must be an array or a rectangular list"),
         ({"kv_lens": ints([40])}, ValueError, r"kv_lens has shape \(1,\)"),
         ({"kv_lens": ints([4, 4], torch.int16)}, TypeError, "kv_lens has dtype int16"),
+        ({"v_scale": torch.ones(2)}, ValueError, "v_scale is only for a float8 cache"),
+        ({"dropout": 0.1}, ValueError, "dropout is only for dense and ragged attention"),
         ({"kv_lens": None}, TypeError, "kv_lens must be"),
     ],
     "tokens": [
@@ -100,29 +109,25 @@ def test_sparse_mistakes(backend):
         ({"index": index._replace(block_offset=index[1][0, 0])}, ValueError, "block_offset .* needs 4 axes"),
         ({"q": zeros(2, 65, 4)}, ValueError, "65 queries need 2 lists"),
         ({"kv_offsets": ints([0, 40, 80])}, ValueError, "kv_offsets was given without q_offsets"),
+        ({"dropout": 0.1}, ValueError, "dropout is only for dense and ragged attention"),
         ({"bias": torch.zeros(1)}, ValueError, "bias is only for attention"),
     ]:
         assert_refused(backend, inputs, change, error, message)
 
 
-@pytest.mark.parametrize("form", [*MISTAKES, "sparse"])
-def test_reserved_options_are_not_ignored(backend, form):
-    inputs = (
-        valid_inputs(backend, "dense", lists=Lists()) if form == "sparse" else valid_inputs(backend, form)
-    )
-    for name, value in {"dropout": 0.1, "seed": 0, "k_scale": 1.0, "v_scale": 1.0, "invariant": True}.items():
-        assert_refused(backend, inputs, {name: value}, NotImplementedError, name)
-
-
-def test_what_the_gpu_kernels_lack_is_refused():
-    for dtype in {torch.float32, torch.float64} - set(GPU_DTYPES):
-        q = fake((1, 4, 2, 64), str(dtype).removeprefix("torch."))
-        with pytest.raises(NotImplementedError, match=q.dtype.name):
-            plan(ca.attention, q, q, q)
-    narrow, wide = fake((1, 4, 2, 64)), fake((1, 4, 2, 264))
-    for qkv in ((wide, wide, narrow), (narrow, narrow, wide)):
-        with pytest.raises(NotImplementedError, match="256"):
-            plan(ca.attention, *qkv)
+def test_float8_mistakes(backend):
+    inputs = valid_inputs(backend, "paged", float8="number")
+    wide = inputs.arguments["v_cache"].half()
+    for change, error, message in [
+        ({"v_cache": wide}, TypeError, "v_cache has dtype float16, but must have k_cache's dtype"),
+        ({"k_cache": wide}, TypeError, "v_cache has dtype float8_e4m3fn, but must have q's dtype"),
+        ({"q": zeros(2, 5, 4).to(FLOAT8)}, TypeError, "q has dtype float8_e4m3fn"),
+        ({"k_scale": 0.0}, ValueError, "k_scale is 0.0, but must be positive"),
+        ({"v_scale": math.nan}, ValueError, "v_scale is nan"),
+        ({"k_scale": "1"}, TypeError, "k_scale must be"),
+        ({"v_scale": torch.ones(4)}, ValueError, r"v_scale has shape \(4,\), .* \(2, 2\)"),
+    ]:
+        assert_refused(backend, inputs, change, error, message)
 
 
 def test_out_must_have_memory_of_its_own(kind):
