@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ class Call:
     call, and is None on the host, where the planner computes at once on `View.numpy()`. `layouts`, in the
     form of `Library.signature`, stands in for the arguments' own shapes and strides.
     """
+
+    computes = True  # False where only the results' shapes are wanted, and no back end may be called
 
     def __init__(
         self,
@@ -116,6 +118,13 @@ class Call:
             for rule in self.separations():
                 rule.check(self.addresses)
         return view
+
+    def compute(self, on_host: Callable[..., None], on_gpu: Callable[..., None], *arguments: Any) -> None:
+        """Hand checked work to this call's back end. `on_gpu` takes the program first."""
+        if self.program is not None:
+            on_gpu(self.program, *arguments)
+        elif self.computes:
+            on_host(*arguments)
 
     def separations(self) -> list[Separation]:
         return [
