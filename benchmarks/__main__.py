@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from unittest import mock
 
 try:
     import torch
 except ImportError:
     sys.exit("The benchmark needs torch, with CUDA: pip install torch")
 
-from cupyattn import dispatch
-
 from . import timing
+from .rehearsal import compiling_only, kernels_of
 from .report import Report, describe_machine
 from .workload import OURS, Contenders, Workload
 from .workloads import GROUPS, Group
@@ -41,7 +37,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="write the results here, after every row")
     add("--list", action="store_true", help="list the rows and their contenders, and run nothing")
     args = parser.parse_args(argv)
-    if unknown := set(args.groups) - set(names):
+    if unknown := set(args.groups) - {*names, *(group.title for group in GROUPS)}:
         parser.error(f"no group is called {min(unknown)!r}; choose from {', '.join(names)}")
     for text in [*(args.peers or []), *args.add, *args.skip]:
         if not any(_is_named(peer, [text]) for peer in peers):
@@ -52,7 +48,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 def chosen_rows(group: Group, args: argparse.Namespace) -> list[Workload]:
-    if args.groups and group.name not in args.groups:
+    if args.groups and not {group.name, group.title} & set(args.groups):
         return []
     return [row for row in group.rows if any(text in row.name for text in args.rows)]
 
@@ -70,17 +66,21 @@ def _is_named(peer: str, texts: list[str]) -> bool:
     return any(text.lower() in (peer.lower(), family) for text in texts)
 
 
-@contextlib.contextmanager
-def kernels_of(arch: int | None) -> Iterator[None]:
-    with mock.patch.dict(os.environ, {"CUPYATTN_ARCH": str(arch)} if arch else {}):
-        dispatch.forget_plans()
-        yield
-    dispatch.forget_plans()
+def rehearse(args: argparse.Namespace) -> None:
+    with compiling_only():
+        for group in GROUPS:
+            for work in chosen_rows(group, args):
+                with kernels_of(group.arch), contextlib.suppress(Exception):  # its row will report it
+                    work.rehearse(chosen_contenders(group, work, args))
+    torch.cuda.empty_cache()
 
 
 def run(args: argparse.Namespace) -> Report:
     method = timing.QUICK if args.quick else timing.FULL
     report = Report(args.json, describe_machine(), method)
+    torch.set_float32_matmul_precision("highest")  # no TF32
+    rehearse(args)
+    print(f"== compiled, at {report.seconds:.0f} s", flush=True)
     for group in GROUPS:
         rows = chosen_rows(group, args)
         for work in rows:

@@ -15,6 +15,9 @@ import cupyattn as ca
 from . import peers, timing, yardsticks
 from .workload import OURS, Contenders, Draw, Inputs, Run, Workload, spread
 
+ALL_TRUE, DEFAULT = "all-true", "default"
+_WIDE_TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-12}  # rounding one operand to TF32 costs 2e-4
+
 
 @dataclass(frozen=True)
 class Attention(Workload):
@@ -33,15 +36,20 @@ class Attention(Workload):
     page_size: int | None = None  # divides every number of keys
     table_keys: int = 0  # the page table's capacity, if more than it needs
     dtype: torch.dtype = torch.bfloat16
+    invariant: bool = False
 
     sampled_rows = 12
 
     @property
-    def name(self) -> str:
+    def sizes(self) -> str:
         runs = [(len(list(same)), q, kv) for (q, kv), same in itertools.groupby(self.lengths)]
         sizes = " + ".join(f"{n} x {kv if q in (1, kv) else (q, kv)}" for n, q, kv in runs)
+        return sizes if len(runs) < 4 else f"{len(self.lengths)} ragged"
+
+    @property
+    def name(self) -> str:
         parts = [
-            sizes if len(runs) < 4 else f"{len(self.lengths)} ragged",
+            self.sizes,
             f"{self.heads}/{self.kv_heads}",
             f"d {self.dim}" + (f"/{self.dim_v}" if self.dim_v else ""),
             *(option for option in ("causal", "softcap", "bias", "mask") if getattr(self, option)),
@@ -49,6 +57,7 @@ class Attention(Workload):
             self.page_size and f"pages of {self.page_size}",
             self.table_keys and f"table for {self.table_keys}",
             self.dtype != torch.bfloat16 and str(self.dtype).removeprefix("torch."),
+            self.invariant and "invariant",
         ]
         return ", ".join(filter(None, parts))
 
@@ -65,9 +74,13 @@ class Attention(Workload):
         return len(set(self.lengths)) == 1
 
     @property
-    def options(self) -> dict[str, Any]:
+    def tolerance(self) -> float:
+        return _WIDE_TOLERANCES.get(self.dtype, Workload.tolerance)
+
+    def options(self, x: Inputs) -> dict[str, Any]:
         window = None if self.window is None else (self.window, 0)
-        return {"causal": self.causal, "softcap": self.softcap, "window": window}
+        plain = {name: getattr(self, name) for name in ("causal", "softcap", "invariant")}
+        return {**plain, "window": window, "bias": x.bias, "mask": x.mask}
 
     @property
     def visible_pairs(self) -> int:
@@ -86,9 +99,19 @@ class Attention(Workload):
         return sum(kv if self.window is None else min(kv, q + self.window) for q, kv in self.lengths)
 
     @property
+    def query_bytes(self) -> int:
+        """Of one head's query and output."""
+        return (self.dim + (self.dim_v or self.dim)) * self.dtype.itemsize
+
+    @property
+    def key_bytes(self) -> int:
+        """Of one head's key and value."""
+        return self.query_bytes
+
+    @property
     def nbytes(self) -> int:
-        rows = sum(self.q_lens) * self.heads + self.visible_keys * self.kv_heads
-        return rows * (self.dim + (self.dim_v or self.dim)) * self.dtype.itemsize
+        queries, keys = sum(self.q_lens) * self.heads, self.visible_keys * self.kv_heads
+        return queries * self.query_bytes + keys * self.key_bytes
 
     def rate(self, microseconds: float) -> str:
         if max(self.q_lens) <= 16:
@@ -96,10 +119,11 @@ class Attention(Workload):
         return f"{self.flops / microseconds / 1e6:.0f} TFLOP/s"
 
     def contenders(self) -> Contenders:
-        return {OURS: type(self).ours, **peers.for_attention(self), "floor": type(self).floor}
+        default = {DEFAULT: type(self).default} if self.invariant else {}
+        return {OURS: type(self).ours, **default, **peers.for_attention(self), "floor": type(self).floor}
 
     def inputs(self, draw: Draw, first: Inputs | None) -> Inputs:
-        x = Inputs(**vars(first)) if first else self._indices(draw)
+        x = Inputs(**vars(first)) if first else self.indices(draw)
         queries, keys = sum(self.q_lens), sum(self.kv_lens)
         x.q = draw.normal(queries, self.heads, self.dim, dtype=self.dtype)
         x.k = draw.normal(keys, self.kv_heads, self.dim, dtype=self.dtype)
@@ -108,7 +132,7 @@ class Attention(Workload):
             x.k_cache, x.v_cache = (t.unflatten(0, (-1, self.page_size))[x.page_contents] for t in (x.k, x.v))
         return x
 
-    def _indices(self, draw: Draw) -> Inputs:
+    def indices(self, draw: Draw) -> Inputs:
         batch, (queries, keys) = len(self.lengths), self.lengths[0]
         x = Inputs(
             q_offsets=draw.integers(offsets(self.q_lens)),
@@ -136,12 +160,15 @@ class Attention(Workload):
                     (*self.batched(x.q), None) if len(set(self.q_lens)) == 1 else (x.q, x.q_offsets)
                 )
                 cache = (x.k_cache, x.v_cache, x.page_table, x.kv_lens)
-                return ca.paged_attention(q, *cache, q_offsets=q_offsets, **self.options)
+                return ca.paged_attention(q, *cache, q_offsets=q_offsets, **self.options(x))
             if self.uniform:
-                return ca.attention(*self.batched(x.q, x.k, x.v), bias=x.bias, mask=x.mask, **self.options)
-            return ca.varlen_attention(x.q, x.k, x.v, x.q_offsets, x.kv_offsets, **self.options)
+                return ca.attention(*self.batched(x.q, x.k, x.v), **self.options(x))
+            return ca.varlen_attention(x.q, x.k, x.v, x.q_offsets, x.kv_offsets, **self.options(x))
 
         return run
+
+    def default(self, first: Inputs) -> Run:
+        return replace(self, invariant=False).ours(first)
 
     def floor(self, first: Inputs) -> Run:
         keys = self.visible_keys
@@ -154,20 +181,28 @@ class Attention(Workload):
     def reference(self, inputs: Inputs, contender: str) -> torch.Tensor:
         q_starts, kv_starts, outs = offsets(self.q_lens), offsets(self.kv_lens), []
         for b, row_list, head in self._samples():
-            (q_len, kv_len), rows = self.lengths[b], torch.tensor(row_list, device=inputs.q.device)
+            rows = torch.tensor(row_list, device=inputs.q.device)
             kv = slice(kv_starts[b], kv_starts[b + 1]), head // (self.heads // self.kv_heads)
-            scores = inputs.q[q_starts[b] + rows, head].double() @ inputs.k[kv].double().T * self.dim**-0.5
-            if self.softcap:
-                scores = self.softcap * torch.tanh(scores / self.softcap)
-            if self.bias:
-                scores += inputs.bias[0, head, rows]
-            distance = (kv_len - q_len + rows)[:, None] - torch.arange(kv_len, device=rows.device)
-            if self.causal or self.window is not None:
-                scores.masked_fill_((distance < 0) | (distance > (self.window or kv_len)), -torch.inf)
-            if (allowed := self.allowed(inputs, contender, b, head, rows)) is not None:
-                scores.masked_fill_(~allowed, -torch.inf)
-            outs.append(scores.softmax(-1) @ inputs.v[kv].double())
+            operands = inputs.q[q_starts[b] + rows, head], inputs.k[kv], inputs.v[kv]
+            outs.append(self.attend(inputs, contender, b, head, rows, *(t.double() for t in operands)))
         return torch.cat(outs)
+
+    def attend(
+        self, x: Inputs, contender: str, b: int, head: int, rows: torch.Tensor, *operands: torch.Tensor
+    ) -> torch.Tensor:
+        """Attention written out, for some rows of one head: on their queries, the keys and the values."""
+        (q_len, kv_len), (q, k, v) = self.lengths[b], operands
+        scores = q @ k.T * self.dim**-0.5
+        if self.softcap:
+            scores = self.softcap * torch.tanh(scores / self.softcap)
+        if self.bias:
+            scores += x.bias[0, head, rows]
+        distance = (kv_len - q_len + rows)[:, None] - torch.arange(kv_len, device=rows.device)
+        if self.causal or self.window is not None:
+            scores.masked_fill_((distance < 0) | (distance > (self.window or kv_len)), -torch.inf)
+        if (allowed := self.allowed(x, contender, b, head, rows)) is not None:
+            scores.masked_fill_(~allowed, -torch.inf)
+        return scores.softmax(-1) @ v
 
     def allowed(
         self, x: Inputs, contender: str, b: int, head: int, rows: torch.Tensor
@@ -178,6 +213,40 @@ class Attention(Workload):
     def _samples(self) -> Iterator[tuple[int, list[int], int]]:
         for b, head in itertools.product(spread(len(self.lengths), 3), spread(self.heads, 3)):
             yield b, spread(self.lengths[b][0], self.sampled_rows), head
+
+
+@dataclass(frozen=True)
+class HiddenTiles(Attention):
+    """A block-diagonal mask, rated against ourselves with one that hides nothing."""
+
+    mask: bool = True
+    blocks: int = 8
+
+    @property
+    def name(self) -> str:
+        return f"{super().name} of {self.blocks} diagonal blocks"
+
+    @property
+    def visible_pairs(self) -> int:
+        return super().visible_pairs // self.blocks
+
+    def contenders(self) -> Contenders:
+        return {OURS: type(self).ours, ALL_TRUE: type(self).all_true}
+
+    def indices(self, draw: Draw) -> Inputs:
+        x, length = super().indices(draw), self.kv_lens[0]
+        block = torch.arange(length, device=draw.device) * self.blocks // length
+        x.mask[:] = block[:, None] == block
+        return x
+
+    def all_true(self, first: Inputs) -> Run:
+        run, mask = self.ours(first), torch.ones_like(first.mask)
+        return lambda x: run(Inputs(**vars(x) | {"mask": mask}))
+
+    def allowed(
+        self, x: Inputs, contender: str, b: int, head: int, rows: torch.Tensor
+    ) -> torch.Tensor | None:
+        return None if contender == ALL_TRUE else super().allowed(x, contender, b, head, rows)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,11 +20,16 @@ import torch
 from . import timing
 from .attention import Attention
 from .elementwise import MergePair, Rotary, SwiGLU
+from .sparse import BlockSparse
+from .training import Backward
 from .workload import OURS, Contenders, Workload
 
 SUBJECTS = {
     "prefill": Attention(((16384, 16384),), causal=True),
     "decode": Attention(((1, 4096),) * 64, page_size=16),
+    "backward": Backward(((4096, 4096),), causal=True),
+    "float32": Attention(((4096, 4096),), causal=True, dtype=torch.float32),
+    "sparse": BlockSparse(((16384, 16384),)),
     "merge_state": MergePair(2048),
     "rotary": Rotary(16384),
     "swiglu": SwiGLU(1024),
@@ -46,6 +53,9 @@ class FirstCall(Workload):
     def contenders(self) -> Contenders:
         return {}
 
+    def rehearse(self, contenders: Contenders) -> None:
+        """It is the first call that is measured."""
+
     def measure(
         self, contenders: Contenders, method: timing.Method
     ) -> tuple[timing.Results, dict[str, float]]:
@@ -55,16 +65,36 @@ class FirstCall(Workload):
 
 
 @functools.cache
-def _cold_then_cached() -> list[dict[str, Any]]:
-    results = []
+def _cold_then_cached() -> tuple[dict[str, Any], dict[str, Any]]:
+    """Each cold call has a process, a cache and two cores of its own. One more process reads those caches."""
     with tempfile.TemporaryDirectory() as folder:
-        env = {**os.environ, "CUPY_CACHE_DIR": folder, "CUDA_CACHE_DISABLE": "1"}  # NVRTC has a cache too
-        for _ in range(2):
-            command, root = [sys.executable, "-m", __name__], Path(__file__).parent.parent
-            child = subprocess.run(command, env=env, cwd=root, stdout=subprocess.PIPE, text=True, check=False)
-            failure = dict.fromkeys(SUBJECTS, f"failed: exit status {child.returncode}")
-            results.append(failure if child.returncode else json.loads(child.stdout.splitlines()[-1]))
-    return results
+        full_cache = Path(folder, "full")
+
+        def cold_call(subject: str) -> Any:
+            found = _finish(_start(Path(folder, subject), subject), subject)[subject]
+            shutil.copytree(Path(folder, subject), full_cache, dirs_exist_ok=True)
+            return found
+
+        reader = _start(full_cache, *SUBJECTS)  # now, so that its imports take no time later
+        with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2)) as threads:
+            cold = dict(zip(SUBJECTS, threads.map(cold_call, SUBJECTS), strict=True))
+        return cold, _finish(reader, *SUBJECTS)
+
+
+def _start(cache: Path, *subjects: str) -> subprocess.Popen[str]:
+    cache.mkdir()
+    env = {**os.environ, "CUPY_CACHE_DIR": str(cache), "CUDA_CACHE_DISABLE": "1"}  # NVRTC has a cache too
+    command, root = [sys.executable, "-m", __name__, *subjects], Path(__file__).parent.parent
+    return subprocess.Popen(
+        command, env=env, cwd=root, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    )
+
+
+def _finish(child: subprocess.Popen[str], *subjects: str) -> dict[str, Any]:
+    printed, _ = child.communicate()
+    if child.returncode:
+        return dict.fromkeys(subjects, f"failed: exit status {child.returncode}")
+    return json.loads(printed.splitlines()[-1])
 
 
 def _first_call(work: Workload) -> tuple[float, float]:
@@ -86,6 +116,6 @@ if __name__ == "__main__":
     import cupy
 
     cupy.cuda.nvrtc.getVersion()  # importing CuPy and opening NVRTC are not part of a call
-    print(
-        json.dumps(timing.attempt({name: functools.partial(_first_call, w) for name, w in SUBJECTS.items()}))
-    )
+    sys.stdin.read()  # ends when the parent turns to this process
+    calls = {name: functools.partial(_first_call, SUBJECTS[name]) for name in sys.argv[1:]}
+    print(json.dumps(timing.attempt(calls)))

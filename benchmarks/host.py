@@ -41,6 +41,9 @@ class Host(Workload):
         """Here they are builders of calls, so that no wrapper is timed."""
         return {OURS: self.ours, "SDPA": self.sdpa}
 
+    def rehearse(self, contenders: Contenders) -> None:
+        (_DECODE if self.paged else _PREFILL).rehearse({OURS: Attention.ours})
+
     def measure(
         self, contenders: Contenders, method: timing.Method
     ) -> tuple[timing.Results, dict[str, float]]:

@@ -14,12 +14,13 @@ if TYPE_CHECKING:
     from .attention import Attention
 
 FLEX_BLOCK = 128
-_SDPA_BACKENDS = {
+SDPA_BACKENDS = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
     "FA2": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
 }
+_WIDE_BACKENDS = {torch.float32: ("efficient", "math"), torch.float64: ("math",)}
 
 
 def for_attention(work: Attention) -> dict[str, Contender]:
@@ -31,7 +32,8 @@ def for_attention(work: Attention) -> dict[str, Contender]:
         peers["FA3"] = functools.partial(flash_attention_3, splits=1)
         peers["FA3-split"] = functools.partial(flash_attention_3, splits=0)  # 0 lets it choose
     if work.uniform and not work.softcap and not windowed and (square or not work.causal):
-        peers |= {name: functools.partial(sdpa, backend=backend) for name, backend in _SDPA_BACKENDS.items()}
+        names = _WIDE_BACKENDS.get(work.dtype, SDPA_BACKENDS)
+        peers |= {name: functools.partial(sdpa, backend=SDPA_BACKENDS[name]) for name in names}
     if work.uniform and square and windowed:
         peers["Flex"] = flex
     if work.page_size and not windowed and decodes:
@@ -43,16 +45,15 @@ def for_attention(work: Attention) -> dict[str, Contender]:
 
 
 def sdpa(work: Attention, first: Inputs, backend: SDPBackend) -> Run:
+    return lambda x: sdpa_heads_first(work, x, backend).transpose(1, 2)
+
+
+def sdpa_heads_first(work: Attention, x: Inputs, backend: SDPBackend) -> torch.Tensor:
     options = {"is_causal": work.causal, "enable_gqa": work.heads != work.kv_heads}
-
-    def run(x: Inputs) -> torch.Tensor:
-        with sdpa_kernel(backend):
-            out = torch.nn.functional.scaled_dot_product_attention(
-                *_heads_first(work, x), attn_mask=x.bias if work.bias else x.mask, **options
-            )
-        return out.transpose(1, 2)
-
-    return run
+    with sdpa_kernel(backend):
+        return torch.nn.functional.scaled_dot_product_attention(
+            *_heads_first(work, x), attn_mask=x.bias if work.bias else x.mask, **options
+        )
 
 
 def flash_attention_3(work: Attention, first: Inputs, splits: int) -> Run:

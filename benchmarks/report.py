@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 import platform
 import statistics
+import time
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +19,26 @@ from .workload import OURS, Workload
 from .workloads import Group
 
 _PEER_PACKAGES = ("fa3-fwd", "flashinfer-python", "liger-kernel", "triton")
+_VERDICTS = {"mean": "mean", "worst": "worst", "floor": "worst against the floor from 256 MiB"}
 
 
 class Report:
     """Prints each row as it comes, and rewrites the file, so that a run cut short loses nothing."""
 
     def __init__(self, path: Path | None, machine: dict[str, Any], method: Method) -> None:
-        self.path = path
+        self.path, self.started = path, time.perf_counter()
         self.groups: dict[str, dict[str, Any]] = {}
         self.contents = {"machine": machine, "method": method._asdict(), "groups": self.groups}
         print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
 
     def add(self, group: Group, work: Workload, results: Results, notes: dict[str, float]) -> None:
         row = {"name": work.name, "unit": work.unit, "results": results, "notes": notes}
+        row |= {"flops": work.flops, "bytes": work.nbytes}
         row["ratio"] = ratio(results, group.beside)
         rows = [*self.groups.get(group.title, {}).get("rows", []), row]
         targets = {"mean_target": group.mean_target, "worst_target": group.worst_target}
+        if group.floor_target:
+            targets |= {"floor": worst_against_floor(rows), "floor_target": group.floor_target}
         self.groups[group.title] = {**summarise([r["ratio"] for r in rows]), **targets, "rows": rows}
         print(_row_line(group, work, row), flush=True)
         if self.path:
@@ -42,11 +47,15 @@ class Report:
     def close(self, group: Group) -> None:
         summary = self.groups[group.title]
         parts = [f"{summary['rated']} of {len(group.rows)} rows rated"]
-        for key in ("mean", "worst") if summary["rated"] else ():
+        for key in filter(summary.get, _VERDICTS):
             target = summary[f"{key}_target"]
             verdict = f" ({'meets' if summary[key] >= target else 'MISSES'} {target:.2f})" if target else ""
-            parts.append(f"{key} {summary[key]:.3f}{verdict}")
-        print(f"== {group.title}: {', '.join(parts)}", flush=True)
+            parts.append(f"{_VERDICTS[key]} {summary[key]:.3f}{verdict}")
+        print(f"== {group.title}: {', '.join(parts)}, at {self.seconds:.0f} s", flush=True)
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self.started
 
     @property
     def ours_failed(self) -> bool:
@@ -58,6 +67,13 @@ def ratio(results: Results, beside: tuple[str, ...] = ()) -> float | None:
     figures = {name: x for name, x in results.items() if not isinstance(x, str) and name not in beside}
     ours = figures.pop(OURS, None)
     return min(figures.values()) / ours if ours and figures else None
+
+
+def worst_against_floor(rows: list[dict[str, Any]]) -> float | None:
+    large = [row["results"] for row in rows if row["bytes"] >= 256 << 20]
+    return summarise([ratio({name: r[name] for name in (OURS, "floor") if name in r}) for r in large])[
+        "worst"
+    ]
 
 
 def summarise(ratios: list[float | None]) -> dict[str, Any]:

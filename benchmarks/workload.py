@@ -20,7 +20,6 @@ import torch
 from . import timing
 
 OURS = "ours"
-TOLERANCE = 0.02  # of a row's norm; rounding to bfloat16 costs about 0.002
 
 Run = Callable[[Inputs], Any]
 # From a workload and its first inputs to the function that is timed on each set. Planning is not timed.
@@ -50,8 +49,10 @@ class Draw:
 
 class Workload:
     unit = "us"  # of the figures, of which the lowest is always the best
+    tolerance = 0.02  # of a row's norm; rounding to bfloat16 costs about 0.002
     name: str
-    nbytes: int  # that one call must read and write
+    nbytes = 0  # that one call must read and write
+    flops = 0
 
     def contenders(self) -> Contenders:
         """Ours, and every peer that can do this work."""
@@ -97,8 +98,13 @@ class Workload:
         if result is None and name != OURS:  # a yardstick, which only moves bytes
             return
         error = ((self.sample(result).double() - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
-        if not error <= TOLERANCE:
+        if not error <= self.tolerance:
             raise ArithmeticError(f"wrong result, a row is off by {error:.3g} of its norm")
+
+    def rehearse(self, contenders: Contenders) -> None:
+        """Call each contender once, unchecked, so that it compiles what it needs."""
+        [x] = self.input_sets(count=1)
+        timing.attempt({name: lambda c=c: c(self, x)(x) for name, c in contenders.items()})
 
     def measure(
         self, contenders: Contenders, method: timing.Method

@@ -3,30 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from .accuracy import Accuracy
-from .attention import Attention, Uneven
+from .attention import ALL_TRUE, DEFAULT, Attention, HiddenTiles, Uneven
+from .caches import RECAPTURED, Float8, Latent, Replay
 from .elementwise import AppendKV, MergeMany, MergePair, MergeSegments, Rotary, SwiGLU, SwiGLUGradient
 from .first_call import SUBJECTS, FirstCall
 from .host import Host
 from .sparse import BlockSparse, VerticalSlash
 from .stand_ins import NATIVE, AttentionStandIn, MergeStandIn
+from .training import Backward, Training
 from .workload import Workload
 
 
 class Group(NamedTuple):
     """A row's ratio is its best peer's figure over ours, so above 1 we are ahead."""
 
-    title: str  # up to any colon, the name that picks it
+    title: str  # picks it, and so does the part before any colon
     mean_target: float | None
-    worst_target: float
+    worst_target: float | None
     peers: tuple[str, ...]  # those that can win; the others run only if asked for
     rows: Sequence[Workload]
     beside: tuple[str, ...] = ()  # shown, but not rated against
     arch: int | None = None  # whose kernels to use, if not the card's
+    floor_target: float | None = None  # for the floor's figure over ours, on rows of 256 MiB or more
 
     @property
     def name(self) -> str:
@@ -43,6 +47,15 @@ def decode(batch: int, keys: int, page_size: int = 16, **options: Any) -> Attent
 
 def paged(lengths: tuple[tuple[int, int], ...]) -> Attention:
     return Attention(lengths, causal=True, page_size=16)
+
+
+def replay(earlier: list[int], later: list[int]) -> Replay:
+    before, after = (tuple((1, keys) for keys in lengths) for lengths in (earlier, later))
+    return Replay(after, page_size=16, table_keys=max(earlier + later), earlier=before)
+
+
+def invariant(rows: Sequence[Attention]) -> list[Attention]:
+    return [replace(row, invariant=True) for row in rows]
 
 
 _RAGGED = tuple((n, n) for n in (4096, 37, 1500, 512, 8000, 129, 2048, 62))
@@ -73,6 +86,19 @@ GENERAL = [
     Attention(square(4, 4096), 16, 16, bias=True),
     Attention(square(4, 4096), 16, 16, mask=True),
 ]
+WIDE = [
+    Attention(square(2, 4096), 16, 16, dim, dtype=dtype)
+    for dtype in (torch.float32, torch.float64)
+    for dim in (64, 128)
+]
+TRAINING, BACKWARD = (
+    [
+        kind(square(4, 4096), 2048 // dim, 2048 // dim, dim, causal=causal)
+        for dim in (64, 128)
+        for causal in (False, True)
+    ]
+    for kind in (Training, Backward)
+)
 DECODE = [
     decode(2, 2048, page_size=1, kv_heads=32),
     decode(1, 1024),
@@ -94,6 +120,13 @@ SWEEP = [  # each reads 256 MiB or more
     decode(64, 1024, table_keys=131072),
     decode(32, 16384, window=4095),
 ]
+REPLAY = [
+    replay([256] * 64, [4096] * 64),
+    replay([16384] * 64, [512] * 64),
+    replay([1536] * 64, [65536] + [512] * 63),
+]
+CACHES = [Latent(((1, 4096),) * 64, 16, 1, 576, 512, page_size=64), Float8(((1, 4096),) * 64, page_size=64)]
+ALONE = [Attention(square(1, 512), causal=True), *(decode(1, keys) for keys in (1024, 8192, 131072))]
 ELEMENTWISE = [MergePair(2048), MergeMany(2048), Rotary(16384), SwiGLU(8192)]
 COPIES = [MergeSegments(2048), SwiGLUGradient(8192), SwiGLU(8192, operands=3), AppendKV(65536)]
 STAND_INS = [
@@ -126,8 +159,18 @@ GROUPS = [
     Group("sparse", 1.20, 1.00, ("Flex",), SPARSE),
     Group("sparse: long context", None, 7.0, ("FA3",), [VerticalSlash(square(1, 131072))], beside=("index",)),
     Group("general", 1.05, 0.90, ("FA3", "cuDNN"), GENERAL),
-    Group("decode", 1.00, 0.95, ("cuDNN", "FA3-split"), DECODE, beside=("floor",)),
+    Group("general: hidden tiles", None, 3.0, (ALL_TRUE,), [HiddenTiles(square(4, 4096), 16, 16)]),
+    Group("wide", 1.50, 1.30, ("efficient", "math"), WIDE),
+    Group("training", 1.00, 0.92, ("cuDNN",), TRAINING),
+    Group("training: mma", None, 0.90, ("FA2",), BACKWARD, arch=80),
+    Group("training: deterministic", None, 1 / 1.4, (DEFAULT,), invariant(TRAINING)),
+    Group("decode", 1.00, 0.95, ("cuDNN", "FA3-split"), DECODE, beside=("floor",), floor_target=0.90),
     Group("sweep", None, 0.90, ("floor",), SWEEP),
+    Group("replay", None, 1 / 1.10, (RECAPTURED,), REPLAY),
+    Group("caches", 0.80, 0.75, ("floor",), CACHES),
+    Group("invariant", None, 1 / 1.15, (DEFAULT,), invariant(PREFILL)),
+    Group("invariant: decode", None, 1 / 1.3, (DEFAULT,), invariant([decode(64, 4096)])),
+    Group("invariant: batch 1", None, None, (DEFAULT,), invariant(ALONE)),
     Group("elementwise", 1.02, 0.97, ("FlashInfer", "Liger"), ELEMENTWISE),
     Group("elementwise: against a copy", None, 0.85, ("copy",), COPIES),
     Group("stand-ins", None, 1 / 1.05, (NATIVE,), STAND_INS),
@@ -140,7 +183,7 @@ GROUPS = [
 
 def find(group: str, text: str) -> Workload:
     """The group's first row whose name contains `text`."""
-    rows = [row for g in GROUPS if g.name == group for row in g.rows if text in row.name]
+    rows = [row for g in GROUPS if group in (g.name, g.title) for row in g.rows if text in row.name]
     if not rows:
         raise LookupError(f"Group {group!r} has no row whose name contains {text!r}.")
     return rows[0]

@@ -1,6 +1,7 @@
 """The benchmark's workloads at tiny sizes, its checks and its arithmetic."""
 
 import dataclasses
+import functools
 import json
 import math
 
@@ -8,11 +9,13 @@ import pytest
 import torch
 
 from benchmarks import __main__ as cli
-from benchmarks import elementwise, peers, report, timing, workloads, yardsticks
+from benchmarks import elementwise, peers, rehearsal, report, timing, workloads, yardsticks
 from benchmarks.accuracy import Accuracy
-from benchmarks.attention import Attention
+from benchmarks.attention import Attention, HiddenTiles
+from benchmarks.caches import Float8, Latent, Replay
 from benchmarks.sparse import BlockSparse, VerticalSlash
 from benchmarks.stand_ins import AttentionStandIn
+from benchmarks.training import Backward, Training
 from benchmarks.workload import OURS
 from cupyattn.cuda.compiler import compile_cubin
 
@@ -34,7 +37,13 @@ ATTENTION = [
     ),
     BlockSparse(((1024, 1024),), **SMALL),
     VerticalSlash(((1024, 1024),), **SMALL, verticals=40, slashes=128),
+    HiddenTiles(((40, 40),) * 2, **SMALL),
+    *(Attention(((40, 40),), **SMALL, dtype=dtype) for dtype in (torch.float32, torch.float64)),
+    Float8(((1, 64),) * 2, **SMALL, page_size=16),
+    Attention(((40, 40),), **SMALL, invariant=True),
+    Latent(((1, 64),) * 2, 4, 1, 24, 16, page_size=16),
 ]
+REPLAY = Replay(((1, 64), (1, 16)), **SMALL, page_size=16, table_keys=128, earlier=((1, 128),) * 2)
 ELEMENTWISE = [
     dataclasses.replace(row, tokens=64)
     for row in workloads.ELEMENTWISE + workloads.COPIES + workloads.STAND_INS[-1:]
@@ -51,7 +60,9 @@ def build(work, contenders):
 
 @pytest.mark.parametrize("work", ATTENTION + ELEMENTWISE, ids=name_of)
 def test_ours_and_plain_torch_pass_the_check(work):
-    contenders = {name: c for name, c in work.contenders().items() if name in (OURS, "math")}
+    contenders = {
+        name: c for name, c in work.contenders().items() if name in (OURS, "math", "all-true", "default")
+    }
     for calls in build(work, contenders).values():
         assert isinstance(calls, list) and len(calls) == 2, calls
 
@@ -72,8 +83,72 @@ def test_wrong_and_missing_contenders_are_reported_and_the_rest_go_on(spoil):
 
 def test_a_race_takes_the_median_of_each_contenders_turns():
     builders = {"a": lambda: [9.0, 1.0, 2.0], "b": lambda: 1 / 0}
-    results = timing._take_turns(builders, lambda times: times.pop, rounds=3)
+    results = timing._take_turns(builders, lambda times: lambda hot: times.pop(), rounds=3)
     assert results == {"a": 2.0, "b": "failed: ZeroDivisionError: division by zero"}
+
+
+def test_only_a_contender_that_has_just_run_is_spared_the_heating():
+    turns = []
+    builders = {name: lambda name=name: name for name in "abc"}
+    timing._take_turns(builders, lambda name: lambda hot: turns.append((name, hot)) or 1.0, rounds=3)
+    names = [name for name, _ in turns]
+    assert all(sorted(names[start : start + 3]) == ["a", "b", "c"] for start in (0, 3, 6))
+    assert [hot for _, hot in turns] == [i > 0 and names[i - 1] == names[i] for i in range(9)]
+    assert sum(hot for _, hot in turns) == 2
+
+
+@pytest.mark.parametrize("operand", "qkv")
+def test_one_operand_in_tf32_fails_a_float32_row(operand):
+    def rounded(work, first):
+        tf32 = getattr(first, operand).half().float()  # which has the same 11 bits
+        return lambda x: work.ours(x)(type(x)(**vars(x) | {operand: tf32}))
+
+    work = Attention(((256, 256),), 2, 2, 64, dtype=torch.float32)
+    assert "wrong result" in build(work, {"TF32": rounded})["TF32"]
+
+
+@pytest.mark.parametrize("spoilt", range(3))
+def test_one_token_of_any_gradient_can_fail_the_check(spoilt):
+    work = Training(((64, 64),) * 2, **SMALL, causal=True)
+
+    def wrong(work, first):
+        gradients = [gradient.clone() for gradient in work.contenders()["math"](work, first)(first)]
+        gradients[spoilt][-20] = 0
+        return lambda x: gradients
+
+    built = build(work, {"math": work.contenders()["math"], "wrong": wrong})
+    assert isinstance(built["math"], list) and "wrong result" in built["wrong"]
+
+
+def test_torchs_backward_pass_can_be_run_alone_and_again():
+    work = Backward(((64, 64),) * 2, 2, 2, 16, causal=True)
+    [call] = build(work, {"FA2": work.contenders()["FA2"]})["FA2"]
+    assert all(map(torch.equal, call(), call()))
+
+
+def test_a_float8_cache_holds_the_keys_and_values_over_their_scales():
+    [x] = Float8(((1, 64),) * 2, **SMALL, page_size=16).input_sets("cpu", count=1)
+    for cache, scale, values in ((x.k_cache, x.k_scale, x.k), (x.v_cache, x.v_scale, x.v)):
+        assert cache.dtype == torch.float8_e4m3fn and scale.unique().numel() == 2
+        assert torch.equal(cache.float()[x.pages].flatten(0, 1) * scale[:, None], values.float())
+
+
+def test_a_replay_is_captured_at_the_earlier_lengths_and_checked_at_the_later(monkeypatch):
+    class Graph:
+        def __init__(self, calls):
+            self.replay = lambda: [call() for call in calls]
+
+    def watched(work, first):
+        return lambda x: seen.append(x.kv_lens.tolist()) or work.ours(first)(x)
+
+    def frozen(work, first):
+        return functools.partial(lambda outs, x: outs.setdefault(0, work.ours(first)(x)), {})
+
+    seen = []
+    monkeypatch.setattr(timing, "Graph", Graph)
+    built = build(REPLAY, {OURS: watched, "frozen": frozen})
+    assert seen == [[128, 128], [64, 16], [64, 16]]
+    assert isinstance(built[OURS], Graph) and "wrong result" in built["frozen"]
 
 
 @pytest.mark.parametrize("work", [row for row in workloads.HOST if row.kind == "torch"], ids=name_of)
@@ -97,6 +172,9 @@ def test_work_is_counted_by_visible_pairs():
     assert Attention(((4, 4),), 2, 1, window=1).visible_pairs == 2 * (1 + 2 + 2 + 2)
     assert workloads.find("sweep", "window").visible_keys == 32 * 4096
     assert workloads.find("decode", "64 x 4096").nbytes == 2**30 + 2 * 64 * 32 * 128 * 2
+    assert workloads.find("training", "d 128").flops == 3.5 * 4 * 128 * 16 * 4 * 4096**2
+    assert workloads.find("caches", "576").nbytes == 64 * 2 * (4096 * 576 + 16 * (576 + 512))
+    assert workloads.find("caches", "float8").nbytes == 2**29 + 2 * 64 * 32 * 128 * 2
     assert elementwise.SwiGLU(8192).nbytes == 3 * 8192 * 14336 * 2
     blocks = BlockSparse(((1024, 1024),), **SMALL)
     assert (
@@ -170,6 +248,10 @@ def test_the_report_rates_against_the_best_peer_and_saves_every_row(tmp_path, ca
     printed = capsys.readouterr().out
     assert "c [missing: c], floor 5.0 (0.50)" in printed
     assert "2 of 10 rows rated, mean 1.342 (meets 1.00), worst 0.900 (MISSES 0.95)" in printed
+    assert "256 MiB" not in printed
+    results.add(group, workloads.find("decode", "16 x 4096"), {OURS: 10.0, "a": 9.0, "floor": 8.0}, {})
+    results.close(group)
+    assert "against the floor from 256 MiB 0.800 (MISSES 0.90)" in capsys.readouterr().out
 
 
 def test_the_yardsticks_compile():
@@ -190,8 +272,18 @@ def test_the_floor_reads_to_both_ends(place):
 
 
 @pytest.mark.gpu
-def test_a_race_times_captured_graphs():
-    work = elementwise.SwiGLU(64)
-    contenders = {name: work.contenders()[name] for name in (OURS, "copy")}
+@pytest.mark.parametrize(
+    ("work", "names"),
+    [
+        (elementwise.SwiGLU(64), (OURS, "copy")),
+        (dataclasses.replace(REPLAY, heads=32, kv_heads=8, dim=128), (OURS, "recaptured")),
+        *((kind(((256, 256),), 2, 2, 64, causal=True), ("FA2",)) for kind in (Training, Backward)),
+    ],
+    ids=["swiglu", "replay", "training", "backward"],
+)
+def test_a_race_times_captured_graphs_after_a_rehearsal(work, names):
+    contenders = {name: work.contenders()[name] for name in names}
+    with rehearsal.compiling_only():
+        work.rehearse(contenders)
     results = timing.race(work.builders(work.input_sets(count=2), contenders), timing.Method(1, 1, 1))
     assert all(isinstance(time, float) and time > 0.5 for time in results.values()), results

@@ -1,0 +1,121 @@
+"""Attention's gradients, on a uniform batch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+import cupyattn as ca
+
+from . import peers, timing
+from .attention import DEFAULT, Attention
+from .workload import OURS, Contender, Contenders, Draw, Inputs, Run
+
+
+@dataclass(frozen=True)
+class Training(Attention):
+    """The forward and backward passes, through torch's autograd. A result is the gradients of q, k and v."""
+
+    forward_passes = 3.5  # that take as many operations
+
+    @property
+    def flops(self) -> int:
+        return int(self.forward_passes * super().flops)
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * super().nbytes
+
+    def contenders(self) -> Contenders:
+        forwards = super().contenders()
+        names = (OURS, DEFAULT, *peers.SDPA_BACKENDS)
+        return {name: functools.partial(_step, forwards[name]) for name in names if name in forwards}
+
+    def inputs(self, draw: Draw, first: Inputs | None) -> Inputs:
+        x = super().inputs(draw, first)
+        [x.grad] = self.batched(draw.normal(len(x.q), self.heads, self.dim_v or self.dim, dtype=self.dtype))
+        return x
+
+    def sample(self, result: Sequence[torch.Tensor]) -> torch.Tensor:
+        dq, dk, dv = (gradient.reshape(len(self.lengths), -1, *gradient.shape[-2:]) for gradient in result)
+        return _pieces(
+            part
+            for b, heads, kv_head in self._sampled_groups()
+            for part in (dq[b][:, heads], dk[b, :, kv_head], dv[b, :, kv_head])
+        )
+
+    def reference(self, inputs: Inputs, contender: str) -> torch.Tensor:
+        q, k, v = self.batched(inputs.q, inputs.k, inputs.v)
+        rows, gradients = torch.arange(q.shape[1], device=q.device), []
+        for b, heads, kv_head in self._sampled_groups():
+            parts = q[b][:, heads], k[b, :, kv_head], v[b, :, kv_head]
+            queries, *kv = (part.detach().double().requires_grad_() for part in parts)
+            for i, head in enumerate(heads):
+                out = self.attend(inputs, contender, b, head, rows, queries[:, i], *kv)
+                out.backward(inputs.grad[b, :, head].double())
+            gradients += [leaf.grad for leaf in (queries, *kv)]
+        return _pieces(gradients)
+
+    def _sampled_groups(self) -> Iterator[tuple[int, list[int], int]]:
+        """A sequence, the query heads of a KV head, and that KV head: the first and the last."""
+        group = self.heads // self.kv_heads
+        for b, kv_head in ((0, 0), (len(self.lengths) - 1, self.kv_heads - 1)):
+            yield b, list(range(kv_head * group, (kv_head + 1) * group)), kv_head
+
+
+@dataclass(frozen=True)
+class Backward(Training):
+    """The backward pass alone, always from the forward pass of the first set of inputs."""
+
+    forward_passes = 2.5
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}, backward"
+
+    def contenders(self) -> Contenders:
+        fused = {
+            name: functools.partial(type(self).sdpa_backward, backend=peers.SDPA_BACKENDS[name])
+            for name in ("FA2", "cuDNN")
+        }
+        return {OURS: type(self).pullback, **fused}
+
+    def builders(self, sets: list[Inputs], contenders: Contenders) -> timing.Builders:
+        return super().builders(sets[:1], contenders)
+
+    def pullback(self, first: Inputs) -> Run:
+        _, pullback = ca.vjp(ca.attention, *self.batched(first.q, first.k, first.v), **self.options(first))
+        return lambda x: pullback(x.grad)
+
+    def sdpa_backward(self, first: Inputs, backend: torch.nn.attention.SDPBackend) -> Run:
+        """Autograd would run the node on the forward pass's stream, which is not the one being captured."""
+        node = peers.sdpa_heads_first(self, _with_leaves(first), backend).grad_fn
+
+        @torch.no_grad()
+        def run(x: Inputs) -> list[torch.Tensor]:
+            return [gradient.transpose(1, 2) for gradient in node(x.grad.transpose(1, 2))[:3]]
+
+        return run
+
+
+def _step(forward: Contender, work: Training, first: Inputs) -> Run:
+    attend = forward(work, first)
+
+    def run(x: Inputs) -> Sequence[torch.Tensor]:
+        x = _with_leaves(x)  # a leaf is tied to the stream of its first use, so a capture needs new ones
+        return torch.autograd.grad(attend(x), (x.q, x.k, x.v), x.grad)
+
+    return run
+
+
+def _with_leaves(x: Inputs) -> Inputs:
+    return Inputs(**vars(x) | {name: getattr(x, name).detach().requires_grad_() for name in "qkv"})
+
+
+def _pieces(gradients: Iterable[torch.Tensor]) -> torch.Tensor:
+    """Runs of tokens, as rows to check. A single token's gradient can be zero."""
+    pieces = [piece.flatten() for gradient in gradients for piece in gradient.tensor_split(16)]
+    return torch.nn.utils.rnn.pad_sequence(pieces, batch_first=True)
