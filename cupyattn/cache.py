@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from . import index_checks
 from .arrays import Array
@@ -13,7 +16,10 @@ from .cuda import cache as cuda_cache
 from .dispatch import run
 from .problem import Batch
 from .sequences import Form, describe_batch, expect_axes
-from .views import View
+from .views import FLOAT8, FLOATS, View
+
+_CACHE_AXES = ("pages", "page_size", "kv_heads", "dim")
+_FLOAT32_RANGE = np.finfo(np.float32)
 
 
 def append_kv(
@@ -35,17 +41,21 @@ def append_kv(
     Parameters
     ----------
     k_cache, v_cache : array, shapes (pages, page_size, Hkv, D) and (pages, page_size, Hkv, Dv)
-        Written in place. Any page size works.
+        Written in place. Any page size works. In a latent cache `v_cache` is the view
+        ``k_cache[..., :Dv]``, and `v` gives those columns.
     k, v : array, shapes (B, Lq, Hkv, D) and (B, Lq, Hkv, Dv), or (Tq, Hkv, D) and (Tq, Hkv, Dv)
-        The new tokens, in the caches' dtype. The second form needs `q_offsets`.
+        The new tokens, in the caches' dtype, or in any float dtype for float8 caches. The second
+        form needs `q_offsets`.
     page_table : int array or list, shape (B, max_pages)
         Key ``j`` of sequence ``b`` is at ``[page_table[b, j // page_size], j % page_size]``.
     kv_lens : int array or list, shape (B,)
         Each sequence's number of keys, the new ones included, as `paged_attention` takes it.
     q_offsets : int array or list, shape (B + 1,), optional
         Sequence ``b`` has the new tokens ``q_offsets[b]:q_offsets[b + 1]``.
-    k_scale, v_scale
-        Reserved for float8 caches. Anything but None raises ``NotImplementedError``.
+    k_scale, v_scale : float, or float array or list of shape (Hkv,), optional
+        For float8 (e4m3) caches, which get ``value / scale``: divided in float32, rounded to nearest even
+        and saturated at 448. NaN stays NaN. Positive, and 1 by default. Tokens that are float8 already are
+        copied, and take no scale.
 
     Examples
     --------
@@ -57,9 +67,6 @@ def append_kv(
            [0., 0.],
            [0., 7.]])
     """
-    if k_scale is not None or v_scale is not None:
-        name = "k_scale" if k_scale is not None else "v_scale"
-        raise NotImplementedError(f"append_kv with {name} is not implemented yet.")
     arrays = {
         "k_cache": k_cache,
         "v_cache": v_cache,
@@ -69,22 +76,53 @@ def append_kv(
         "kv_lens": kv_lens,
         "q_offsets": q_offsets,
     }
-    run(plan_append, arrays)
+    if k_scale is not None and not isinstance(k_scale, numbers.Real):
+        arrays["k_scale"], k_scale = k_scale, None
+    if v_scale is not None and not isinstance(v_scale, numbers.Real):
+        arrays["v_scale"], v_scale = v_scale, None
+    run(plan_append, arrays, k_scale, v_scale)
 
 
-def plan_append(call: Call) -> None:
+def plan_append(call: Call, k_scale: Any = None, v_scale: Any = None) -> None:
+    """A scale is an option if it is one number, and otherwise an array of the call."""
     form = Form("paged", packed=call.has("q_offsets"))
-    k_cache = call.array("k_cache")
-    v_cache, k, v = (call.array(name, like=k_cache) for name in ("v_cache", "k", "v"))
-    copies = [(k, k_cache), (v, v_cache)]
-    append(call, describe_append(call, form, copies), copies)
+    k_cache = call.array("k_cache", (*FLOATS, FLOAT8))
+    v_cache = call.array("v_cache", like=k_cache)
+    k = call.array("k", (*FLOATS, FLOAT8), like=None if k_cache.dtype == FLOAT8 else k_cache)
+    copies = [(k, k_cache), (call.array("v", like=k), v_cache)]
+    scales = [_scale(call, name, x, k, k_cache) for name, x in (("k_scale", k_scale), ("v_scale", v_scale))]
+    if v_cache.shape[-1:] < k_cache.shape[-1:]:
+        call.may_nest(v_cache, k_cache)
+    append(call, describe_append(call, form, copies), copies, scales)
+
+
+def _scale(call: Call, name: str, number: Any, new: View, cache: View) -> View | float:
+    if number is None and not call.has(name):
+        return 1.0
+    if new.dtype == cache.dtype:
+        raise ValueError(
+            f"{name} was given, but it is for rounding wider tokens into a float8 cache, "
+            f"and {new.name} and {cache.name} both have dtype {cache.dtype}."
+        )
+    if number is not None:
+        _check_scale(name, np.asarray(float(number)))
+        return float(number)
+    scales = call.constants(name)
+    if scales.on_host:
+        _check_scale(name, scales.numpy().astype(np.float64))
+    return scales.broadcast_to(expect_axes(cache, *_CACHE_AXES).shape[2:3], "(kv_heads,)")
+
+
+def _check_scale(name: str, values: np.ndarray) -> None:
+    if not ((values >= _FLOAT32_RANGE.tiny) & (values <= _FLOAT32_RANGE.max)).all():
+        raise ValueError(f"{name} is {values}, but must be positive and finite in float32.")
 
 
 def describe_append(call: Call, form: Form, copies: Sequence[tuple[View, View]]) -> Batch:
     """Check each `(tokens, cache)` and declare the caches written. The tokens are the batch's queries."""
     k, k_cache = copies[0]
     for new, cache in copies:
-        expect_axes(cache, "pages", "page_size", "kv_heads", "dim")
+        expect_axes(cache, *_CACHE_AXES)
         expect_axes(new, *(["tokens"] if form.packed else ["batch", "seq"]), "kv_heads", "dim")
         for view, other, axes, rule in (
             (new, cache, slice(-2, None), "heads and head dim"),
@@ -108,11 +146,17 @@ def describe_append(call: Call, form: Form, copies: Sequence[tuple[View, View]])
     return batch
 
 
-def append(call: Call, batch: Batch, copies: Sequence[tuple[View, View]]) -> None:
-    copies = [(new.expand_dims(0) if new.ndim == 3 else new, cache) for new, cache in copies if new.size]
-    if not copies:
+def append(
+    call: Call, batch: Batch, copies: Sequence[tuple[View, View]], scales: Sequence[View | float] = (1.0, 1.0)
+) -> None:
+    scaled = [
+        (new.expand_dims(0) if new.ndim == 3 else new, cache, scale)
+        for (new, cache), scale in zip(copies, scales, strict=False)
+        if new.size
+    ]
+    if not scaled:
         return
     if call.program is None:
-        cpu_cache.append(batch, copies)
+        cpu_cache.append(batch, scaled)
     else:
-        cuda_cache.append(call.program, batch, copies)
+        cuda_cache.append(call.program, batch, scaled)

@@ -49,6 +49,7 @@ class Call:
         self._layouts = layouts
         self._views: dict[str, View] = {}
         self._in_place: set[tuple[str, str]] = set()
+        self._nested: list[set[str]] = []
         self._adopted: list[Array] = []  # keeps DLPack imports alive
 
     def has(self, name: str) -> bool:
@@ -126,9 +127,15 @@ class Call:
         elif self.computes:
             on_host(*arguments)
 
+    def may_nest(self, a: View, b: View) -> None:
+        """Before `writes`: let either argument be the first columns of the other."""
+        self._nested.append({a.name, b.name})
+
     def separations(self) -> list[Separation]:
         return [
-            Separation(written, other, (written.name, name) in self._in_place)
+            Separation(
+                written, other, (written.name, name) in self._in_place, {written.name, name} in self._nested
+            )
             for written in self.written
             for name, other in self._views.items()
             if name != written.name and written.size and other.size

@@ -21,11 +21,12 @@ class Separation:
     `near`, `coincident` and `gap`, and leave the rest to `search`.
     """
 
-    def __init__(self, written: View, other: View, may_coincide: bool) -> None:
+    def __init__(self, written: View, other: View, may_coincide: bool, may_nest: bool = False) -> None:
         self.written, self.other = written, other
         (low, high), (other_low, other_high) = written.span(), other.span()
         self.near = low - other_high, high - other_low  # the spans meet strictly between these
         in_place = may_coincide and _walk(written) == _walk(other)
+        in_place = in_place or (may_nest and (_leads(written, other) or _leads(other, written)))
         self.coincident = written.offset - other.offset if in_place else None
         self.gap = _gap(written, other)
 
@@ -41,6 +42,11 @@ class Separation:
                 f"{self.written.name} shares memory with {self.other.name}, which writing it would "
                 f"destroy. Give {self.written.name} memory of its own."
             )
+
+
+def _leads(part: View, whole: View) -> bool:
+    """Whether `part` is laid out as some, but not all, of the first columns of `whole`."""
+    return part.shape[-1] < whole.shape[-1] and _walk(part) == _walk(whole.narrow(-1, 0, part.shape[-1]))
 
 
 def _gap(written: View, other: View) -> tuple[int, int, int] | None:

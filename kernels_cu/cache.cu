@@ -1,8 +1,11 @@
 // Copies each sequence's new tokens to its last positions in the caches.
 //
-// Macros: PIECE, a type as wide as one access, and DEPTH. A token's heads are cut into slices of 32 * DEPTH
-// pieces, and a warp copies one slice of K and of V for each of `share` tokens.
+// Macros: PIECE, a type as wide as one load; DEPTH; and ENCODED, the tokens' type if they are rounded to
+// float8 on the way. A token's heads are cut into slices of 32 * DEPTH pieces, and a warp copies one slice of
+// K and of V for each of `share` tokens.
 #include "attention/batch.cuh"
+#include "common/float8.cuh"
+#include "common/per_head.cuh"
 
 // Strides are in bytes, over (sequence, row, head, piece) and (page, slot, head, piece).
 struct Copy {
@@ -11,6 +14,8 @@ struct Copy {
   i64 source_strides[4], cache_strides[4];
   Divisor head_pieces;
   int pieces;  // of one token
+  float scale;
+  PerHead scales;  // in place of `scale`
 };
 
 struct AppendParams {
@@ -24,6 +29,30 @@ DEVICE i64 piece_offset(const Copy& copy, const i64 (&strides)[4], int outer, in
   const int head = copy.head_pieces.quotient(piece), rest = piece - head * copy.head_pieces.value;
   return outer * strides[0] + inner * strides[1] + head * strides[2] + rest * strides[3];
 }
+
+#ifdef ENCODED
+constexpr int WIDTH = sizeof(PIECE) / sizeof(ENCODED);
+
+// Correctly rounded, subnormals included, so that the bytes are NumPy's.
+DEVICE float divide(float value, float scale) {
+  asm("div.rn.f32 %0, %0, %1;" : "+f"(value) : "f"(scale));
+  return value;
+}
+
+DEVICE auto to_cache(PIECE piece, float scale) {
+  ENCODED values[WIDTH];
+  memcpy(values, &piece, sizeof(piece));
+  Choose<WIDTH == 8, u64, Choose<WIDTH == 4, u32, Choose<WIDTH == 2, u16, u8>>> bytes = 0;
+  UNROLL
+  for (int i = 0; i < WIDTH; i += 2) {
+    const float high = WIDTH > 1 ? divide(widen(values[(i + 1) % WIDTH]), scale) : 0;
+    bytes |= u64(e4m3_pair(divide(widen(values[i]), scale), high)) << 8 * i;
+  }
+  return bytes;
+}
+#else
+DEVICE PIECE to_cache(PIECE piece, float) { return piece; }
+#endif
 
 // Finds the sequences of packed rows, which must come in rising order.
 class RowOwners {
@@ -58,6 +87,22 @@ extern "C" __global__ void append(const __grid_constant__ AppendParams p) {
   const int first_piece = slice * 32 * DEPTH + lane_id();
   RowOwners owners;
   await_prior_kernel();
+
+  // In a latent cache V lies in the first columns of K, which are then left to V.
+  const int overlap = p.copies[0].cache == p.copies[1].cache ? p.copies[1].head_pieces.value : 0;
+  bool copied[2][DEPTH];
+  float scales[2][DEPTH];
+  UNROLL
+  for (int c = 0; c < 2; c++) {
+    const Copy& copy = p.copies[c];
+    UNROLL
+    for (int i = 0; i < DEPTH; i++) {
+      const int piece = first_piece + 32 * i, head = copy.head_pieces.quotient(piece);
+      copied[c][i] = piece < copy.pieces && (c || piece - head * copy.head_pieces.value >= overlap);
+      scales[c][i] = copied[c][i] && copy.scales ? copy.scales(0, head) : copy.scale;
+    }
+  }
+
   for (int token = part * p.share; token < min((part + 1) * p.share, p.tokens); token++) {
     const int index = p.rows.quotient(token), row = token - index * p.rows.value;
 
@@ -70,7 +115,7 @@ extern "C" __global__ void append(const __grid_constant__ AppendParams p) {
       for (int i = 0; i < DEPTH; i++) {
         const int piece = first_piece + 32 * i;
         const char* source = copy.source + piece_offset(copy, copy.source_strides, index, row, piece);
-        if (piece < copy.pieces) held[c][i] = *reinterpret_cast<const PIECE*>(source);
+        if (copied[c][i]) held[c][i] = *reinterpret_cast<const PIECE*>(source);
       }
     }
 
@@ -85,7 +130,8 @@ extern "C" __global__ void append(const __grid_constant__ AppendParams p) {
       for (int i = 0; i < DEPTH; i++) {
         const int piece = first_piece + 32 * i;
         char* destination = copy.cache + piece_offset(copy, copy.cache_strides, page, slot, piece);
-        if (piece < copy.pieces) *reinterpret_cast<PIECE*>(destination) = held[c][i];
+        using Stored = decltype(to_cache(PIECE{}, 0));
+        if (copied[c][i]) *reinterpret_cast<Stored*>(destination) = to_cache(held[c][i], scales[c][i]);
       }
     }
   }

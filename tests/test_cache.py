@@ -123,6 +123,7 @@ def test_pages_past_2_to_the_31_elements():
 
 K_CACHE, V_CACHE = np.zeros((2, 3, 4, 2, 8))
 NEW = np.ones((2, 2, 2, 8))
+FLOAT8_CACHES = {name: K_CACHE.astype("float8_e4m3fn") for name in ("k_cache", "v_cache")}
 
 
 @pytest.mark.parametrize(
@@ -141,15 +142,24 @@ NEW = np.ones((2, 2, 2, 8))
         ({"kv_lens": [2, 1]}, IndexError, r"kv_lens\[1\] is 1"),
         ({"kv_lens": [2, 5]}, IndexError, r"kv_lens\[1\] is 5"),
         ({"k": NEW[0], "v": NEW[0], "q_offsets": [0, 2, 1]}, IndexError, r"q_offsets\[2\]"),
-        ({"k_scale": 1.0}, NotImplementedError, "k_scale"),
-        ({"v_scale": 1.0}, NotImplementedError, "v_scale"),
+        ({"v_cache": K_CACHE[..., 2:6], "v": NEW[..., :4]}, ValueError, "shares memory"),
+        ({"v_cache": K_CACHE[..., ::2], "v": NEW[..., :4]}, ValueError, "shares memory"),
+        ({"k_cache": V_CACHE[..., :4], "k": NEW[..., :4]}, ValueError, "shares memory"),
+        ({"k_scale": 1.0}, ValueError, "k_scale was given, but .* float8"),
+        ({"v_scale": [1.0, 1.0]}, ValueError, "v_scale was given, but .* float8"),
+        ({"k_cache": FLOAT8_CACHES["k_cache"]}, TypeError, "v_cache has dtype"),
+        ({**FLOAT8_CACHES, "v": NEW.astype(np.float32)}, TypeError, "v has dtype"),
+        ({**FLOAT8_CACHES, "k_scale": 0}, ValueError, "k_scale is 0.0, but must be positive"),
+        ({**FLOAT8_CACHES, "v_scale": [1, np.nan]}, ValueError, "v_scale is .* finite"),
+        ({**FLOAT8_CACHES, "v_scale": [1, 1, 1]}, ValueError, "v_scale has shape"),
+        ({**FLOAT8_CACHES, "k_scale": "1"}, TypeError, "k_scale must be"),
     ],
 )
 def test_mistakes_are_named_before_anything_is_written(changes, error, message):
     arguments = {"k_cache": K_CACHE, "v_cache": V_CACHE, "k": NEW, "v": NEW, "page_table": [[0], [1]]}
     with pytest.raises(error, match=message):
         ca.append_kv(**{**arguments, "kv_lens": [2, 4], **changes})
-    assert not K_CACHE.any() and not V_CACHE.any()
+    assert not any(cache.view(np.uint8).any() for cache in (K_CACHE, V_CACHE, *FLOAT8_CACHES.values()))
 
 
 @pytest.mark.parametrize(("arch", "dim", "piece"), [*((a, 128, "uint4") for a in ARCHS), (90, 7, "u16")])

@@ -8,10 +8,12 @@ import numpy as np
 
 from ..index_checks import key_columns, query_lengths
 from ..problem import Batch
-from ..views import View
+from ..views import FLOAT8, FLOAT32, View
+
+_FLOAT8_MAX = 448
 
 
-def append(batch: Batch, copies: Sequence[tuple[View, View]]) -> None:
+def append(batch: Batch, copies: Sequence[tuple[View, View, View | float]]) -> None:
     columns, counts = key_columns(batch), query_lengths(batch)
     assert columns is not None and counts is not None
     sequences = np.repeat(np.arange(batch.count), counts)
@@ -20,9 +22,18 @@ def append(batch: Batch, copies: Sequence[tuple[View, View]]) -> None:
     if batch.page_table is not None:
         entries, slots = np.divmod(slots, batch.page_size)
         pages = batch.page_table.numpy()[sequences, entries]
-    for source, cache in copies:
-        if batch.q_offsets is None:
-            cache.numpy()[pages.reshape(source.shape[:2]), slots.reshape(source.shape[:2])] = source.numpy()
-        else:
+    for source, cache, scale in copies:
+        tokens = source.numpy()
+        if batch.q_offsets is not None:
             offsets = batch.q_offsets.numpy()
-            cache.numpy()[pages, slots] = source.numpy()[0, offsets[0] : offsets[-1]]
+            tokens = tokens[0, offsets[0] : offsets[-1]]
+        if source.dtype != cache.dtype:
+            tokens = _to_float8(tokens, scale.numpy()[:, None] if isinstance(scale, View) else scale)
+        cache.numpy()[pages.reshape(tokens.shape[:-2]), slots.reshape(tokens.shape[:-2])] = tokens
+
+
+def _to_float8(values: np.ndarray, scale: np.ndarray | float) -> np.ndarray:
+    """The GPU's bytes: a plain cast would make NaN of what is too large, and keep the sign of a NaN."""
+    with np.errstate(all="ignore"):
+        scaled = values.astype(FLOAT32) / np.asarray(scale, FLOAT32)
+        return np.where(np.isnan(scaled), np.nan, scaled.clip(-_FLOAT8_MAX, _FLOAT8_MAX)).astype(FLOAT8)

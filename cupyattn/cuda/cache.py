@@ -11,20 +11,20 @@ from .batch import batch_values
 from .compiler import Kernel
 from .program import Program
 from .rows import vector_width
-from .structs import divisor
+from .structs import divisor, per_head
 
 WARPS = 4  # of a block
 DEPTH = 2  # loads that a thread has in flight, for each of K and V
 _BUSY_WARPS = 32  # per multiprocessor
 _SEQUENCES_PER_TOKEN = 16  # that a warp may have to scan for each token that it copies
-_PIECES = {2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
+_PIECES = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "uint4"}
 
 
-def append(program: Program, batch: Batch, copies: Sequence[tuple[View, View]]) -> None:
-    width = vector_width([view for copy in copies for view in copy])
-    described = [_copy_values(source, cache, width) for source, cache in copies]
+def append(program: Program, batch: Batch, copies: Sequence[tuple[View, View, View | float]]) -> None:
+    width = vector_width([view for copy in copies for view in copy[:2]])
+    described = [_copy_values(*copy, width) for copy in copies]
     slices = -(-max(copy["pieces"] for copy in described) // (32 * DEPTH))
-    source = copies[0][0]
+    source, cache, _ = copies[0]
     tokens = source.shape[0] * source.shape[1]
     if tokens * slices >= MAX_LENGTH:
         raise ValueError(f"{source.name} has shape {source.shape}, which is too much for one call. Split it.")
@@ -34,12 +34,14 @@ def append(program: Program, batch: Batch, copies: Sequence[tuple[View, View]]) 
         share = max(min(rounds, batch.count // _SEQUENCES_PER_TOKEN), 1)
     values = {"batch": batch_values(batch), "copies": described, "tokens": tokens, "share": share}
     values.update(slices=divisor(slices), rows=divisor(source.shape[1]))
-    kernel = Kernel.of("cache.cu", "append", PIECE=_PIECES[width * source.dtype.itemsize], DEPTH=DEPTH)
+    piece = _PIECES[width * source.dtype.itemsize]
+    encoding = {} if source.dtype == cache.dtype else {"ENCODED": source.dtype}
+    kernel = Kernel.of("cache.cu", "append", PIECE=piece, DEPTH=DEPTH, **encoding)
     warps = -(-tokens // share) * slices
     program.launch(kernel, -(-warps // WARPS), 32 * WARPS, values)
 
 
-def _copy_values(source: View, cache: View, width: int) -> dict[str, Any]:
+def _copy_values(source: View, cache: View, scale: View | float, width: int) -> dict[str, Any]:
     def strides(view: View) -> list[int]:
         return [stride * view.dtype.itemsize for stride in (*view.strides[:3], view.strides[3] * width)]
 
@@ -51,4 +53,5 @@ def _copy_values(source: View, cache: View, width: int) -> dict[str, Any]:
         "cache_strides": strides(cache),
         "head_pieces": divisor(pieces),
         "pieces": heads * pieces,
+        **({"scales": per_head(scale.expand_dims(0))} if isinstance(scale, View) else {"scale": scale}),
     }

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..tracing import varies
-from ..views import View
+from ..views import FLOATS, View
 from .compiler import flatten
 from .tensor_map import TensorMap
 
@@ -105,6 +105,11 @@ def read_type(file: str, name: str) -> Type:
 def indices(view: View | None) -> dict[str, Any] | None:
     """The value of an `Indices` field, for a view of up to four axes."""
     return view and {"data": view, "strides": view.strides, "wide": view.dtype.itemsize == 8}
+
+
+def per_head(view: View | None) -> dict[str, Any] | None:
+    """The value of a `PerHead` field, for a view of (sequences, heads)."""
+    return view and {"data": view, "strides": view.strides, "type": FLOATS.index(view.dtype)}
 
 
 def divisor(value: int) -> dict[str, int]:
