@@ -169,7 +169,8 @@ def load(name: str, xp: Any, dtype: str) -> tuple[Llama, Any, set[int]]:
     folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=files))
     if missing := [file for file in files if not any(folder.glob(file))]:
         raise FileNotFoundError(f"{name} has no {' and no '.join(missing)}.")
-    config, weights = json.loads((folder / "config.json").read_text(encoding="utf-8")), {}
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    weights: dict[str, Array] = {}
     for file in folder.glob("model*.safetensors"):
         weights |= {key: xp.asarray(w.astype(dtype, copy=False)) for key, w in load_file(file).items()}
     ends = set(np.ravel(config.get("eos_token_id", [])).tolist())
