@@ -6,19 +6,24 @@ from typing import Any
 
 import torch
 
-from .gradients import Arguments, Rule
+from .gradients import RULES, Arrays, Function, parameter_of, refuse_gradient, refuse_out
 
 
-def record(label: str, rule: Rule, arguments: Arguments, differentiable: tuple[str, ...]) -> Any:
-    tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-    wrt = tuple(name for name, tensor in tensors.items() if tensor.requires_grad)
+def record(planner: Function, arrays: Arrays, options: tuple[Any, ...]) -> Any:
+    """Run a planner that has a rule as a node of torch's graph."""
+    rule, tensors, wrt = RULES[planner], {}, []
+    for name, value in arrays.items():
+        if value is not None and parameter_of(name) == "out":
+            refuse_out()
+        if isinstance(value, torch.Tensor):
+            tensors[name] = value
+            if value.requires_grad:
+                wrt.append(name)
     for name in wrt:
-        if name not in differentiable:
-            raise NotImplementedError(
-                f"{name} requires a gradient, but {label} has none for it. Pass {name}.detach()."
-            )
-    others = {name: value for name, value in arguments.items() if name not in tensors}
-    return CupyAttn.apply((label, rule, wrt, others, tuple(tensors)), *tensors.values())
+        if parameter_of(name) not in rule.parameters:
+            refuse_gradient(name)
+    others = arrays | dict.fromkeys(tensors)
+    return CupyAttn.apply((planner, others, options, tuple(wrt), tuple(tensors)), *tensors.values())
 
 
 class CupyAttn(torch.autograd.Function):
@@ -26,19 +31,23 @@ class CupyAttn(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: torch.Tensor) -> Any:
-        _, rule, wrt, others, names = ctx.call = call
-        result, saved = rule.forward(dict(zip(names, tensors, strict=True)) | others, wrt)
-        ctx.save_for_backward(*tensors, *saved)
+        planner, others, options, wrt, names = ctx.call = call
+        rule, given = RULES[planner], dict(zip(names, tensors, strict=True))
+        result, saved = rule.forward(others | given, options, wrt)
+        if rule.unread:
+            given |= {name: None for name in names if parameter_of(name) in rule.unread}
+        ctx.save_for_backward(*given.values(), *saved)
+        ctx.set_materialize_grads(False)
         return result
 
     @staticmethod
-    def backward(ctx: Any, *incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        label, rule, wrt, others, names = ctx.call
+    def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        planner, others, options, wrt, names = ctx.call
         if torch.is_grad_enabled():
-            raise NotImplementedError(f"{label} has no second derivative, so create_graph=True cannot work.")
+            raise NotImplementedError("cupyattn has no second derivatives, so create_graph=True cannot work.")
+        if all(gradient is None for gradient in incoming):
+            return (None,) * (1 + len(names))
         tensors = ctx.saved_tensors
-        arguments = dict(zip(names, tensors, strict=False)) | others
-        gradients = dict(
-            zip(wrt, rule.backward(arguments, wrt, tensors[len(names) :], *incoming), strict=True)
-        )
-        return None, *(gradients.get(name) for name in names)
+        arrays = others | dict(zip(names, tensors, strict=False))
+        outgoing = RULES[planner].backward(arrays, options, wrt, tensors[len(names) :], *incoming)
+        return None, *map(dict(zip(wrt, outgoing, strict=True)).get, names)

@@ -10,6 +10,7 @@ import numpy as np
 from .arrays import HOST, NUMPY, Array, Library, adopt
 from .cuda.program import Program
 from .cuda.target import Target, find_target
+from .gradients import refuse_gradient
 from .overlap import Separation, check_no_self_overlap
 from .tracing import Layouts
 from .views import BOOL, FLOATS, INT32, INT64, VECTOR_BYTES, Buffer, Shape, View, contiguous_strides
@@ -153,10 +154,7 @@ class Call:
         if device != self.device:
             raise ValueError(f"{name} is on GPU {device}, but {self.leader} is on GPU {self.device}.")
         if library.needs_gradient(array):
-            raise NotImplementedError(
-                f"{name} requires a gradient, but this call has none. "
-                f"Call it under torch.no_grad(), or pass {name}.detach()."
-            )
+            refuse_gradient(name)
         if device != HOST and address % dtype.itemsize:
             raise ValueError(
                 f"{name} is at address {address:#x}, which must be a multiple of {dtype.itemsize}."

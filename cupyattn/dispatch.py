@@ -10,11 +10,14 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from .arrays import library_of
 from .call import Call
+from .gradients import RULES, Arrays, Intercepted, intercepting
 from .replay import Replay, Result, build_replay
 from .tracing import Entry, Layouts, Trace
 from .views import View
@@ -28,12 +31,34 @@ _checking = contextvars.ContextVar("cupyattn.checked", default=False)
 
 
 def run(planner: Planner, arrays: dict[str, Any], *options: Any) -> Any:
-    """Call `planner` on the named arrays, of which all but the first may be None."""
+    """Call `planner` on the named arrays, of which all but the first may be None.
+
+    Every public function ends here, so this is the one place that answers to torch's compiler, its dispatch
+    modes, autocast and autograd. The compiler traces this function, and whatever leads to it.
+    """
+    torch = sys.modules.get("torch")
+    if torch is not None and (
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_any_autocast_enabled()
+    ):
+        from .torch_ops import divert
+
+        return divert(planner, arrays, options)
+    return execute(planner, arrays, options)
+
+
+def execute(planner: Planner, arrays: dict[str, Any], options: tuple) -> Any:
+    """`run`, for arrays that have memory and their final dtypes."""
     for first in arrays.values():  # noqa: B007, the quickest way to the first
         break
     library = library_of(type(first))
     signature = library and library.signature(arrays, (planner, options))
-    if not signature or _checking.get():
+    if intercepting.get():
+        raise Intercepted(planner, arrays, options)
+    if not signature or _checking.get():  # a tensor that needs a gradient has no signature
+        if planner in RULES and needs_autograd(arrays):
+            return _recorder()(planner, arrays, options)
         return _plan_and_run(planner, arrays, options)[0]
     key, layouts, addresses = signature
     try:
@@ -62,6 +87,25 @@ def run(planner: Planner, arrays: dict[str, Any], *options: Any) -> Any:
             family.exact = {}
         family.exact[layouts], family.latest, _plans[key] = replay, layouts, family
     return answer
+
+
+def needs_autograd(arrays: Arrays) -> bool:
+    for array in arrays.values():
+        if getattr(array, "requires_grad", False):
+            return "torch" in sys.modules and sys.modules["torch"].is_grad_enabled()
+    return False
+
+
+@functools.cache
+def _recorder() -> Callable[..., Any]:
+    from .autograd import record
+
+    return record
+
+
+def forward_of(planner: Planner) -> Callable[..., tuple[Any, tuple[()]]]:
+    """The forward pass of a `Rule` whose backward pass needs only the call's arguments."""
+    return lambda arrays, options, wrt: (run(planner, arrays, *options), ())
 
 
 def _plan_and_run(planner: Planner, arrays: dict[str, Any], options: tuple) -> tuple[Any, Replay | None]:

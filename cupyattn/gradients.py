@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from .arrays import Array
 
-Arguments = dict[str, Any]  # by name, defaults included; the members of *name are "name[0]", "name[1]", ...
+Arrays = dict[str, Any]  # as `dispatch.run` takes them; the members of a tuple are "name[0]", "name[1]", ...
 Function = Callable[..., Any]
 
 
 class Rule(NamedTuple):
-    """How to differentiate one public function."""
+    """How to differentiate the calls of one planner.
 
-    # (arguments, wrt) -> the result, and any other arrays that the backward pass needs
-    forward: Callable[[Arguments, tuple[str, ...]], tuple[Any, tuple[Array, ...]]]
-    # (arguments, wrt, those other arrays, a gradient for each member of the result) -> one for each of wrt
+    Torch also runs both passes on tensors that have no memory, so they touch arrays only by `dispatch.run`.
+    """
+
+    # (arrays, options, wrt) -> the result, and any other arrays that the backward pass needs
+    forward: Callable[[Arrays, tuple[Any, ...], tuple[str, ...]], tuple[Any, tuple[Array, ...]]]
+    # (arrays, options, wrt, those others, a gradient or None for each result) -> a gradient for each of wrt
     backward: Callable[..., tuple[Array, ...]]
-    # The parameters that have a gradient.
-    parameters: tuple[str, ...]
+    parameters: tuple[str, ...]  # that have a gradient
+    functions: tuple[Function, ...]  # that `vjp` accepts; they return what the planner returns
+    unread: tuple[str, ...] = ()  # parameters that torch need not keep for the backward pass
 
 
-RULES: dict[Function, Rule] = {}
+RULES: dict[Function, Rule] = {}  # by planner
+intercepting = contextvars.ContextVar("cupyattn.intercepting", default=False)
+
+
+class Intercepted(BaseException):
+    """Hands `vjp` the planner, the arrays and the options that a function was about to run."""
 
 
 def vjp(
@@ -38,12 +47,14 @@ def vjp(
     Parameters
     ----------
     function : callable
-        `swiglu` or `geglu`. Functions that have no gradient yet raise ``NotImplementedError``.
+        `attention`, `varlen_attention`, `sparse_attention`, `merge_state`, `merge_states`, `rotary`,
+        `swiglu`, `geglu` or `rms_norm`. The cache functions have no gradient.
     *args, **options
         Its arguments, except for `out`. Leave the arrays unchanged until the pullback has run.
     wrt : sequence of str, optional
-        The arguments to differentiate, by default the positional float arrays. ``"factors"`` stands for each
-        factor in turn, and ``"factors[1]"`` for the second alone.
+        The arguments to differentiate, by default the positional float arrays, less `cos` and `sin`.
+        ``"factors"`` stands for each factor in turn, and ``"factors[1]"`` for the second alone; likewise
+        ``"x"`` and ``"x[1]"`` for a tuple given to `rotary`.
 
     Returns
     -------
@@ -51,7 +62,8 @@ def vjp(
         What ``function(*args, **options)`` returns.
     pullback : callable
         Takes a gradient, with any strides, for each array in `result`, and returns a tuple of gradients
-        in the order of `wrt`. It can be called again.
+        in the order of `wrt`, each shaped like its argument. It can be called again. None stands for a
+        gradient of zeros.
 
     Examples
     --------
@@ -59,85 +71,74 @@ def vjp(
     >>> pullback(np.ones(2))
     (array([1.5, 2. ]), array([ 0., 40.]))
     """
-    label = getattr(function, "__qualname__", repr(function))
     if not callable(function):
         raise TypeError(f"function must be one of cupyattn's functions, but is {type(function).__name__}.")
-    if function not in RULES:
-        known = ", ".join(sorted(other.__qualname__ for other in RULES))
-        raise NotImplementedError(f"{label} has no gradient yet. These have one: {known}.")
-    rule, arguments = RULES[function], bind(function, args, options)
-    names = _chosen(function, arguments, wrt)
-    result, saved = rule.forward(arguments, names)
+    label = getattr(function, "__qualname__", repr(function))
+    known = [other for rule in RULES.values() for other in rule.functions]
+    if function not in known:
+        labels = ", ".join(sorted(other.__qualname__ for other in known))
+        raise NotImplementedError(f"{label} has no gradient. These have one: {labels}.")
+    if options.get("out") is not None:
+        refuse_out()
+    planner, arrays, plain = _intercept(function, args, options)
+    rule = RULES[planner]
+    available = [n for n in arrays if parameter_of(n) in rule.parameters and arrays[n] is not None]
+    names = _chosen(function, tuple(available), wrt)
+    result, saved = rule.forward(arrays, plain, names)
     expected = len(result) if isinstance(result, tuple) else 1
 
     def pullback(*gradients: Array) -> tuple[Array, ...]:
-        if len(gradients) != expected:
+        given = sum(gradient is not None for gradient in gradients)
+        if len(gradients) != expected or not given:
             raise TypeError(
-                f"The pullback of {label} takes {expected} gradient(s), but got {len(gradients)}."
+                f"The pullback of {label} takes {expected} gradient(s), not all None, but got {given}."
             )
-        return rule.backward(arguments, names, saved, *gradients)
+        return rule.backward(arrays, plain, names, saved, *gradients)
 
     return result, pullback
 
 
-def needs_autograd(*arrays: Any) -> bool:
-    """Whether torch must record a call on `arrays`. Cheap enough to ask on every call."""
-    for array in arrays:
-        if getattr(array, "requires_grad", False):
-            return "torch" in sys.modules and sys.modules["torch"].is_grad_enabled()
-    return False
-
-
-def with_autograd(function: Function, *args: Any, **options: Any) -> Any:
-    """Call `function` as a node of torch's graph."""
-    from .autograd import record
-
-    arguments = bind(function, args, options)
-    return record(function.__qualname__, RULES[function], arguments, _differentiable(function, arguments))
-
-
-def bind(function: Function, args: Sequence[Any], options: Arguments) -> Arguments:
-    signature = _signature(function)
-    bound = signature.bind(*args, **options)
-    bound.apply_defaults()
-    arguments: Arguments = {}
-    for name, value in bound.arguments.items():
-        if signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL:
-            arguments |= {f"{name}[{i}]": member for i, member in enumerate(value)}
-        else:
-            arguments[name] = value
-    if arguments.pop("out", None) is not None:
-        raise ValueError(
-            f"out was given, but {function.__qualname__} is being differentiated, which needs its inputs "
-            "intact and a new result. Call it without out=."
-        )
-    return arguments
-
-
-_signature = functools.cache(inspect.signature)
-
-
-def _parameter(name: str) -> str:
+def parameter_of(name: str) -> str:
     return name.partition("[")[0]
 
 
-def _differentiable(function: Function, arguments: Arguments) -> tuple[str, ...]:
-    parameters = RULES[function].parameters
-    return tuple(
-        name for name, value in arguments.items() if _parameter(name) in parameters and value is not None
+def refuse_gradient(name: str) -> NoReturn:
+    raise NotImplementedError(
+        f"{name} requires a gradient, but this call has none for it. "
+        f"Call it under torch.no_grad(), or pass {name}.detach()."
     )
 
 
-def _chosen(function: Function, arguments: Arguments, wrt: Sequence[str] | None) -> tuple[str, ...]:
-    available = _differentiable(function, arguments)
+def refuse_out() -> NoReturn:
+    raise ValueError(
+        "out was given, but the call is being differentiated, which needs its inputs intact and a new "
+        "result. Call it without out=."
+    )
+
+
+def _intercept(function: Function, args: Sequence[Any], options: dict[str, Any]) -> tuple[Any, ...]:
+    token = intercepting.set(True)
+    try:
+        function(*args, **options)
+    except Intercepted as call:
+        return call.args
+    finally:
+        intercepting.reset(token)
+    raise NotImplementedError("vjp cannot run under torch.compile. Use torch's autograd there.")
+
+
+@functools.cache
+def _keyword_only(function: Function) -> frozenset[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+
+
+def _chosen(function: Function, available: tuple[str, ...], wrt: Sequence[str] | None) -> tuple[str, ...]:
     if wrt is None:
-        parameters = _signature(function).parameters
-        return tuple(
-            n for n in available if parameters[_parameter(n)].kind is not inspect.Parameter.KEYWORD_ONLY
-        )
+        return tuple(name for name in available if parameter_of(name) not in _keyword_only(function))
     chosen: list[str] = []
     for wanted in (wrt,) if isinstance(wrt, str) else wrt:
-        matches = [name for name in available if wanted in (name, _parameter(name))]
+        matches = [name for name in available if wanted in (name, parameter_of(name))]
         if not matches:
             raise ValueError(
                 f"wrt names {wanted!r}, but {function.__qualname__} has gradients for {available}."

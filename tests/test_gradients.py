@@ -7,6 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import cupyattn as ca
+from cupyattn.activations import plan_gated
 from cupyattn.gradients import RULES
 
 from .conftest import kind_params
@@ -100,7 +101,7 @@ def test_autograd_refuses_what_it_would_get_wrong():
     gate, up = torch.randn(8, requires_grad=True), torch.randn(8)
     with pytest.raises(ValueError, match="out was given"):
         ca.swiglu(gate, up, out=up)
-    with pytest.raises(NotImplementedError, match="swiglu has no second derivative"):
+    with pytest.raises(NotImplementedError, match="no second derivative"):
         torch.autograd.grad(ca.swiglu(gate, up).sum(), gate, create_graph=True)
     with pytest.raises(NotImplementedError, match="x requires a gradient"):
         ca.rms_norm(gate, up)
@@ -146,6 +147,6 @@ assert "torch" not in sys.modules
 def test_backward_compiles_to_one_launch(arch, dtype):
     x = fake((64, 512), dtype)
     arguments = {"gate": x, "factors[0]": x, "factors[1]": x}
-    program = plan(RULES[ca.swiglu].backward, arguments, tuple(arguments), (), x, arch=arch)
+    program = plan(RULES[plan_gated].backward, arguments, ("silu", 2), tuple(arguments), (), x, arch=arch)
     assert len(program.launches) == 1
     assert_compiles(program)

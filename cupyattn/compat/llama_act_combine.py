@@ -5,8 +5,8 @@ from __future__ import annotations
 from ..activations import compute_gated, incoming_gradient
 from ..arrays import Array
 from ..call import Call
-from ..dispatch import run
-from ..gradients import RULES, Arguments, Rule, needs_autograd, with_autograd
+from ..dispatch import forward_of, run
+from ..gradients import RULES, Arrays, Rule
 from ..views import View
 
 
@@ -16,8 +16,6 @@ class LlamaActCombine:
     @staticmethod
     def apply(x_gate: Array, x_up: Array, activation: str = "swiglu") -> Array:
         """Compute ``a * silu(b) * x_up``, where `a` and `b` are the halves of the last axis of `x_gate`."""
-        if needs_autograd(x_gate, x_up):
-            return with_autograd(LlamaActCombine.apply, x_gate, x_up, activation)
         return run(_plan, {"x_gate": x_gate, "x_up": x_up}, activation)
 
 
@@ -55,16 +53,8 @@ def _plan_backward(call: Call, wrt: tuple[str, ...]) -> tuple[View, ...]:
     return tuple(gradients[name] for name in wrt)
 
 
-def _forward(arguments: Arguments, wrt: tuple[str, ...]) -> tuple[Array, tuple[()]]:
-    arrays = {"x_gate": arguments["x_gate"], "x_up": arguments["x_up"]}
-    return run(_plan, arrays, arguments["activation"]), ()
+def _backward(arrays: Arrays, options: tuple, wrt: tuple[str, ...], saved: tuple, grad_out: Array) -> tuple:
+    return run(_plan_backward, {**arrays, "grad_out": grad_out}, wrt)
 
 
-def _backward(
-    arguments: Arguments, wrt: tuple[str, ...], saved: object, grad_out: Array
-) -> tuple[Array, ...]:
-    arrays = {"x_gate": arguments["x_gate"], "x_up": arguments["x_up"], "grad_out": grad_out}
-    return run(_plan_backward, arrays, wrt)
-
-
-RULES[LlamaActCombine.apply] = Rule(_forward, _backward, ("x_gate", "x_up"))
+RULES[_plan] = Rule(forward_of(_plan), _backward, ("x_gate", "x_up"), (LlamaActCombine.apply,))
