@@ -1,112 +1,79 @@
-"""Measure cupyattn beside its peers. A row starts with the best peer's figure over ours: above 1, we lead."""
+"""`python -m benchmarks` measures. Its commands merge, compare and draw need neither a GPU nor torch."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
+import importlib.util
 import sys
 from pathlib import Path
 
-try:
-    import torch
-except ImportError:
-    sys.exit("The benchmark needs torch, with CUDA: pip install torch")
-
-from . import timing
-from .rehearsal import compiling_only, kernels_of
-from .report import Report, describe_machine
-from .workload import OURS, Contenders, Workload
-from .workloads import GROUPS, Group
+from . import page, records
 
 
-def parse(argv: list[str] | None) -> argparse.Namespace:
-    names = list(dict.fromkeys(group.name for group in GROUPS))
-    peers = sorted({name for group in GROUPS for row in group.rows for name in row.contenders()} - {OURS})
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks",
-        description=__doc__,
-        epilog=f"PEER is one of {', '.join(peers)}, in any case; flashinfer stands for all its modes.",
-    )
-    add = parser.add_argument
-    add("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(names)}; all by default")
-    add("--rows", nargs="+", metavar="TEXT", default=[""], help="only rows whose name contains any TEXT")
-    add("--peers", nargs="*", metavar="PEER", help="race these instead of those that can win")
-    add("--add", nargs="+", metavar="PEER", default=[], help="race these too")
-    add("--skip", nargs="+", metavar="PEER", default=[], help="do not race these")
-    add("--quick", action="store_true", help="shorter heating and fewer rounds, so noisier")
-    add("--json", type=Path, metavar="FILE", help="write the results here, after every row")
-    add("--list", action="store_true", help="list the rows and their contenders, and run nothing")
-    args = parser.parse_args(argv)
-    if unknown := set(args.groups) - {*names, *(group.title for group in GROUPS)}:
-        parser.error(f"no group is called {min(unknown)!r}; choose from {', '.join(names)}")
-    for text in [*(args.peers or []), *args.add, *args.skip]:
-        if not any(_is_named(peer, [text]) for peer in peers):
-            parser.error(f"no peer is called {text!r}; choose from {', '.join(peers)}")
-    if not any(chosen_rows(group, args) for group in GROUPS):
-        parser.error(f"no row's name contains any of {args.rows}; --list shows the names")
-    return args
+def merge(args: argparse.Namespace) -> None:
+    """Join the files of partial runs on one kind of card. Where a row is in several, the last counts."""
+    records.save(records.merge([records.load(path) for path in args.files]), args.json)
 
 
-def chosen_rows(group: Group, args: argparse.Namespace) -> list[Workload]:
-    if args.groups and not {group.name, group.title} & set(args.groups):
-        return []
-    return [row for row in group.rows if any(text in row.name for text in args.rows)]
+def compare(args: argparse.Namespace) -> None:
+    """List the rows that got slower, and exit with status 1 if there are any."""
+    old, new = records.load(args.old), records.load(args.new)
+    pairs = records.common_rows(old, new)
+    if not pairs:
+        raise ValueError(f"{args.old} and {args.new} have no row in common.")
+    same_card = records.card(old) == records.card(new)
+    if not same_card:
+        print("The cards differ, so rows are judged by their ratios to the peers.")
+    slower = records.slower_rows(pairs, args.percent / 100, same_card)
+    print(*slower, f"{len(slower)} of {len(pairs)} common rows lost over {args.percent:g}%.", sep="\n")
+    if slower:
+        sys.exit(1)
 
 
-def chosen_contenders(group: Group, work: Workload, args: argparse.Namespace) -> Contenders:
-    def wanted(name: str) -> bool:
-        usual = name in (*group.peers, *group.beside) if args.peers is None else _is_named(name, args.peers)
-        return name == OURS or ((usual or _is_named(name, args.add)) and not _is_named(name, args.skip))
+def draw(args: argparse.Namespace) -> None:
+    """Rewrite the page's marked tables, and draw the plots in the folder `plots` beside it."""
+    _require("matplotlib", "Drawing needs matplotlib: pip install matplotlib")
+    from . import plots
 
-    return {name: contender for name, contender in work.contenders().items() if wanted(name)}
-
-
-def _is_named(peer: str, texts: list[str]) -> bool:
-    family = "flashinfer" if peer.startswith("FlashInfer") else None
-    return any(text.lower() in (peer.lower(), family) for text in texts)
+    record = records.load(args.file)
+    args.page.write_text(page.rewrite(args.page.read_text(encoding="utf-8"), record), encoding="utf-8")
+    print(args.page, *plots.draw(record, args.page.parent / "plots"), sep="\n")
 
 
-def rehearse(args: argparse.Namespace) -> None:
-    with compiling_only():
-        for group in GROUPS:
-            for work in chosen_rows(group, args):
-                with kernels_of(group.arch), contextlib.suppress(Exception):  # its row will report it
-                    work.rehearse(chosen_contenders(group, work, args))
-    torch.cuda.empty_cache()
+COMMANDS = {command.__name__: command for command in (merge, compare, draw)}
 
 
-def run(args: argparse.Namespace) -> Report:
-    method = timing.QUICK if args.quick else timing.FULL
-    report = Report(args.json, describe_machine(), method)
-    torch.set_float32_matmul_precision("highest")  # no TF32
-    rehearse(args)
-    print(f"== compiled, at {report.seconds:.0f} s", flush=True)
-    for group in GROUPS:
-        rows = chosen_rows(group, args)
-        for work in rows:
-            with kernels_of(group.arch):
-                try:
-                    results, notes = work.measure(chosen_contenders(group, work, args), method)
-                except Exception as error:
-                    results, notes = {OURS: timing.describe(error)}, {}
-            report.add(group, work, results, notes)
-            torch.cuda.synchronize()  # raises after a fault on the GPU, which no later row could survive
-            torch.cuda.empty_cache()
-        if rows:
-            report.close(group)
-    return report
+def parse_command(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parsers = parser.add_subparsers()
+    add = {name: parsers.add_parser(name, description=c.__doc__).add_argument for name, c in COMMANDS.items()}
+    add["merge"]("files", nargs="+", type=Path, metavar="FILE")
+    add["merge"]("--json", required=True, type=Path, metavar="FILE", help="write the result here")
+    add["compare"]("old", type=Path)
+    add["compare"]("new", type=Path)
+    add["compare"]("--percent", type=float, default=3, help="smaller losses are noise; 3 by default")
+    add["draw"]("file", type=Path)
+    add["draw"]("--page", type=Path, default=Path("docs/performance.md"), help="%(default)s by default")
+    return parser.parse_args(argv)
 
 
 def main(argv: list[str] | None = None) -> None:
-    args = parse(argv)
-    if args.list:
-        for group in GROUPS:
-            for work in chosen_rows(group, args):
-                print(group.name, work.name, " ".join(chosen_contenders(group, work, args)), sep=" | ")
-    elif not torch.cuda.is_available():
-        sys.exit(f"No GPU found by torch {torch.__version__}. The benchmark needs one, and torch with CUDA.")
-    elif run(args).ours_failed:
-        sys.exit("cupyattn failed on some rows.")
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] in COMMANDS:
+        try:
+            COMMANDS[argv[0]](parse_command(argv))
+        except (OSError, ValueError) as error:
+            sys.exit(str(error))
+    else:
+        _require("torch", "The benchmark needs torch, with CUDA: pip install torch")
+        from . import run
+
+        run.main(argv)
+
+
+def _require(module: str, advice: str) -> None:
+    if not importlib.util.find_spec(module):
+        sys.exit(advice)
 
 
 if __name__ == "__main__":

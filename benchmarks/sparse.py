@@ -54,7 +54,7 @@ class VerticalSlash(Attention):
     """Ours estimates the lines and attends to them; the peers attend to every key.
 
     As in a model, the last queries favour recent keys and a scattering of others. At 131,072 tokens the
-    pattern covers about 5% of the causal triangle. The rate counts the whole triangle.
+    pattern covers about 5% of the causal triangle.
     """
 
     causal: bool = True
@@ -64,6 +64,9 @@ class VerticalSlash(Attention):
     @property
     def name(self) -> str:
         return f"{super().name}, vertical-slash"
+
+    def rate(self, microseconds: float) -> str:
+        return ""
 
     def contenders(self) -> Contenders:
         return {**super().contenders(), "index": type(self).index_alone}

@@ -18,8 +18,7 @@ from typing import Any
 import torch
 
 from . import timing
-
-OURS = "ours"
+from .records import OURS
 
 Run = Callable[[Inputs], Any]
 # From a workload and its first inputs to the function that is timed on each set. Planning is not timed.

@@ -1,0 +1,153 @@
+"""The plots of the performance page. Each is drawn from one group's rows."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from .records import OURS, Json, card, figure
+
+# Colours that the colour-blind can tell apart.
+_SERIES = {
+    OURS: ("cupyattn", "#0072b2"),
+    "FA3": ("FlashAttention-3", "#e69f00"),
+    "FA3-split": ("FlashAttention-3", "#e69f00"),
+    "cuDNN": ("cuDNN", "#009e73"),
+}
+_STYLE = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.titlesize": 10,
+    "figure.constrained_layout.use": True,
+    "grid.color": "#e4e4e4",
+    "legend.frameon": False,
+    "savefig.dpi": 130,
+}
+_WIDTH = 9  # inches
+
+
+def draw(record: Json, folder: Path) -> Iterator[Path]:
+    """Save a plot for each of its groups that the record has."""
+    folder.mkdir(exist_ok=True)
+    plots = {"prefill": prefill, "decode": decode, "accuracy": accuracy, "first-call": first_call}
+    for title, plot in plots.items():
+        if title in record["groups"]:
+            with matplotlib.rc_context(_STYLE):
+                plot(record["groups"][title]["rows"], card(record)).savefig(folder / f"{title}.png")
+            yield folder / f"{title}.png"
+
+
+def prefill(rows: list[Json], card: str) -> Figure:
+    dims = sorted({_dim(row) for row in rows})
+    picture = _picture(f"Prefill of 16,384 tokens in bfloat16, {card}", 5.4)
+    grid = picture.subplots(2, len(dims), sharey=True, squeeze=False)
+    for causal, line in zip((False, True), grid, strict=True):
+        for dim, axes in zip(dims, line, strict=True):
+            chosen = [row for row in rows if (_dim(row), "causal" in row["name"]) == (dim, causal)]
+            _bars(axes, chosen, lambda row, time: row["flops"] / time / 1e6, "{:.0f}")
+            axes.set_xticks(range(len(chosen)), [f"{_length(row):,}" for row in chosen])
+            axes.set_title(f"head dim {dim}" + ", causal" * causal)
+            axes.set_xlabel("sequence length" * causal)
+        line[0].set_ylabel("TFLOP/s")
+    return _with_legend(picture)
+
+
+def decode(rows: list[Json], card: str) -> Figure:
+    rows = sorted(rows, key=lambda row: row["bytes"])
+    picture = _picture(f"Decode, {card}: cupyattn reads shuffled pages, the peers contiguous keys", 5.8)
+    axes = picture.subplots()
+
+    def bandwidth(row: Json, time: float | None) -> float:
+        return row["bytes"] / time / 1e6 if time else math.nan
+
+    _bars(axes, rows, bandwidth, horizontal=True)
+    floors, places = [bandwidth(row, figure(row, "floor")) for row in rows], range(len(rows))
+    ends = [[place + side for place in places] for side in (-0.44, 0.44)]
+    axes.vlines(floors, *ends, color="black", label="floor: a launch that only reads")
+    names = [re.sub(", (32/8|d 128|pages of 16)", "", row["name"]) for row in rows]
+    axes.set_yticks(
+        places, [f"{name} ({row['bytes'] >> 20} MiB)" for name, row in zip(names, rows, strict=True)]
+    )
+    axes.set(xlabel="TB/s", ylabel="batch x keys; 32/8 heads and pages of 16 unless stated")
+    return _with_legend(picture)
+
+
+def accuracy(rows: list[Json], card: str) -> Figure:
+    picture = _picture(f"Error against float64: 4,096 tokens in bfloat16, {card}", 3.6)
+    pair = picture.subplots(1, 2, sharey=True)
+    for outliers, axes in zip((False, True), pair, strict=True):
+        chosen = [row for row in rows if ("outliers" in row["name"]) == outliers]
+        _bars(axes, chosen, lambda row, ppm: ppm / 1e4)
+        axes.set_xticks(
+            range(len(chosen)), [f"{_dim(r)}" + "\ncausal" * ("causal" in r["name"]) for r in chosen]
+        )
+        axes.set(title="with outliers" if outliers else "normal inputs", xlabel="head dim")
+    pair[0].set_ylabel("relative RMS error, %")
+    return _with_legend(picture)
+
+
+def first_call(rows: list[Json], card: str) -> Figure:
+    picture = _picture(f"Time to the first result, {card}", 3.2)
+    titles = {"cold": "compiling", "from the disk cache": "from the disk cache, in turn in one process"}
+    for (ending, title), axes in zip(titles.items(), picture.subplots(1, 2), strict=True):
+        chosen = [row for row in rows if row["name"].endswith(ending)]
+        _bars(axes, chosen, lambda row, milliseconds: milliseconds, "{:,.0f}", horizontal=True)
+        axes.set_yticks(range(len(chosen)), [row["name"].partition(",")[0] for row in chosen])
+        axes.set(title=title, xlabel="milliseconds")
+    return picture
+
+
+def _picture(title: str, height: float) -> Figure:
+    picture = Figure((_WIDTH, height))
+    picture.suptitle(title)
+    return picture
+
+
+def _bars(
+    axes: Axes,
+    rows: Sequence[Json],
+    value: Callable[[Json, float], float],
+    label: str = "",
+    horizontal: bool = False,
+) -> None:
+    """At each row's place, a bar for each contender: the `value` of its figure, written as `label`."""
+    names = [name for name in _SERIES if any(figure(row, name) for row in rows)]
+    for index, name in enumerate(names):
+        (legend, colour), width = _SERIES[name], 0.84 / len(names)
+        shift = (index - (len(names) - 1) / 2) * width
+        found = {i + shift: value(row, time) for i, row in enumerate(rows) if (time := figure(row, name))}
+        bar = axes.barh if horizontal else axes.bar
+        bars = bar(list(found), list(found.values()), width, label=legend, color=colour)
+        if label:
+            axes.bar_label(bars, fmt=label, fontsize=9 if horizontal else 6.5, padding=2)
+    axes.grid(axis="x" if horizontal else "y")
+    if horizontal:
+        axes.margins(x=0.12 if label else 0.03, y=0.02)
+        axes.invert_yaxis()
+    else:
+        axes.margins(x=0.02, y=0.08)
+
+
+def _with_legend(picture: Figure) -> Figure:
+    handles = {
+        label: handle
+        for axes in picture.axes
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    picture.legend(handles.values(), handles, loc="outside lower center", ncols=4)
+    return picture
+
+
+def _dim(row: Json) -> int:
+    return int(re.findall(r", d (\d+)", row["name"])[0])
+
+
+def _length(row: Json) -> int:
+    return int(re.findall(r" x (\d+)", row["name"])[0])
