@@ -15,7 +15,9 @@ import numpy as np
 
 import cupyattn as ca
 
-from .arrays import Array, import_cupy
+from .arrays import Array
+from .cuda.target import find_target
+from .environment import explained, import_cupy
 
 TOLERANCE = 0.02  # of a row's norm; rounding to bfloat16 costs about 0.002
 
@@ -228,11 +230,13 @@ def find_machine() -> Machine:
     print(f"cupyattn {ca.__version__}, Python {platform.python_version()}, NumPy {np.__version__}")
     try:
         cupy = import_cupy()
-        card = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)
+        with explained():
+            card = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)
+            driver, nvrtc = cupy.cuda.runtime.driverGetVersion(), cupy.cuda.nvrtc.getVersion()
+            find_target(cupy.cuda.Device().id)  # refuses a card that is too old
     except (ImportError, RuntimeError) as error:
         print(f"No GPU is usable, so small shapes run on NumPy. The reason:\n  {error}")
         return Machine(np)
-    driver, nvrtc = cupy.cuda.runtime.driverGetVersion(), cupy.cuda.nvrtc.getVersion()
     print(
         f"{card['name'].decode()} (compute capability {card['major']}.{card['minor']}), "
         f"CuPy {cupy.__version__}, driver for CUDA {driver // 1000}.{driver % 1000 // 10}, "

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .environment import import_cupy
 from .tracing import Layouts
 from .views import BFLOAT16, BOOL, BYTE, FLOAT8, FLOATS, INT32, INT64, VECTOR_BYTES, Shape
 
@@ -259,14 +260,3 @@ def adopt(array: Any) -> tuple[Library | None, Array]:
     ):
         return cupy_library(), import_cupy().from_dlpack(array)
     return library, array
-
-
-def import_cupy() -> Any:
-    try:
-        import cupy
-    except ImportError as error:
-        raise ImportError(
-            "cupyattn needs CuPy to run on a GPU. Install the build that fits your driver: "
-            'pip install cupy-cuda13x "cuda-toolkit[nvrtc,cudart]==13.*", or the same with 12.'
-        ) from error
-    return cupy

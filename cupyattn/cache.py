@@ -154,9 +154,5 @@ def append(
         for (new, cache), scale in zip(copies, scales, strict=False)
         if new.size
     ]
-    if not scaled:
-        return
-    if call.program is None:
-        cpu_cache.append(batch, scaled)
-    else:
-        cuda_cache.append(call.program, batch, scaled)
+    if scaled:
+        call.compute(cpu_cache.append, cuda_cache.append, batch, scaled)

@@ -10,6 +10,7 @@ import numpy as np
 from .arrays import HOST, NUMPY, Array, Library, adopt
 from .cuda.program import Program
 from .cuda.target import Target, find_target
+from .environment import explained
 from .gradients import refuse_gradient
 from .overlap import Separation, check_no_self_overlap
 from .tracing import Layouts
@@ -45,7 +46,7 @@ class Call:
         self.allocated: list[View] = []  # in the slots after the arguments'
         self.reusable = not download  # whether the plan holds for other arrays with these layouts
         self.written: list[View] = []
-        self.program = None if self.device == HOST else Program(target or find_target(self.device))
+        self.program = None if self.device == HOST else Program(target or _explained_target(self.device))
         self.slots = {name: i for i, name in enumerate(n for n in arrays if arrays[n] is not None)}
         self._layouts = layouts
         self._views: dict[str, View] = {}
@@ -191,6 +192,12 @@ class Call:
             f"{name} is {describe(library, device)}, but {self.leader} is "
             f"{describe(self.library, self.device)}. Convert one of them: data is never moved unasked."
         )
+
+
+def _explained_target(device: int) -> Target:
+    """This is a call's first use of CUDA, so a broken set-up shows here."""
+    with explained():
+        return find_target(device)
 
 
 def _check_dtype(view: View, dtypes: Sequence[np.dtype]) -> View:

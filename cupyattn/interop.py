@@ -6,6 +6,7 @@ import numpy as np
 
 from .arrays import HOST, Array, Layout, adopt, cupy_library, import_cupy, torch_library
 from .cuda.driver import order_streams
+from .environment import explained
 
 
 def from_torch(tensor: Array) -> Array:
@@ -47,7 +48,7 @@ def from_torch(tensor: Array) -> Array:
     bits = tensor.detach().view(getattr(torch_library().torch, _carrier(layout.dtype).name))
     if layout.device == HOST:
         return bits.numpy().view(layout.dtype)
-    with import_cupy().cuda.Device(layout.device):
+    with explained(), import_cupy().cuda.Device(layout.device):
         order_streams(library.stream(layout.device), cupy_library().stream(layout.device))
     return _wrap_in_cupy(layout, owner=bits)
 

@@ -66,10 +66,7 @@ def plan_estimate(call: Call, form: Form, verticals: Any, slashes: Any, scale: A
             *(budget._replace(counts=part.get(name, budget.counts)) for name, budget in budgets.items()),
         )
         lists = SparseLists(*[part[name] for name in SPARSE_NAMES])
-        if call.program is None:
-            cpu.list_estimate(estimate, groups, lists)
-        else:
-            cuda.list_estimate(call.program, estimate, groups, lists)
+        call.compute(cpu.list_estimate, cuda.list_estimate, estimate, groups, lists)
     return index
 
 
@@ -89,10 +86,7 @@ def plan_block_mask(call: Call) -> SparseLists:
     if max(mask.shape[2:]) > MAX_LENGTH // SPARSE_BLOCK:
         raise ValueError(f"block_mask has shape {mask.shape}, but a sequence has at most 2**24 blocks.")
     index = empty_index(call, mask.shape[:3], mask.shape[3], 0)
-    if call.program is None:
-        cpu.list_blocks(mask, index)
-    else:
-        cuda.list_blocks(call.program, mask, index)
+    call.compute(cpu.list_blocks, cuda.list_blocks, mask, index)
     return index
 
 
@@ -106,10 +100,7 @@ def plan_mask(call: Call, q_len: Any, kv_len: Any) -> View:
     mask = call.empty("mask", (*sequences, heads, q_len, kv_len), BOOL)
     for _, part in one_batch_axis({view.name: view for view in (*lists, mask)}, sequences):
         piece = SparseLists(*[part[name] for name in SPARSE_NAMES])
-        if call.program is None:
-            cpu.fill_mask(piece, part["mask"])
-        else:
-            cuda.fill_mask(call.program, piece, part["mask"])
+        call.compute(cpu.fill_mask, cuda.fill_mask, piece, part["mask"])
     return mask
 
 
@@ -119,10 +110,7 @@ def list_lines(
     """Lines from `limit` on are ignored."""
     if not index.block_count.size:
         return
-    if call.program is None:
-        cpu.list_lines(verticals, slashes, limit, groups, index)
-    else:
-        cuda.list_lines(call.program, verticals, slashes, limit, groups, index)
+    call.compute(cpu.list_lines, cuda.list_lines, verticals, slashes, limit, groups, index)
 
 
 def read_lines(call: Call, *names: str) -> list[View]:

@@ -74,7 +74,7 @@ class StubGpu:
 
     def _load(self, kernel, arch, device, shared_bytes):
         self.kernels.append(kernel)
-        return SimpleNamespace(kernel=SimpleNamespace(ptr=len(self.kernels)))
+        return SimpleNamespace(ptr=len(self.kernels))
 
     def _empty(self, shape, strides, dtype):
         self.events.append(("empty", shape, strides, dtype))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import import_cupy
+from ..environment import cache_folder, explained, give_up_cache_folder, import_cupy, kernels_stay_in_memory
 from ..views import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, FLOAT64
 from .target import device_properties
 
@@ -21,7 +22,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 SOURCES = next(path for path in (_PACKAGE / "kernels_cu", _PACKAGE.parent / "kernels_cu") if path.is_dir())
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _TYPE_NAMES = {FLOAT8: "e4m3", FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "float", FLOAT64: "double"}
-_OPTIONS = ("-std=c++17",)
+_REPEATS_OPTIONS = (12, 9)  # CuPy adds an -arch of its own, and an older NVRTC refuses a second one
 
 Constant = int | str | np.dtype
 
@@ -60,25 +61,46 @@ def flatten(file: str) -> str:
 
 @functools.cache
 def load(kernel: Kernel, arch: int, device: int, shared_bytes: int) -> Any:
-    """The `cupy.RawKernel`, ready to launch on the current device, which must be `device`."""
-    cupy, source = import_cupy(), kernel.source(arch)
-    real_arch = device_properties(device)[0]
-    if real_arch != 90:
-        module = cupy.RawModule(code=source, options=_OPTIONS)
-    elif cupy.cuda.nvrtc.getVersion() >= (12, 9):
-        module = cupy.RawModule(code=source, options=(*_OPTIONS, "-arch=sm_90a"))
-    else:  # CuPy adds an -arch of its own, and this NVRTC refuses a second one
-        module = cupy.RawModule(path=str(_cached_cubin(source, real_arch)))
-    function = module.get_function(kernel.entry)
-    function.max_dynamic_shared_size_bytes = max(shared_bytes, function.max_dynamic_shared_size_bytes)
+    """The `cupy.cuda.Function`, ready to launch on the current device, which must be `device`."""
+    source, driver = kernel.source(arch), import_cupy().cuda.driver
+    with explained():
+        real_arch = device_properties(device)[0]
+        try:
+            function = _function(source, kernel.entry, real_arch)
+        except OSError as error:
+            give_up_cache_folder(error)
+            function = _function(source, kernel.entry, real_arch)
+    limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    if shared_bytes > driver.funcGetAttribute(limit, function.ptr):
+        driver.funcSetAttribute(function.ptr, limit, shared_bytes)
     return function
+
+
+def _function(source: str, entry: str, arch: int) -> Any:
+    cupy = import_cupy()
+    if arch == 90 and cupy.cuda.nvrtc.getVersion() < _REPEATS_OPTIONS:
+        module = cupy.cuda.Module()
+        module.load(_cached_cubin(source, arch))
+        return module.get_function(entry)
+    options = (*_options(), "-arch=sm_90a") if arch == 90 else _options()
+    try:
+        return cupy.RawModule(code=source, options=options).get_function(entry).kernel
+    except cupy.cuda.compiler.CompileException as error:
+        raise RuntimeError(f"NVRTC could not compile {entry}:\n{error}") from error
+
+
+def _options() -> tuple[str, ...]:
+    """--minimal leaves out built-in declarations that no kernel uses, which shortens every compilation."""
+    return (
+        ("-std=c++17", "--minimal") if import_cupy().cuda.nvrtc.getVersion() >= (12, 4) else ("-std=c++17",)
+    )
 
 
 def compile_cubin(source: str, arch: int) -> tuple[bytes, str]:
     """Compile with NVRTC alone, which needs no GPU. Returns the cubin and the assembler's report."""
     nvrtc = import_cupy().cuda.nvrtc
     target = "sm_90a" if arch == 90 else f"sm_{arch}"
-    options = [*_OPTIONS, f"-arch={target}", "-ftz=true", "-default-device", "--ptxas-options=-v"]
+    options = [*_options(), f"-arch={target}", "-ftz=true", "-default-device", "--ptxas-options=-v"]
     program = nvrtc.createProgram(source, "kernel.cu", [], [])
     try:
         nvrtc.compileProgram(program, options)
@@ -91,17 +113,26 @@ def compile_cubin(source: str, arch: int) -> tuple[bytes, str]:
         nvrtc.destroyProgram(program)
 
 
-def _cached_cubin(source: str, arch: int) -> Path:
-    key = repr((source, arch, _OPTIONS, import_cupy().cuda.nvrtc.getVersion()))
-    folder = Path(os.environ.get("CUPY_CACHE_DIR", "~/.cupy/kernel_cache")).expanduser()
-    path = folder / f"cupyattn-{hashlib.sha256(key.encode()).hexdigest()}.cubin"
-    if not path.exists():
-        cubin = compile_cubin(source, arch)[0]
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(cubin)
-        os.replace(file.name, path)  # atomic, so another process never loads half a file
-    return path
+@functools.cache
+def _cached_cubin(source: str, arch: int) -> bytes:
+    """On disk it follows its digest, since the driver may crash on a damaged one."""
+    if kernels_stay_in_memory():
+        return compile_cubin(source, arch)[0]
+    key = repr((source, arch, _options(), import_cupy().cuda.nvrtc.getVersion()))
+    path = cache_folder() / f"cupyattn-{hashlib.sha256(key.encode()).hexdigest()}.bin"
+    with contextlib.suppress(FileNotFoundError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+            return stored[32:]
+    cubin = compile_cubin(source, arch)[0]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(cubin).digest() + cubin)
+        os.replace(file.name, path)  # atomic, so another process never reads half a file
+    except OSError as error:
+        give_up_cache_folder(error)
+    return cubin
 
 
 def _spell(value: Constant) -> str:

@@ -55,7 +55,7 @@ class Launch:
     def start(self, bench: Workbench) -> None:
         if bench.function is None:
             function = compiler.load(self.kernel, self.arch, bench.device, self.shared_bytes)
-            bench.function = driver.pointer(function.kernel.ptr)
+            bench.function = driver.pointer(function.ptr)
         if status := bench.launch_kernel(bench.config, bench.function, bench.parameters, None):
             driver.check(status, f"launch {self.kernel.entry}")
 

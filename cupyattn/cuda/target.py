@@ -28,7 +28,8 @@ def find_target(device: int) -> Target:
     if arch < min(SHARED_KIB):
         raise RuntimeError(
             f"GPU {device} has compute capability {arch / 10}, but cupyattn needs {min(SHARED_KIB) / 10} "
-            "or later. NumPy arrays work without a GPU."
+            "or later. If `nvidia-smi -L` lists a newer GPU n: export CUDA_VISIBLE_DEVICES=n. Otherwise pass "
+            "NumPy arrays or CPU tensors, which need no GPU: array.get() or tensor.cpu()."
         )
     forced = os.environ.get("CUPYATTN_ARCH")
     if not forced:
