@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .arrays import Array
+from .attention_gradients import add_gradients
 from .attention_plan import plan_attention
 from .dispatch import run
 from .operands import SPARSE_NAMES
@@ -44,6 +45,8 @@ def attention(
 
     Query ``i`` sits at position ``p = Lk - Lq + i``, so the last query lines up with the last key. A query
     that sees no key gives 0, with an `lse` of ``-inf``. The options act in the order listed.
+
+    It is differentiable, through `vjp` or torch's autograd, in `q`, `k`, `v`, `bias` and `sinks`.
 
     Parameters
     ----------
@@ -375,3 +378,6 @@ def _attend(
         extras = gather_extras(arrays, dropout, seed, k_scale, v_scale, invariant)
         return run(plan_attention, arrays, form, scale, softcap, causal, window, return_lse, extras)
     return run(plan_attention, arrays, form, scale, softcap, causal, window, return_lse)
+
+
+add_gradients(attention, varlen_attention, sparse_attention)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from . import index_checks
 from .call import Call
@@ -13,9 +12,11 @@ from .cpu import attention as cpu_attention
 from .cuda import attention as cuda_attention
 from .operands import SPARSE_NAMES, leading_shape, one_batch_axis, read_qkv, read_sparse_lists
 from .options import NO_EXTRAS, Extras, dropout_rate, finite, flag, positive, window_sides
-from .problem import Batch, Dropout, Problem, SparseLists
+from .problem import Dropout, Problem, SparseLists
 from .sequences import Form, describe_batch
 from .views import BYTE, FLOAT8, INT64, Buffer, Shape, View, contiguous_strides, sum_dtype
+
+Views = dict[str, View]
 
 
 def plan_attention(call: Call, *options: Any) -> View | tuple[View, View]:
@@ -27,10 +28,7 @@ def plan_attention(call: Call, *options: Any) -> View | tuple[View, View]:
 
 
 def attend(call: Call, problem: Problem) -> None:
-    if call.program is None:
-        cpu_attention.attend(problem)
-    else:
-        cuda_attention.attend(call.program, problem)
+    call.compute(cpu_attention.attend, cuda_attention.attend, problem)
 
 
 def describe_attention(
@@ -43,157 +41,159 @@ def describe_attention(
     return_lse: Any,
     extras: Extras = NO_EXTRAS,
 ) -> tuple[list[Problem], View | tuple[View, View]]:
-    """Checks every argument and writes nothing. Returns the work to do, and the call's result.
+    """Checks every argument and writes nothing. Returns the work to do, and the call's result."""
+    attention = Attention(call, form, scale, softcap, causal, window, extras)
+    with_lse = flag("return_lse", return_lse)
+    out = call.output("out", attention.out_axes.shape, attention.q.dtype)
+    rows = {"out": attention.out_axes.in_order(out)}
+    if with_lse:
+        lse = call.output("lse", attention.lse_axes.shape, sum_dtype(out.dtype))
+        rows["lse"] = attention.lse_axes.in_order(lse)
+    has_work = call.computes and any(view.size for view in rows.values())
+    parts = attention.problems(rows, {}, {}) if has_work else ()
+    return [problem for problem, _ in parts], (out, lse) if with_lse else out
 
-    The call's arrays are q, k and v (or k_cache and v_cache), those that `describe_batch` reads, the four of
-    SPARSE_NAMES, alibi_slopes, bias, mask, sinks, seed, k_scale, v_scale and out.
+
+class ResultAxes(NamedTuple):
+    """How the caller sees a result that back ends know as (..., seq, heads) or (..., seq, heads, dim)."""
+
+    shape: Shape
+    leading: int  # the number of leading axes
+    heads_first: bool
+    absent: int | None  # which of the next two axes the arguments did not have
+
+    def in_order(self, view: View) -> View:
+        view = view if self.absent is None else view.expand_dims(self.leading + self.absent)
+        return view.moveaxis(self.leading, self.leading + 1) if self.heads_first else view
+
+
+class Attention:
+    """The checked inputs of a call, or of its backward pass.
+
+    The call's arrays are those that `read_qkv` and `describe_batch` read, the four of SPARSE_NAMES,
+    alibi_slopes, bias, mask, sinks, seed, k_scale and v_scale.
     """
-    q, k, v = read_qkv(call, form)
-    leading = leading_shape(q, k, v, form)
-    heads = q.shape[-2]
-    left, right = window_sides(window, flag("causal", causal))
-    scale = q.shape[-1] ** -0.5 if scale is None else finite("scale", scale)
-    softcap = None if softcap is None else positive("softcap", softcap, " Pass None for no cap.")
-    invariant = flag("invariant", extras.invariant)
 
-    batch = describe_batch(call, form, leading, q, k)
-    index_checks.check_batch(batch, left)
-    sequences = (batch.count,) if form.packed else leading
-    each = _per_sequence_arrays(call, form, batch, sequences, heads)  # by name, with the axes `sequences`
-    sinks = _per_head(call, "sinks", (heads,)) if call.has("sinks") else None
-    lists = read_sparse_lists(call, batch, sequences, heads) if call.has(SPARSE_NAMES[0]) else ()
-    each.update({view.name: view for view in lists})
-    k_scale = _cache_scale(call, "k_scale", extras.k_scale, k, sequences, each)
-    v_scale = _cache_scale(call, "v_scale", extras.v_scale, v, sequences, each)
-    dropout = _dropout(call, form, extras.dropout)
-    if dropout:  # an array that is never read, whose offsets are the sequences' numbers in the call
-        each["numbers"] = View("numbers", BYTE, sequences, contiguous_strides(sequences), Buffer(0))
+    def __init__(
+        self, call: Call, form: Form, scale: Any, softcap: Any, causal: Any, window: Any, extras: Extras
+    ) -> None:
+        self.call, self.form = call, form
+        self.q, self.k, self.v = q, k, v = read_qkv(call, form)
+        leading = leading_shape(q, k, v, form)
+        self.heads = q.shape[-2]
+        self.left, self.right = window_sides(window, flag("causal", causal))
+        self.scale = q.shape[-1] ** -0.5 if scale is None else finite("scale", scale)
+        self.softcap = None if softcap is None else positive("softcap", softcap, " Pass None for no cap.")
+        self.invariant = flag("invariant", extras.invariant)
 
-    results = _outputs(call, form, leading, q, v, flag("return_lse", return_lse))
-    if not results.out.size and not (results.lse and results.lse.size):
-        return [], results.returned
+        self.batch = describe_batch(call, form, leading, q, k)
+        index_checks.check_batch(self.batch, self.left)
+        self.sequences = (self.batch.count,) if form.packed else leading
+        self.each = self._per_sequence_arrays()  # whose first axes are `sequences`
+        self.sinks = self._per_head("sinks", ()) if call.has("sinks") else None
+        self.scale *= self._cache_scale("k_scale", extras.k_scale, k)
+        self.v_scale = self._cache_scale("v_scale", extras.v_scale, v)
+        self.dropout = self._dropout(extras.dropout)
 
-    indexed, shared = _sort_operands(form, sequences, q, k, v, results)
-    problems = []
-    for count, part in one_batch_axis(each | indexed, sequences):
-        part |= shared
-        problem = Problem(
-            batch=replace(batch, count=count, kv_lens=part.get("kv_lens")),
+        self.out_axes = self._result_axes(leading, form.layout == "hsd", v.shape[-1:])
+        self.lse_axes = self._result_axes(leading, form.layout == "hsd" or form.lse_heads_first, ())
+
+    def problems(self, rows: Views, keys: Views, each: Views) -> Iterator[tuple[Problem, Views]]:
+        """Each with its part of every array. `rows`, such as out and lse, go with q, and `keys` with k."""
+        indexed, shared = self.each | each, {}
+        for name, view in ({"q": self.q} | rows).items():
+            if self.form.packed:
+                shared[name] = view.expand_dims(0)
+            else:
+                indexed[name] = view.broadcast_to(self.sequences + view.shape[-2 if "lse" in name else -3 :])
+        for name, view in ({"k": self.k, "v": self.v} | keys).items():
+            if self.form.keys == "dense":
+                indexed[name] = view.broadcast_to(self.sequences + view.shape[-3:])
+            else:
+                shared[name] = view.expand_dims(0) if self.form.keys == "packed" else view
+        for count, part in one_batch_axis(indexed, self.sequences):
+            part |= shared
+            yield self._problem(count, part), part
+
+    def _problem(self, count: int, part: Views) -> Problem:
+        return Problem(
+            batch=replace(self.batch, count=count, kv_lens=part.get("kv_lens")),
             q=part["q"],
             k=part["k"],
             v=part["v"],
             out=part["out"],
             lse=part.get("lse"),
-            scale=scale * k_scale,
-            softcap=softcap,
+            scale=self.scale,
+            softcap=self.softcap,
             alibi_slopes=part.get("alibi_slopes"),
             bias=part.get("bias"),
             mask=part.get("mask"),
-            left=left,
-            right=right,
-            sinks=sinks,
-            sparse=SparseLists(*[part[name] for name in SPARSE_NAMES]) if lists else None,
-            dropout=dropout and Dropout(*dropout, part["numbers"].offset, part["numbers"].strides[0]),
+            left=self.left,
+            right=self.right,
+            sinks=self.sinks,
+            sparse=SparseLists(*[part[name] for name in SPARSE_NAMES]) if SPARSE_NAMES[0] in part else None,
+            dropout=self.dropout and Dropout(*self.dropout, part["order"].offset, part["order"].strides[0]),
             k_scales=part.get("k_scale"),
             v_scales=part.get("v_scale"),
-            v_scale=v_scale,
-            invariant=invariant,
+            v_scale=self.v_scale,
+            invariant=self.invariant,
         )
-        problems.append(problem)
-    return problems, results.returned
 
+    def _per_sequence_arrays(self) -> Views:
+        call, batch, sparse = self.call, self.batch, self.call.has(SPARSE_NAMES[0])
+        views = {} if batch.kv_lens is None else {"kv_lens": batch.kv_lens}
+        if call.has("alibi_slopes"):
+            views["alibi_slopes"] = self._per_head("alibi_slopes", self.sequences)
+        for name, read in (("bias", call.array), ("mask", call.mask)):
+            if not call.has(name):
+                continue
+            if self.form.packed or self.form.keys == "tokens" or sparse:
+                raise ValueError(f"{name} is only for attention, and for paged_attention with a 4-D q.")
+            shape = (*self.sequences, self.heads, batch.q_rows, batch.capacity)
+            views[name] = read(name).broadcast_to(shape, "(..., heads, queries, keys)")
+        if sparse:
+            views |= {view.name: view for view in read_sparse_lists(call, batch, self.sequences, self.heads)}
+        return views
 
-def _sort_operands(
-    form: Form, sequences: Shape, q: View, k: View, v: View, results: _Outputs
-) -> tuple[dict[str, View], dict[str, View]]:
-    """Those that are indexed by sequence, with the axes `sequences`, and those that all sequences share."""
-    rows = {"q": q, "out": results.out} | ({"lse": results.lse} if results.lse else {})
-    indexed, shared = {}, {}
-    for name, view in rows.items():
-        if form.packed:
-            shared[name] = view.expand_dims(0)
-        else:
-            indexed[name] = view.broadcast_to(sequences + view.shape[-2 if name == "lse" else -3 :])
-    for name, view in (("k", k), ("v", v)):
-        if form.keys == "dense":
-            indexed[name] = view.broadcast_to(sequences + view.shape[-3:])
-        else:
-            shared[name] = view.expand_dims(0) if form.keys == "packed" else view
-    return indexed, shared
+    def _per_head(self, name: str, leading: Shape) -> View:
+        view = self.call.constants(name)
+        if view.shape[-1:] != (self.heads,):
+            raise ValueError(
+                f"{name} has shape {view.shape}, but needs one value for each of {self.heads} heads."
+            )
+        return view.broadcast_to((*leading, self.heads))
 
-
-def _per_sequence_arrays(
-    call: Call, form: Form, batch: Batch, sequences: tuple[int, ...], heads: int
-) -> dict[str, View]:
-    views = {} if batch.kv_lens is None else {"kv_lens": batch.kv_lens}
-    if call.has("alibi_slopes"):
-        views["alibi_slopes"] = _per_head(call, "alibi_slopes", (*sequences, heads))
-    for name, read in (("bias", call.array), ("mask", call.mask)):
-        if not call.has(name):
-            continue
-        if form.packed or form.keys == "tokens" or call.has(SPARSE_NAMES[0]):
-            raise ValueError(f"{name} is only for attention, and for paged_attention with a 4-D q.")
-        shape = (*sequences, heads, batch.q_rows, batch.capacity)
-        views[name] = read(name).broadcast_to(shape, "(..., heads, queries, keys)")
-    return views
-
-
-def _per_head(call: Call, name: str, shape: tuple[int, ...]) -> View:
-    view = call.constants(name)
-    if view.shape[-1:] != shape[-1:]:
-        raise ValueError(f"{name} has shape {view.shape}, but needs one value for each of {shape[-1]} heads.")
-    return view.broadcast_to(shape)
-
-
-def _cache_scale(
-    call: Call, name: str, number: Any, cache: View, sequences: Shape, each: dict[str, View]
-) -> float:
-    """The scale if it is one number. Otherwise it is added to `each`, and the number is 1."""
-    if number is None and not call.has(name):
+    def _cache_scale(self, name: str, number: Any, cache: View) -> float:
+        """The scale if it is one number. An array is added to `each`, and the number is 1."""
+        if number is None and not self.call.has(name):
+            return 1.0
+        if cache.dtype != FLOAT8:
+            raise ValueError(f"{name} is only for a float8 cache, but {cache.name} has dtype {cache.dtype}.")
+        if number is not None:
+            return positive(name, number)
+        shape = (*self.sequences, cache.shape[-2])
+        self.each[name] = self.call.constants(name).broadcast_to(shape, "(batch, kv_heads)")
         return 1.0
-    if cache.dtype != FLOAT8:
-        raise ValueError(f"{name} is only for a float8 cache, but {cache.name} has dtype {cache.dtype}.")
-    if number is not None:
-        return positive(name, number)
-    each[name] = call.constants(name).broadcast_to((*sequences, cache.shape[-2]), "(batch, kv_heads)")
-    return 1.0
 
+    def _dropout(self, rate: Any) -> tuple[float, View] | None:
+        if not (rate := dropout_rate(rate)):
+            return None
+        if self.form.keys in ("paged", "tokens") or self.call.has(SPARSE_NAMES[0]):
+            raise ValueError("dropout is only for dense and ragged attention, with no table and no lists.")
+        seed = self.call.indices("seed")
+        if seed.dtype != INT64 or seed.size != 1:
+            raise ValueError(f"seed has dtype {seed.dtype} and shape {seed.shape}, but must be one int64.")
+        # Never read: its offsets number the sequences, however they are dealt out to problems.
+        self.each["order"] = View("", BYTE, self.sequences, contiguous_strides(self.sequences), Buffer(0))
+        return rate, seed
 
-def _dropout(call: Call, form: Form, rate: Any) -> tuple[float, View] | None:
-    if not (rate := dropout_rate(rate)):
-        return None
-    if form.keys in ("paged", "tokens") or call.has(SPARSE_NAMES[0]):
-        raise ValueError("dropout is only for dense and ragged attention, not for caches or sparse lists.")
-    seed = call.indices("seed")
-    if seed.dtype != INT64 or seed.size != 1:
-        raise ValueError(f"seed has dtype {seed.dtype} and shape {seed.shape}, but must be one int64.")
-    return rate, seed
-
-
-class _Outputs(NamedTuple):
-    out: View  # (..., seq, heads, dim)
-    lse: View | None  # (..., seq, heads)
-    returned: View | tuple[View, View]
-
-
-def _outputs(call: Call, form: Form, leading: tuple[int, ...], q: View, v: View, with_lse: bool) -> _Outputs:
-    rows, heads = q.shape[-3:-1]
-
-    def allocate(name: str, heads_first: bool, dim: tuple[int, ...], dtype: np.dtype) -> tuple[View, View]:
-        axes = [heads, rows] if heads_first else [rows, heads]
-        absent = None  # an axis that the arguments did not have
-        if form.keys == "tokens":
+    def _result_axes(self, leading: Shape, heads_first: bool, dim: Shape) -> ResultAxes:
+        axes = [self.heads, self.q.shape[-3]] if heads_first else [self.q.shape[-3], self.heads]
+        absent = None
+        if self.form.keys == "tokens":
             absent = int(heads_first)
-        elif all(call.array(x).ndim == 2 for x in "qkv" if call.has(x)) and call.has("k"):
+        elif self.call.has("k") and all(self.call.array(name).ndim == 2 for name in "qkv"):
             absent = int(not heads_first)
         if absent is not None:
             del axes[absent]
-        given = call.output(name, (*leading, *axes, *dim), dtype)
-        view = given if absent is None else given.expand_dims(len(leading) + absent)
-        return given, view.moveaxis(len(leading), len(leading) + 1) if heads_first else view
-
-    given_out, out = allocate("out", form.layout == "hsd", v.shape[-1:], q.dtype)
-    if not with_lse:
-        return _Outputs(out, None, given_out)
-    given_lse, lse = allocate("lse", form.layout == "hsd" or form.lse_heads_first, (), sum_dtype(q.dtype))
-    return _Outputs(out, lse, (given_out, given_lse))
+        return ResultAxes((*leading, *axes, *dim), len(leading), heads_first, absent)

@@ -14,16 +14,32 @@ from .views import FLOAT8, FLOATS, View, broadcast_shapes, collapse
 SPARSE_NAMES = tuple(f"index.{field}" for field in SparseLists._fields)
 
 
-def read_qkv(call: Call, form: Form) -> tuple[View, View, View]:
-    """Each with the axes (..., seq, heads, dim)."""
+def unpack(views: dict[str, View]) -> dict[str, View]:
+    """With the slices of "qkv" or "kv", the packed arrays of the stand-ins, under their letters."""
+    return views | {
+        letter: views[name].select(-3, i)._replace(name=letter)
+        for name in {"qkv", "kv"} & set(views)
+        for i, letter in enumerate(name)
+    }
+
+
+def _read_as_given(call: Call, form: Form) -> tuple[View, View, View]:
+    if call.has("qkv") or call.has("kv"):
+        first = call.array(call.leader)
+        views = unpack({name: call.array(name, like=first) for name in ("q", "qkv", "kv") if call.has(name)})
+        return views["q"], views["k"], views["v"]
     names = ("k_cache", "v_cache") if call.has("k_cache") or form.keys == "paged" else ("k", "v")
-    q = call.array("q")
-    k = call.array(names[0], (*FLOATS, FLOAT8))
+    q, k = call.array("q"), call.array(names[0], (*FLOATS, FLOAT8))
     if k.dtype != FLOAT8:
-        k = call.array(names[0], like=q)
-    elif form.keys not in ("paged", "tokens"):
+        return q, call.array(names[0], like=q), call.array(names[1], like=q)
+    if form.keys not in ("paged", "tokens"):
         raise TypeError(f"{k.name} has dtype {k.dtype}, which is only for caches that are read by a table.")
-    v = call.array(names[1], like=k if k.dtype == FLOAT8 else q)
+    return q, k, call.array(names[1], like=k)
+
+
+def read_qkv(call: Call, form: Form) -> tuple[View, View, View]:
+    """From q, k and v, or k_cache and v_cache, or qkv or kv. Each has the axes (..., seq, heads, dim)."""
+    q, k, v = _read_as_given(call, form)
     given = {view.name: view.shape for view in (q, k, v)}
     if form.layout not in ("shd", "hsd"):
         raise ValueError(f"layout is {form.layout!r}, but must be 'shd' or 'hsd'.")
@@ -36,7 +52,7 @@ def read_qkv(call: Call, form: Form) -> tuple[View, View, View]:
         outer = {"packed": ["tokens"], "paged": ["pages", "page_size"], "dense": ["batch", "seq"]}[form.keys]
         k, v = (expect_axes(x, *outer, "kv_heads", "dim") for x in (k, v))
     else:
-        q, k, v = (_as_seq_heads_dim(x, form.layout) for x in (q, k, v))
+        q, k, v = (as_seq_heads_dim(x, form.layout) for x in (q, k, v))
 
     def mismatch(view: View, other: View, rule: str) -> ValueError:
         return ValueError(
@@ -54,7 +70,7 @@ def read_qkv(call: Call, form: Form) -> tuple[View, View, View]:
     return q, k, v
 
 
-def _as_seq_heads_dim(view: View, layout: str) -> View:
+def as_seq_heads_dim(view: View, layout: str) -> View:
     if view.ndim < 2:
         raise ValueError(f"{view.name} has shape {view.shape}, but needs the axes (..., seq, heads, dim).")
     if view.ndim == 2:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import numbers
 import os
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,33 +20,36 @@ class Extras(NamedTuple):
     k_scale: Any = None
     v_scale: Any = None
     invariant: Any = False
+    deterministic: bool = False  # `invariant` for the backward pass alone
 
 
 NO_EXTRAS = Extras()
 
 
 def gather_extras(
-    arrays: dict[str, Any], dropout: Any, seed: Any, k_scale: Any, v_scale: Any, invariant: Any
-) -> Extras:
+    arrays: dict[str, Any], dropout: Any = 0.0, seed: Any = None, k_scale: Any = None, v_scale: Any = None,
+    invariant: Any = False, deterministic: bool = False,
+) -> Extras:  # fmt: skip
     """Adds to `arrays` what is, or has to become, an array."""
     if dropout:
-        arrays["seed"] = seed_array(seed, arrays["q"])
+        arrays["seed"] = seed_array(seed, next(iter(arrays.values())))
     if k_scale is not None and not isinstance(k_scale, numbers.Number):
         arrays["k_scale"], k_scale = k_scale, None
     if v_scale is not None and not isinstance(v_scale, numbers.Number):
         arrays["v_scale"], v_scale = v_scale, None
-    return Extras(dropout, k_scale, v_scale, invariant)
+    return Extras(dropout, k_scale, v_scale, invariant, deterministic)
 
 
 def seed_array(seed: Any, q: Array) -> Array:
     """One int64. Torch draws it on the device, so `manual_seed`, checkpointing and graphs all govern it."""
     if seed is None:
-        torch = sys.modules.get("torch")
-        if torch and isinstance(q, torch.Tensor):
+        if hasattr(q, "grad_fn"):
+            import torch
+
             return torch.randint(2**62, (1,), device=q.device)
-        return np.frombuffer(os.urandom(8), np.int64)
+        seed = int.from_bytes(os.urandom(8), "little")
     if isinstance(seed, numbers.Integral):
-        return np.array([int(seed) % 2**64], np.uint64).view(np.int64)
+        return [(int(seed) + 2**63) % 2**64 - 2**63]
     if not hasattr(seed, "shape"):
         raise TypeError(f"seed is {seed!r}, but must be an integer, an array of one int64, or None.")
     return seed

@@ -69,6 +69,11 @@ def in_window(ahead, causal=False, window=None):
     return (ahead >= -left) & (ahead <= (0 if causal else right))
 
 
+def rounding(dtype):
+    """In float64 the exact result is plain torch's too, and carries the roundings of all its sums."""
+    return torch.finfo(dtype).eps * (256 if dtype == torch.float64 else 1)
+
+
 def assert_accurate(actual, exact, plain, what="out", axes=None, locate=None):
     """The error against `exact` is at most twice that of `plain`, torch's result, plus one rounding.
 
@@ -77,14 +82,12 @@ def assert_accurate(actual, exact, plain, what="out", axes=None, locate=None):
     assert actual.shape == exact.shape, f"{what} has shape {tuple(actual.shape)}, not {tuple(exact.shape)}"
     if not actual.numel():
         return
-    rounding = torch.finfo(actual.dtype).eps
-    if actual.dtype == torch.float64:
-        rounding *= 256  # here `exact` is plain torch too, and carries the roundings of all its sums
+    one_rounding = rounding(actual.dtype)
     actual, plain = actual.to(exact), plain.to(exact)
     finite = exact.isfinite()
     plain_error = torch.where(finite, plain - exact, 0).abs().max()
     assert plain_error.isfinite() and not exact.isnan().any(), f"the reference for {what} is not finite"
-    allowed = 2 * plain_error + rounding * torch.where(finite, exact, 0).abs().max()
+    allowed = 2 * plain_error + one_rounding * torch.where(finite, exact, 0).abs().max()
     assert_close(actual, exact, allowed, what, axes, locate)
 
 

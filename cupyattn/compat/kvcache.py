@@ -14,7 +14,8 @@ from ..call import Call
 from ..problem import Batch
 from ..rope import check_rotation, rotate
 from ..sequences import Form, expect_axes
-from ..views import Buffer, View, contiguous_strides
+from ..summation import temporary
+from ..views import FLOAT8, FLOATS, View
 from .translate import FLASH_NAMES, as_indices, run_as, shape_of
 
 _NAMES = {**FLASH_NAMES, "k_new": "k", "v_new": "v", "kv_lens": "cache_seqlens", "kv_starts": "cache_leftpad"}
@@ -25,9 +26,9 @@ def attend_cache(
     q: Array, k_cache: Array, v_cache: Array, k: Array, v: Array, rotary_cos: Array, rotary_sin: Array,
     cache_seqlens: Any, cache_batch_idx: Array, cache_leftpad: Array, block_table: Array,
     options: tuple[Any, ...], interleaved: bool, alibi_slopes: Array, return_lse: bool,
-    out: Array = None, sinks: Array = None,
+    **more: Array,
 ) -> Any:  # fmt: skip
-    """`options` are those of `score_options`."""
+    """`options` are those of `score_options`, and `more` are other arrays of `describe_attention`."""
     if block_table is not None and (cache_batch_idx is not None or cache_leftpad is not None):
         raise ValueError("block_table cannot be combined with cache_batch_idx or cache_leftpad.")
     if (k is not None or v is not None) and cache_seqlens is None:
@@ -64,7 +65,7 @@ def attend_cache(
     arrays = {
         "q": q, "k_cache": k_cache, "v_cache": v_cache, "k_new": k, "v_new": v,
         "rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "page_table": table, "kv_lens": cache_seqlens,
-        "kv_starts": cache_leftpad, "alibi_slopes": alibi_slopes, "sinks": sinks, "out": out,
+        "kv_starts": cache_leftpad, "alibi_slopes": alibi_slopes, **more,
     }  # fmt: skip
     names = _NAMES if cache_batch_idx is None else _ROW_NAMES
     return run_as(names, _plan, arrays, appended, used, interleaved, *options, return_lse)
@@ -80,6 +81,8 @@ def _plan(
     problems, result = describe_attention(call, form, scale, softcap, causal, window, lse)
     if call.has("k_new") or call.has("v_new"):
         q = call.array("q")
+        if call.array("k_cache", (*FLOATS, FLOAT8)).dtype == FLOAT8:
+            raise NotImplementedError("k and v cannot be appended to a float8 cache here. Use append_kv.")
         k, v, k_cache, v_cache = (call.array(x, like=q) for x in ("k_new", "v_new", "k_cache", "v_cache"))
         if k.shape[0] != q.shape[0]:
             raise ValueError(f"k has shape {k.shape}, but q has {q.shape[0]} sequences.")
@@ -113,7 +116,7 @@ def _rotated(
         if (last := start + steps[0] * (q.shape[1] - 1)) >= length:
             raise IndexError(f"rotary_cos has {length} rows, but a query is at position {last}.")
 
-    q_member, k_member = (q, temporary(call, q)), (k, temporary(call, k))
+    q_member, k_member = ((x, temporary(call, x.shape, x.dtype)) for x in (q, k))
     launches = [([q_member], steps[0]), ([k_member], 1)]
     if (q.shape[1], steps[0]) == (k.shape[1], 1):
         launches = [([q_member, k_member], 1)]
@@ -127,11 +130,3 @@ def _rotated(
         positions = batch.kv_lens and batch.kv_lens.expand_dims(1).broadcast_to(tokens)
         rotate(call, members, views[0], views[1], positions, interleaved)
     return q_member[1], k_member[1]
-
-
-def temporary(call: Call, like: View) -> View:
-    """Memory that one step of a call leaves for the next."""
-    if call.program is not None:
-        return call.program.scratch(like.shape, like.dtype)
-    memory = Buffer(-1, host=np.empty(like.shape, like.dtype))
-    return View("scratch", like.dtype, like.shape, contiguous_strides(like.shape), memory)

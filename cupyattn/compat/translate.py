@@ -18,6 +18,8 @@ FLASH_NAMES = {
     "window": "window_size",
     "return_lse": "return_softmax_lse",
     "sinks": "s_aux",
+    "k_scale": "k_descale",
+    "v_scale": "v_descale",
     "page_table": "block_table",
     "q_offsets": "cu_seqlens_q",
     "kv_offsets": "cu_seqlens_k",
@@ -36,11 +38,9 @@ def run_as(names: Mapping[str, str], planner: Planner, arrays: dict[str, Any], *
 
 
 def score_options(
-    dropout_p: float, softmax_scale: Any, softcap: Any, causal: Any, window_size: Any
+    softmax_scale: Any, softcap: Any, causal: Any, window_size: Any
 ) -> tuple[Any, Any, Any, Any]:
     """(scale, softcap, causal, window). Upstream turns the cap off with 0, and opens a side with -1."""
-    if dropout_p:
-        refuse(dropout_p=dropout_p)
     try:
         softcap = None if softcap is None or softcap <= 0 else softcap
     except TypeError:
@@ -81,6 +81,8 @@ def as_indices(name: str, values: Any) -> Any:
 
 def nothing_like(name: str, array: Array, dtype: Any = None) -> Array:
     """An array of size 0, of the same kind and on the same device."""
+    if dtype is None and hasattr(array, "new_empty"):  # which torch's compiler can trace
+        return array.new_empty(0)
     library, array = adopt(array)
     if library is None:
         raise TypeError(f"{name} must be a CuPy, NumPy or torch array, but is {type(array).__name__}.")

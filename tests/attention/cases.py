@@ -312,12 +312,16 @@ class Inputs:
         return f"in {len(found)} of {len(self.case.lengths)} sequences: " + "; ".join(found[:6])
 
 
-def failure(kind, case):
+def examine_result(kind, inputs):
+    inputs.judge(inputs.run(kind))
+    inputs.assert_guard_intact()
+
+
+def failure(kind, case, examine=examine_result):
     """What is wrong with a case's result, or None."""
     inputs = Inputs(case, kind.device)
     try:
-        inputs.judge(inputs.run(kind))
-        inputs.assert_guard_intact()
+        examine(kind, inputs)
     except AssertionError as error:
         return str(error)
     except Exception as error:
@@ -325,13 +329,13 @@ def failure(kind, case):
     return None
 
 
-def check(kind, *cases):
+def check(kind, *cases, examine=examine_result):
     """Runs every case before it fails, since which of them pass is the best clue."""
     cases = [case if kind.on_gpu else case.shrunk() for case in cases]
-    failures = {i: text for i, case in enumerate(cases) if (text := failure(kind, case))}
+    failures = {i: text for i, case in enumerate(cases) if (text := failure(kind, case, examine))}
     lines = [f"{len(failures)} of {len(cases)} cases fail: numbers {reference.runs(list(failures))}"]
     for i in list(failures)[:3]:
-        clean = "fails" if failure(kind, replace(cases[i], poison=False)) else "PASSES"
+        clean = "fails" if failure(kind, replace(cases[i], poison=False), examine) else "PASSES"
         lines.append(f"{i}: {cases[i]}, which {clean} with zeros in unused memory\n  {failures[i]}")
     lines += [f"{i}: {cases[i]}: {failures[i].splitlines()[0]}" for i in list(failures)[3:10]]
     if failures:

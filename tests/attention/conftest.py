@@ -2,7 +2,7 @@ import pytest
 
 from ..kinds import KINDS
 
-pytest.register_assert_rewrite(f"{__package__}.cases", f"{__package__}.probes")
+pytest.register_assert_rewrite(*[f"{__package__}.{name}" for name in ("cases", "gradient_cases", "probes")])
 
 
 @pytest.fixture(

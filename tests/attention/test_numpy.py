@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cupyattn as ca
-from cupyattn.cpu import attention as cpu_attention
+from cupyattn.cpu import attention_blocks
 
 from ..kinds import KINDS
 from .cases import Case, check, every_form, sparse_forms, unpacked_forms
@@ -27,8 +27,8 @@ def test_head_dims_past_256():
 
 
 def test_options_across_many_small_blocks(monkeypatch):
-    monkeypatch.setattr(cpu_attention, "_BLOCK_ROWS", 48)
-    monkeypatch.setattr(cpu_attention, "_BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(attention_blocks, "_BLOCK_ROWS", 48)
+    monkeypatch.setattr(attention_blocks, "_BLOCK_ELEMENTS", 1)
     options = {"dtype": torch.float64, "dim": 8, **OPTIONS}
     long_lists = Case("dense", [(130, 400)] * 2, lists=Lists("different", 7, 300), **options)
     check(NUMPY, *every_form(**options), *unpacked_forms(bias="bhqk", mask="bqk", **options), long_lists)

@@ -1,8 +1,12 @@
+import os
+
 import pytest
 import torch
 
+import cupyattn as ca
 from cupyattn.compat import flash_attn
 
+from ..attention.gradient_cases import differentiate
 from .data import assert_sequences, paged, queries, random, totals
 
 # Upstream's arguments, and the reference's.
@@ -59,6 +63,41 @@ def test_varlen_functions(kind, theirs, ours):
         assert_sequences(result, q.split(q_lens), sequences, **ours)
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+@pytest.mark.parametrize("packing", ["", "kvpacked_", "qkvpacked_"])
+@pytest.mark.parametrize("varlen", ["", "varlen_"])
+def test_training_gives_the_native_gradients(kind, varlen, packing, dropout, monkeypatch):
+    monkeypatch.setattr(os, "urandom", bytes)  # the entropy of arrays that torch does not seed
+    qkv = random(*([140] if varlen else [2, 70]), 3, 4, 64, device=kind.device)
+    q, k, v = qkv.unbind(-3)
+    arrays = {"kvpacked_": {"q": q, "kv": qkv[..., 1:, :, :]}, "qkvpacked_": {"qkv": qkv}}
+    arrays = arrays.get(packing, {"q": q, "k": k, "v": v})
+    theirs = {"dropout_p": dropout, "causal": True, "deterministic": True}
+    ours = {"q": q, "k": k, "v": v, "dropout": dropout, "causal": True, "invariant": True}
+    if varlen:
+        ours["q_offsets"] = totals([50, 90]).to(kind.device)
+        for side in [""] if "qkv" in packing else ["_q", "_k"]:
+            theirs |= {f"cu_seqlens{side}": ours["q_offsets"], f"max_seqlen{side}": 90}
+
+    def train(function, arguments, wrt):
+        torch.manual_seed(1)
+        out, pullback = differentiate(kind, function, arguments, wrt)
+        gradients = pullback(torch.linspace(-1, 1, 64).to(out).expand_as(out))
+        assert [x.shape for x in gradients] == [arguments[name].shape for name in wrt]
+        return out, torch.cat([x.reshape(*q.shape[:-2], -1) for x in gradients], dim=-1)
+
+    actual = train(getattr(flash_attn, f"flash_attn_{varlen}{packing}func"), arrays | theirs, tuple(arrays))
+    expected = train(ca.varlen_attention if varlen else ca.attention, ours, tuple("qkv"))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=4e-3)  # `invariant` may pick another kernel
+
+
+def test_a_loss_on_lse_has_a_gradient():
+    qkv = torch.randn(2, 5, 3, 2, 4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(
+        lambda x: flash_attn.flash_attn_qkvpacked_func(x, return_attn_probs=True)[:2], qkv, fast_mode=True
+    )
+
+
 def test_window_size_may_be_a_tensor_as_in_upstreams_tests():
     q, kv = queries(2, 9, 4, 64, device="cpu"), random(2, 31, 2, 2, 64, device="cpu")
     result = flash_attn.flash_attn_kvpacked_func(
@@ -84,7 +123,7 @@ def test_alibi(backend, shape):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"dropout_p": 0.1}, NotImplementedError, "dropout_p"),
+        ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
         ({"window_size": 5}, TypeError, "window_size is 5"),
         ({"window_size": (1.5, 0)}, TypeError, "window_size is"),
         ({"softcap": "1"}, TypeError, "softcap must be"),

@@ -12,6 +12,7 @@ from ..kinds import KINDS
 from .data import UNUSED, assert_sequences, ints, paged, queries, random, store, totals
 
 HALVES = [torch.float16, torch.bfloat16]
+FLOAT8 = torch.float8_e4m3fn
 HEADS = [(4, 4), (8, 2), (16, 2)]
 DECODES = [[(1, n) for n in lengths] for lengths in ([1328, 18, 463], [1, 54, 293, 70])]
 MIXED = [(1, 1328), (5, 18), (129, 463)]
@@ -238,8 +239,30 @@ def test_descales_are_for_float8_only(name):
 
     for function in (varlen, vllm.flash_attn_with_kvcache):
         assert_sequences(function(q, *kv, **options), q, kv.transpose(0, 1))
-        with pytest.raises(NotImplementedError, match=name):
-            function(q, *kv.to(torch.float8_e4m3fn), **options)
+
+
+def test_descales_of_a_float8_cache(kind):
+    """They come as vLLM has them: one number, expanded to (B, Hk), or one for each."""
+    kv_lens, like = [40, 7, 130], {"device": kind.device}
+    q, stored = queries(3, 1, 4, 64, **like), [(20 * random(2, n, 2, 64, **like)).to(FLOAT8) for n in kv_lens]
+    *caches, table = paged([x.half() for x in stored], 16)
+    caches = [cache.to(FLOAT8) for cache in caches]
+    k_descale, v_descale = torch.tensor(0.04, **like).expand(3, 2), 0.1 * torch.rand(3, 2, **like)
+    scales = torch.stack([k_descale, v_descale], dim=1)[:, :, None, :, None]
+    sequences = [x.double() * scale for x, scale in zip(stored, scales, strict=True)]
+    options = {"k_descale": k_descale, "v_descale": v_descale, "q_descale": k_descale, "block_table": table}
+    options.update(fa_version=3, return_softmax_lse=True)
+    packed = (q[:, 0], *caches, 1, totals([1] * 3), 130)
+    for result in (
+        kind.call(vllm.flash_attn_varlen_func, *packed, seqused_k=ints(kv_lens), **options),
+        kind.call(vllm.flash_attn_with_kvcache, q, *caches, cache_seqlens=ints(kv_lens), **options),
+    ):
+        assert_sequences(result, q, sequences)
+    with pytest.raises(NotImplementedError, match="k and v cannot be appended to a float8 cache"):
+        kind.call(vllm.flash_attn_with_kvcache, q, *caches, *[q[:, :, :2]] * 2, cache_seqlens=1, **options)
+    options["v_descale"] = v_descale.T
+    with pytest.raises(ValueError, match=r"v_descale has shape \(2, 3\)"):
+        kind.call(vllm.flash_attn_with_kvcache, q, *caches, cache_seqlens=1, **options)
 
 
 @pytest.mark.gpu

@@ -1,7 +1,6 @@
-"""The seven functions of ``flash_attn``, forward only.
+"""The seven functions of ``flash_attn``. Those that read no cache are differentiable.
 
-Results are always repeatable and kernels schedule themselves, so `deterministic`, `num_splits` and the
-maximum lengths change nothing.
+Kernels schedule themselves, so `num_splits` and the maximum lengths change nothing. `S_dmask` is empty.
 """
 
 from __future__ import annotations
@@ -10,14 +9,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...arrays import Array
+from ...attention_gradients import add_gradients
 from ...attention_plan import plan_attention
+from ...options import gather_extras
 from ...sequences import Form
 from ..kvcache import attend_cache
 from ..translate import VARLEN_NAMES, nothing_like, run_as, score_options, shape_of
 
 _DENSE = Form("dense", lse_heads_first=True)
 _RAGGED, _PAGED = (Form(keys, packed=True, lse_heads_first=True) for keys in ("packed", "paged"))
-_NAMES = {**VARLEN_NAMES, "return_lse": "return_attn_probs"}
+_NAMES = {**VARLEN_NAMES, "return_lse": "return_attn_probs", "dropout": "dropout_p"}
 _QKV_NAMES = {**_NAMES, "q_offsets": "cu_seqlens"}
 
 
@@ -28,8 +29,9 @@ def flash_attn_func(
     deterministic: bool = False, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
     """`cupyattn.attention` of (B, S, H, D) arrays: ``out``, or ``(out, lse, S_dmask)``."""
-    options = score_options(dropout_p, softmax_scale, softcap, causal, window_size)
-    return _attend({"q": q, "k": k, "v": v}, _DENSE, options, alibi_slopes, return_attn_probs)
+    options = score_options(softmax_scale, softcap, causal, window_size)
+    arrays = {"q": q, "k": k, "v": v}
+    return _attend(arrays, _DENSE, options, dropout_p, alibi_slopes, deterministic, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -39,8 +41,9 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
     """`flash_attn_func` with `qkv` of shape (B, S, 3, H, D)."""
-    options = score_options(dropout_p, softmax_scale, softcap, causal, window_size)
-    return _attend(_unpack("qkv", qkv, "batch", "seq"), _DENSE, options, alibi_slopes, return_attn_probs)
+    options = score_options(softmax_scale, softcap, causal, window_size)
+    arrays = _packed("qkv", qkv, "batch", "seq")
+    return _attend(arrays, _DENSE, options, dropout_p, alibi_slopes, deterministic, return_attn_probs)
 
 
 def flash_attn_kvpacked_func(
@@ -50,9 +53,9 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
     """`flash_attn_func` with `kv` of shape (B, Sk, 2, Hk, D)."""
-    options = score_options(dropout_p, softmax_scale, softcap, causal, window_size)
-    arrays = {"q": q, **_unpack("kv", kv, "batch", "seq")}
-    return _attend(arrays, _DENSE, options, alibi_slopes, return_attn_probs)
+    options = score_options(softmax_scale, softcap, causal, window_size)
+    arrays = {"q": q, **_packed("kv", kv, "batch", "seq")}
+    return _attend(arrays, _DENSE, options, dropout_p, alibi_slopes, deterministic, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -63,14 +66,13 @@ def flash_attn_varlen_func(
     deterministic: bool = False, return_attn_probs: bool = False, block_table: Array = None,
 ) -> Any:  # fmt: skip
     """`cupyattn.varlen_attention`, or with `block_table` `cupyattn.paged_attention`. `lse` is (H, Tq)."""
-    options = score_options(dropout_p, softmax_scale, softcap, causal, window_size)
+    options = score_options(softmax_scale, softcap, causal, window_size)
     keys = (
         {"k": k, "v": v} if block_table is None else {"k_cache": k, "v_cache": v, "page_table": block_table}
     )
     arrays = {"q": q, **keys, "q_offsets": cu_seqlens_q, "kv_offsets": cu_seqlens_k}
-    return _attend(
-        arrays, _RAGGED if block_table is None else _PAGED, options, alibi_slopes, return_attn_probs
-    )
+    form = _RAGGED if block_table is None else _PAGED
+    return _attend(arrays, form, options, dropout_p, alibi_slopes, deterministic, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -80,9 +82,11 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
     """`flash_attn_varlen_func` with `qkv` of shape (T, 3, H, D)."""
-    options = score_options(dropout_p, softmax_scale, softcap, causal, window_size)
-    arrays = {**_unpack("qkv", qkv, "tokens"), "q_offsets": cu_seqlens}
-    return _attend(arrays, _RAGGED, options, alibi_slopes, return_attn_probs, _QKV_NAMES)
+    options = score_options(softmax_scale, softcap, causal, window_size)
+    arrays = {**_packed("qkv", qkv, "tokens"), "q_offsets": cu_seqlens}
+    return _attend(
+        arrays, _RAGGED, options, dropout_p, alibi_slopes, deterministic, return_attn_probs, _QKV_NAMES
+    )
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -92,9 +96,9 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
     """`flash_attn_varlen_func` with `kv` of shape (Tk, 2, Hk, D)."""
-    options = score_options(dropout_p, softmax_scale, softcap, causal, window_size)
-    arrays = {"q": q, **_unpack("kv", kv, "tokens"), "q_offsets": cu_seqlens_q, "kv_offsets": cu_seqlens_k}
-    return _attend(arrays, _RAGGED, options, alibi_slopes, return_attn_probs)
+    options = score_options(softmax_scale, softcap, causal, window_size)
+    arrays = {"q": q, **_packed("kv", kv, "tokens"), "q_offsets": cu_seqlens_q, "kv_offsets": cu_seqlens_k}
+    return _attend(arrays, _RAGGED, options, dropout_p, alibi_slopes, deterministic, return_attn_probs)
 
 
 def flash_attn_with_kvcache(
@@ -111,27 +115,36 @@ def flash_attn_with_kvcache(
     """
     return attend_cache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad,
-        block_table, score_options(0, softmax_scale, softcap, causal, window_size), rotary_interleaved,
+        block_table, score_options(softmax_scale, softcap, causal, window_size), rotary_interleaved,
         alibi_slopes, return_softmax_lse,
     )  # fmt: skip
 
 
-def _unpack(name: str, array: Array, *leading: str) -> dict[str, Array]:
-    """The slices of "qkv" or "kv", by their letters."""
+def _packed(name: str, array: Array, *leading: str) -> dict[str, Array]:
+    """The planner slices "qkv" and "kv" itself, so that their gradients are written in one piece."""
     shape = shape_of(name, array, *leading, str(len(name)), "heads", "dim")
     if shape[-3] != len(name):
         raise ValueError(
             f"{name} has shape {tuple(shape)}, but needs {len(name)} on the axis before the heads."
         )
-    return {letter: array[..., i, :, :] for i, letter in enumerate(name)}
+    return {name: array}
 
 
 def _attend(
-    arrays: dict[str, Array], form: Form, options: tuple[Any, ...], alibi_slopes: Array, with_probs: bool,
-    names: dict[str, str] = _NAMES,
+    arrays: dict[str, Array], form: Form, options: tuple[Any, ...], dropout_p: float, alibi_slopes: Array,
+    deterministic: bool, with_probs: bool, names: dict[str, str] = _NAMES,
 ) -> Any:  # fmt: skip
     if "kv_offsets" in arrays and arrays["kv_offsets"] is None:  # the planner would take the queries' offsets
         raise TypeError("cu_seqlens_k must be an int32 or int64 array, but is None.")
     arrays["alibi_slopes"] = alibi_slopes
-    result = run_as(names, plan_attention, arrays, form, *options, with_probs)
+    options = (*options, with_probs)
+    if dropout_p or deterministic:
+        options = (*options, gather_extras(arrays, dropout_p, deterministic=bool(deterministic)))
+    result = run_as(names, plan_attention, arrays, form, *options)
     return (*result, nothing_like("q", result[0])) if with_probs else result
+
+
+add_gradients(
+    flash_attn_func, flash_attn_qkvpacked_func, flash_attn_kvpacked_func,
+    flash_attn_varlen_func, flash_attn_varlen_qkvpacked_func, flash_attn_varlen_kvpacked_func,
+)  # fmt: skip

@@ -42,7 +42,6 @@ def flash_attn_varlen_func(
     and (B, Sk, Hk, D) if not.
     """
     _check_features(fa_version, alibi_slopes, q_v, cp_world_size, cp_rank, cp_tot_seqused_k)
-    _check_descales(k, q_descale, k_descale, v_descale)
     if (cu_seqlens_k is None) == (seqused_k is None):
         raise ValueError("Exactly one of cu_seqlens_k and seqused_k must give the numbers of keys.")
     if block_table is None:
@@ -52,8 +51,8 @@ def flash_attn_varlen_func(
     else:
         form, arrays = _PAGED, {"q": q, "k_cache": k, "v_cache": v, "page_table": block_table}
     arrays.update(q_offsets=cu_seqlens_q, kv_offsets=cu_seqlens_k, kv_lens=seqused_k)
-    arrays.update(alibi_slopes=alibi_slopes, sinks=s_aux, out=out)
-    options = score_options(dropout_p, softmax_scale, softcap, causal, window_size)
+    arrays.update(alibi_slopes=alibi_slopes, sinks=s_aux, out=out, **_descales(k, k_descale, v_descale))
+    options = _options(dropout_p, softmax_scale, softcap, causal, window_size)
     return run_as(VARLEN_NAMES, plan_attention, arrays, form, *options, return_softmax_lse)
 
 
@@ -70,11 +69,10 @@ def flash_attn_with_kvcache(
 ) -> Any:  # fmt: skip
     """`flash_attn.flash_attn_with_kvcache`, with an `out` and the sink logits `s_aux`."""
     _check_features(fa_version, alibi_slopes, None, cp_world_size, cp_rank, cp_tot_seqused_k)
-    _check_descales(k_cache, q_descale, k_descale, v_descale)
     return attend_cache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad,
-        block_table, score_options(0, softmax_scale, softcap, causal, window_size), rotary_interleaved,
-        alibi_slopes, return_softmax_lse, out, s_aux,
+        block_table, score_options(softmax_scale, softcap, causal, window_size), rotary_interleaved,
+        alibi_slopes, return_softmax_lse, out=out, sinks=s_aux, **_descales(k_cache, k_descale, v_descale),
     )  # fmt: skip
 
 
@@ -88,7 +86,7 @@ def sparse_attn_func(
     """`cupyattn.sparse_attention` of (B, S, H, D) arrays, with `lse` of shape (B, H, Sq)."""
     arrays = {"q": q, "k": k, "v": v, "alibi_slopes": alibi_slopes, "out": out}
     arrays.update(_lists(block_count, block_offset, column_count, column_index))
-    options = score_options(dropout_p, softmax_scale, softcap, causal, None)
+    options = _options(dropout_p, softmax_scale, softcap, causal, None)
     return run_as(VARLEN_NAMES, plan_attention, arrays, _DENSE, *options, return_softmax_lse)
 
 
@@ -103,7 +101,7 @@ def sparse_attn_varlen_func(
     arrays = {"q": q, "k": k, "v": v, "alibi_slopes": alibi_slopes, "out": out}
     arrays.update(_lists(block_count, block_offset, column_count, column_index))
     arrays.update(q_offsets=cu_seqlens_q, kv_offsets=cu_seqlens_k)
-    options = score_options(dropout_p, softmax_scale, softcap, causal, None)
+    options = _options(dropout_p, softmax_scale, softcap, causal, None)
     return run_as(VARLEN_NAMES, plan_attention, arrays, _RAGGED, *options, return_softmax_lse)
 
 
@@ -154,11 +152,17 @@ def _check_features(
         raise ValueError(f"cp_rank is {cp_rank}, but must be 0 when cp_world_size is 1.")
 
 
-def _check_descales(k: Array, q_descale: Array, k_descale: Array, v_descale: Array) -> None:
-    if q_descale is None and k_descale is None and v_descale is None:
-        return
-    if getattr(getattr(k, "dtype", None), "itemsize", None) == 1:  # float8
-        refuse(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+def _descales(k: Array, k_descale: Array, v_descale: Array) -> dict[str, Array]:
+    if k_descale is None and v_descale is None:
+        return {}
+    is_float8 = getattr(getattr(k, "dtype", None), "itemsize", None) == 1
+    return {"k_scale": k_descale, "v_scale": v_descale} if is_float8 else {}
+
+
+def _options(dropout_p: float, *options: Any) -> tuple[Any, ...]:
+    if dropout_p:
+        refuse(dropout_p=dropout_p)
+    return score_options(*options)
 
 
 def _lists(*arrays: Array) -> dict[str, Array]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from cupyattn.arrays import Array
 from cupyattn.cache import append, describe_append
 from cupyattn.call import Call
-from cupyattn.compat.kvcache import temporary
 from cupyattn.compat.translate import run_as
 from cupyattn.rope import check_rotation, rotate
 from cupyattn.sequences import Form, expect_axes
+from cupyattn.summation import temporary
 
 _NAMES = {"page_table": "block_tables", "kv_lens": "kv_lengths"}
 
@@ -48,6 +48,6 @@ def _plan(call: Call) -> None:
         1, 2
     )
     batch = describe_append(call, Form("paged"), [(k.expand_dims(1), cache)])
-    rotated = temporary(call, k)
+    rotated = temporary(call, k.shape, k.dtype)
     rotate(call, [(q, call.writes(q)), (k, rotated)], cos, sin, None, False)
     append(call, batch, [(rotated.expand_dims(1), cache)])
