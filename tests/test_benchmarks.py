@@ -45,6 +45,7 @@ ATTENTION = [
     *(Attention(((40, 40),), **SMALL, dtype=dtype) for dtype in (torch.float32, torch.float64)),
     Float8(((1, 64),) * 2, **SMALL, page_size=16),
     Attention(((40, 40),), **SMALL, invariant=True),
+    Training(((64, 64),) * 2, **SMALL, causal=True, invariant=True),
     Latent(((1, 64),) * 2, 4, 1, 24, 16, page_size=16),
 ]
 REPLAY = Replay(((1, 64), (1, 16)), **SMALL, page_size=16, table_keys=128, earlier=((1, 128),) * 2)
@@ -124,9 +125,10 @@ def test_one_token_of_any_gradient_can_fail_the_check(spoilt):
     assert isinstance(built["math"], list) and "wrong result" in built["wrong"]
 
 
-def test_torchs_backward_pass_can_be_run_alone_and_again():
+@pytest.mark.parametrize("name", [OURS, "FA2"])
+def test_a_backward_pass_can_be_run_alone_and_again(name):
     work = Backward(((64, 64),) * 2, 2, 2, 16, causal=True)
-    [call] = build(work, {"FA2": work.contenders()["FA2"]})["FA2"]
+    [call] = build(work, {name: work.contenders()[name]})[name]
     assert all(map(torch.equal, call(), call()))
 
 
