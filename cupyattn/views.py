@@ -128,6 +128,13 @@ class View(NamedTuple):
         kept = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
         return self.restride(shape, [0] * added + kept)
 
+    def without_broadcast(self, *axes: int) -> View:
+        """With length 1 on those of `axes` that only repeat."""
+        view = self
+        for axis in axes:
+            view = view.narrow(axis, 0, min(view.shape[axis], 1)) if view.strides[axis] == 0 else view
+        return view
+
     def vectorizes(self, nbytes: int = VECTOR_BYTES) -> bool:
         """Whether the last axis is a run of whole, aligned pieces of `nbytes`."""
         itemsize = self.dtype.itemsize

@@ -13,7 +13,7 @@ from cupyattn.call import Call
 from cupyattn.cuda import compiler, structs
 from cupyattn.cuda.target import Target
 
-ARCHS = (80, 86, 89, 90, 100, 120)
+ARCHS = (75, 80, 86, 89, 90, 100, 120)
 
 
 def fake(shape, dtype="bfloat16"):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from ..problem import MAX_LENGTH, Problem, SparseLists
-from ..views import FLOATS, View
+from ..problem import MAX_LENGTH, Dropout, Problem, SparseLists
+from ..views import View
 from .batch import batch_values
 from .compiler import Constant
-from .structs import divisor, indices
-from .tiles import padded_dim
+from .structs import divisor, indices, per_head
+from .tiles import Widths, padded_dim
 
 _SMALLEST_UNIT = (
     1e-20  # folding a smaller, or negative, scale into the exponent would break the running maximum
@@ -47,8 +47,19 @@ def most_token_tiles(problem: Problem, packing: Packing) -> int:
     )  # each may end in a partial tile
 
 
-def padded_dims(problem: Problem) -> tuple[int, int]:
-    return padded_dim(problem.q.shape[3]), padded_dim(problem.v.shape[3])
+def widths(problem: Problem) -> Widths:
+    q, v = problem.q, problem.v
+    return Widths(padded_dim(q.shape[3]), padded_dim(v.shape[3]), q.dtype.itemsize, v.dtype.itemsize)
+
+
+def may_be_latent(problem: Problem) -> bool:
+    """Whether V is the first columns of K, if the two start at one address. Only the kernel sees that."""
+    k, v = problem.k, problem.v
+    return k.shape[3] > 256 and v.shape[3] <= k.shape[3] and k.strides == v.strides
+
+
+def source(problem: Problem) -> str:
+    return "SPARSE" if problem.sparse else "PAGED" if problem.batch.page_table else "CONTIGUOUS"
 
 
 def has_vector_rows(problem: Problem) -> bool:
@@ -63,22 +74,26 @@ def _prescales(problem: Problem) -> bool:
     return adds_terms(problem) or (problem.softcap or problem.scale) < _SMALLEST_UNIT
 
 
-def macros(problem: Problem, rows: int, keys: int) -> dict[str, Constant]:
-    dim, value_dim = padded_dims(problem)
+def macros(problem: Problem, rows: int, keys: int, skips: bool = False) -> dict[str, Constant]:
+    dim, value_dim = widths(problem)[:2]
     return {
         "ELEMENT": problem.q.dtype,
+        "STORED": problem.k.dtype,
         "DIM": dim,
         "VALUE_DIM": value_dim,
         "PADDED": (dim, value_dim) != (problem.q.shape[3], problem.v.shape[3]),
         "TILE_ROWS": rows,
         "KEYS": keys,
-        "SOURCE": "SPARSE" if problem.sparse else "PAGED" if problem.batch.page_table else "CONTIGUOUS",
+        "SOURCE": source(problem),
+        "SKIPS": skips,
         "VECTORS": has_vector_rows(problem),
         "SOFTCAP": problem.softcap is not None,
         "PRESCALE": _prescales(problem),
         "ALIBI": problem.alibi_slopes is not None,
-        "BIAS": problem.bias.dtype if problem.bias else "void",
+        "BIASED": problem.bias is not None,
+        "BIAS": problem.bias.dtype if problem.bias else "float",
         "MASK": problem.mask is not None,
+        "DROPOUT": problem.dropout is not None,
     }
 
 
@@ -86,28 +101,33 @@ def values(problem: Problem, packing: Packing, lengths: Lengths) -> dict[str, An
     multiplier = problem.softcap or problem.scale
     unit = 1.0 if _prescales(problem) else multiplier
     cap_input = problem.scale / problem.softcap if problem.softcap else 0.0
+    numbers = {
+        "cap_input": max(-1e38, min(cap_input, 1e38)),
+        "prescale": multiplier,
+        "unit": unit,
+        "log2_unit": unit / math.log(2),
+        "inverse_log2_unit": math.log(2) / unit,
+        "value_scale": problem.v_scale / (1 - problem.dropout.rate if problem.dropout else 1),
+    }
     return {
         "batch": batch_values(problem.batch),
         "packing": {"group": problem.group} | {name: divisor(n) for name, n in packing._asdict().items()},
-        **{name: _strided(getattr(problem, name)) for name in ("q", "k", "v", "out", "lse", "bias", "mask")},
+        **{name: strided(getattr(problem, name)) for name in ("q", "k", "v", "out", "lse", "bias", "mask")},
         "dim": problem.q.shape[3],
         "value_dim": problem.v.shape[3],
         "left": problem.left,
         "right": problem.right,
         "min_queries": lengths.shortest,
         "max_queries": lengths.longest,
-        "cap_input": max(-1e38, min(cap_input, 1e38)),
-        "prescale": multiplier,
-        "unit": unit,
-        "log2_unit": unit / math.log(2),
-        "inverse_log2_unit": math.log(2) / unit,
-        "sinks": _per_head(problem.sinks and problem.sinks.expand_dims(0)),
-        "alibi_slopes": _per_head(problem.alibi_slopes),
+        **{name: {"wide": number, "narrow": number} for name, number in numbers.items()},
+        **{name: per_head(getattr(problem, name)) for name in ("alibi_slopes", "k_scales", "v_scales")},
+        "sinks": per_head(problem.sinks and problem.sinks.expand_dims(0)),
+        "dropout": problem.dropout and _dropout(problem.dropout),
         "sparse": problem.sparse and _sparse(problem.sparse),
     }
 
 
-def _strided(view: View | None) -> dict[str, Any] | None:
+def strided(view: View | None) -> dict[str, Any] | None:
     """An axis of length 1 gets stride 0, so that all sequences of a packed batch index the same rows."""
     return view and {
         "data": view,
@@ -115,8 +135,13 @@ def _strided(view: View | None) -> dict[str, Any] | None:
     }
 
 
-def _per_head(view: View | None) -> dict[str, Any] | None:
-    return view and {"data": view, "strides": view.strides, "type": FLOATS.index(view.dtype)}
+def _dropout(dropout: Dropout) -> dict[str, Any]:
+    return {
+        "seed": dropout.seed,
+        "first_sequence": dropout.first_sequence,
+        "sequence_step": dropout.sequence_step,
+        "threshold": min(int(dropout.rate * 2**32), 2**32 - 1),
+    }
 
 
 def _sparse(lists: SparseLists) -> dict[str, Any]:

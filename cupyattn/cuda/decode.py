@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..problem import Problem
-from ..views import FLOAT32, INT64
+from ..views import INT64, sum_dtype
 from . import attention_params as params
 from . import tiles
 from .attention_params import Lengths, Packing
@@ -15,22 +15,27 @@ MAX_TEAM_SIZE = 8
 _LEVELS, _MAX_PIECES = 2, 32 * 32  # as in attention/partial_states.cuh
 
 
+def choose_tile(program: Program, problem: Problem, typical_queries: int) -> tiles.WarpTile | None:
+    """None where the rows are too wide for the card's shared memory."""
+    batch, target = problem.batch, program.target
+    streams = max(batch.count, 1) * problem.k.shape[2]
+    long = streams <= target.processors and streams * batch.capacity >= 256 * target.processors
+    rows = problem.group * typical_queries
+    return tiles.decode_tile(params.widths(problem), target, rows, long, params.may_be_latent(problem))
+
+
 def launch_decode(
-    program: Program, problem: Problem, typical_queries: int, prefilled_from: int | None = None
+    program: Program, problem: Problem, tile: tiles.WarpTile, prefilled_from: int | None = None
 ) -> None:
     """With `prefilled_from`, the prefill just launched takes sequences with that many queries or more."""
     lengths = Lengths() if prefilled_from is None else Lengths(longest=prefilled_from - 1)
-    batch, dims, target = problem.batch, params.padded_dims(problem), program.target
-    streams = max(batch.count, 1) * problem.k.shape[2]
-    long = streams <= target.processors and streams * batch.capacity >= 256 * target.processors
-    choices = tiles.decode_tiles(*dims, problem.group * typical_queries, long)
-    tile = next(tile for tile in choices if tile.shared_bytes(*dims) <= target.shared_bytes)
+    batch, widths, target = problem.batch, params.widths(problem), program.target
     units_per_kv_head = -(-problem.group // tile.rows)
     packing = Packing.of(problem, tile.rows, -(-problem.group // units_per_kv_head))
 
     team_size = max(size for size in range(1, MAX_TEAM_SIZE + 1) if packing.units % size == 0)
     team_units = packing.units // team_size
-    resident_teams = tile.blocks_per_processor(*dims, target) * target.processors // team_size
+    resident_teams = tile.blocks_per_processor(widths, target) * target.processors // team_size
     teams = _team_count(min(max(resident_teams, 1), _MAX_PIECES), max(batch.count, 1) * team_units)
     most_cost = params.most_token_tiles(problem, packing) * team_units * (-(-batch.capacity // tile.keys) + 2)
     teams = min(teams, most_cost)
@@ -38,7 +43,7 @@ def launch_decode(
         "attention/decode.cu",
         "decode",
         **params.macros(problem, tile.rows, tile.keys),
-        **tile.macros(*dims, target),
+        **tile.macros(widths, target),
         COST="int" if most_cost < 2**31 else "i64",
     )
     blocks, rows = teams * team_size, min(packing.tokens, batch.q_rows) * packing.heads
@@ -47,13 +52,15 @@ def launch_decode(
         "sharing": {"teams": divisor(teams), "team_size": divisor(team_size), "team_units": team_units},
         "beside_prefill": prefilled_from is not None,
         "partials": {
-            "states": program.scratch((_LEVELS, 2 * blocks, rows, tiles.state_row_floats(dims[1])), FLOAT32),
+            "states": program.scratch(
+                (_LEVELS, 2 * blocks, rows, widths.state_row), sum_dtype(problem.q.dtype)
+            ),
             "counters": program.scratch((_LEVELS, 2 * blocks), INT64),
             "places": 2 * blocks,
             "rows": rows,
         },
     }
-    program.launch(kernel, blocks, tile.threads, values, tile.shared_bytes(*dims))
+    program.launch(kernel, blocks, tile.threads, values, tile.shared_bytes(widths))
 
 
 def _team_count(most: int, jobs: int) -> int:

@@ -11,6 +11,7 @@ from . import attention_params as params
 from . import tiles
 from .attention_params import Lengths, Packing
 from .compiler import Kernel
+from .mask_summary import skips_tiles, summarize_mask
 from .program import Program
 from .tensor_map import PANEL, TensorMap, mappable
 from .wgmma import wgmma_functions
@@ -20,34 +21,48 @@ MAX_PACKED_HEADS = 16
 
 
 def launch_prefill(program: Program, problem: Problem, lengths: Lengths) -> None:
-    mapped = _unbroadcast(problem.q, 0), _unbroadcast(problem.k, 0, 2), _unbroadcast(problem.v, 0, 2)
-    if program.target.arch == 90 and problem.out.vectorizes() and all(map(mappable, mapped)):
+    widths = params.widths(problem)
+    has_wgmma = (
+        program.target.arch == 90 and widths.itemsize == widths.stored_size == 2 and widths.widest <= 256
+    )
+    mapped = problem.q.without_broadcast(0), *[x.without_broadcast(0, 2) for x in (problem.k, problem.v)]
+    if has_wgmma and problem.out.vectorizes() and all(map(mappable, mapped)):
         _launch_sm90(program, problem, lengths, *mapped)
+    elif has_wgmma and problem.invariant:  # the same keys to a tile give the same bits
+        _launch_sm80(program, problem, lengths, tiles.WarpTile(64, _hopper_tile(problem).keys, 4))
     else:
-        _launch_sm80(program, problem, lengths)
+        tile = tiles.prefill_tile(widths, program.target, bool(problem.sparse), params.may_be_latent(problem))
+        _launch_sm80(program, problem, lengths, tile)
+
+
+def _hopper_tile(problem: Problem) -> tiles.HopperTile:
+    batch = problem.batch
+    rows = batch.q_rows * _packed_heads(problem) // (max(batch.count, 1) if batch.q_offsets else 1)
+    arrays = [view for view in (problem.bias, problem.mask) if view]
+    staged = tuple(view.dtype.itemsize for view in arrays) * all(view.vectorizes() for view in arrays)
+    entries = staged if arrays or problem.alibi_slopes else None
+    return tiles.hopper_tile(params.widths(problem), rows, params.source(problem), entries, problem.invariant)
 
 
 def _launch_sm90(program: Program, problem: Problem, lengths: Lengths, q: View, k: View, v: View) -> None:
-    batch, dims = problem.batch, params.padded_dims(problem)
-    rows = batch.q_rows * _packed_heads(problem) // (max(batch.count, 1) if batch.q_offsets else 1)
-    extras = params.adds_terms(problem) or problem.mask is not None
-    tile = tiles.hopper_tile(*dims, rows, bool(problem.sparse), bool(batch.page_table), extras)
+    widths, tile = params.widths(problem), _hopper_tile(problem)
     packing = Packing.of(problem, tile.rows, _packed_heads(problem))
-    shared_bytes, processors = tile.shared_bytes(*dims), program.target.processors
+    shared_bytes, processors = tile.shared_bytes(widths), program.target.processors
     paired = _can_pair(problem, packing, processors)
     kernel = Kernel.of(
         "attention/prefill_sm90.cu",
         "prefill_sm90",
-        **params.macros(problem, tile.rows, tile.keys),
+        **params.macros(problem, tile.rows, tile.keys, skips_tiles(problem)),
         STAGES=tile.stages,
         Q_IN_REGISTERS=tile.q_in_registers,
         PAIRED=paired,
-        STAGED_OUTPUT=tile.stages_output(*dims),
+        STAGED_OUTPUT=tile.stages_output(widths),
+        STAGED_ENTRIES=bool(tile.staged_entries),
         SHARED_BYTES=shared_bytes,
-        WGMMA_FUNCTIONS=wgmma_functions(q.dtype, tile.keys, dims[1]),
+        WGMMA_FUNCTIONS=wgmma_functions(q.dtype, tile.keys, widths.value_dim),
     )
     box_keys = tile.keys // 2 if paired else _box_keys(problem, tile.keys)
-    blocks, values = _scheduled(program, problem, packing, lengths, processors)
+    blocks, values = _scheduled(program, problem, packing, lengths, tile.keys, processors)
     values |= {
         "q_map": TensorMap(q, (1, 64 // packing.heads, packing.heads, PANEL)),
         "k_map": TensorMap(k, (1, box_keys or 1, 1, PANEL)),
@@ -57,20 +72,20 @@ def _launch_sm90(program: Program, problem: Problem, lengths: Lengths, q: View, 
     program.launch(kernel, blocks, tile.threads, values, shared_bytes)
 
 
-def _launch_sm80(program: Program, problem: Problem, lengths: Lengths) -> None:
-    dims, target = params.padded_dims(problem), program.target
-    choices = tiles.prefill_tiles(*dims, bool(problem.sparse))
-    tile = next(tile for tile in choices if tile.shared_bytes(*dims) <= target.shared_bytes)
+def _launch_sm80(program: Program, problem: Problem, lengths: Lengths, tile: tiles.WarpTile) -> None:
+    widths, target = params.widths(problem), program.target
     packing = Packing.of(problem, tile.rows, _packed_heads(problem))
-    per_processor = tile.blocks_per_processor(*dims, target)
+    per_processor = tile.blocks_per_processor(widths, target)
     kernel = Kernel.of(
         "attention/prefill_sm80.cu",
         "prefill_sm80",
-        **params.macros(problem, tile.rows, tile.keys),
-        **tile.macros(*dims, target),
+        **params.macros(problem, tile.rows, tile.keys, skips_tiles(problem)),
+        **tile.macros(widths, target),
     )
-    blocks, values = _scheduled(program, problem, packing, lengths, per_processor * target.processors)
-    program.launch(kernel, blocks, tile.threads, values, tile.shared_bytes(*dims))
+    blocks, values = _scheduled(
+        program, problem, packing, lengths, tile.keys, per_processor * target.processors
+    )
+    program.launch(kernel, blocks, tile.threads, values, tile.shared_bytes(widths))
 
 
 def _packed_heads(problem: Problem) -> int:
@@ -79,10 +94,15 @@ def _packed_heads(problem: Problem) -> int:
 
 
 def _scheduled(
-    program: Program, problem: Problem, packing: Packing, lengths: Lengths, resident_blocks: int
+    program: Program,
+    problem: Problem,
+    packing: Packing,
+    lengths: Lengths,
+    tile_keys: int,
+    resident_blocks: int,
 ) -> tuple[int, dict[str, Any]]:
     """The number of blocks, and the parameters that both kernels have."""
-    batch = problem.batch
+    batch, widths = problem.batch, params.widths(problem)
     max_tiles = params.most_token_tiles(problem, packing) * packing.units
     if max_tiles >= MAX_LENGTH:
         raise ValueError(f"q has shape {problem.q.shape}, which makes {max_tiles} tiles; the limit is 2**30.")
@@ -90,15 +110,19 @@ def _scheduled(
         batch.q_offsets
         or batch.kv_lens
         or problem.sparse
+        or skips_tiles(problem)
         or min(problem.left, problem.right) < batch.capacity
     )
     schedule = {
         "counter": program.scratch((1,), INT64) if varies and max_tiles > resident_blocks else None,
         "max_tiles": max_tiles,
-        "cached_keys": CACHED_BYTES // (2 * sum(params.padded_dims(problem))) if varies else 0,
+        "cached_keys": CACHED_BYTES // ((widths.dim + widths.value_dim) * widths.stored_size)
+        if varies
+        else 0,
     }
     return min(max_tiles, resident_blocks), {
-        "attention": params.values(problem, packing, lengths),
+        "attention": params.values(problem, packing, lengths)
+        | {"summary": summarize_mask(program, problem, tile_keys)},
         "schedule": schedule,
     }
 
@@ -108,7 +132,7 @@ def _can_pair(problem: Problem, packing: Packing, blocks: int) -> bool:
     batch = problem.batch
     if batch.q_offsets or batch.kv_lens or batch.kv_starts or batch.page_table or problem.sparse:
         return False
-    if min(problem.left, problem.right) < MAX_LENGTH:
+    if min(problem.left, problem.right) < MAX_LENGTH or skips_tiles(problem):
         return False
     per_kv_head = -(-batch.q_rows // packing.tokens) * packing.units_per_kv_head
     return per_kv_head * problem.k.shape[2] * batch.count > blocks and per_kv_head % 2 == blocks % 2 == 0
@@ -123,9 +147,3 @@ def _box_keys(problem: Problem, tile_keys: int) -> int:
         return tile_keys
     keys = 0 if batch.kv_starts or batch.right_aligned else math.gcd(batch.page_size, tile_keys)
     return keys if keys % 8 == 0 else 0
-
-
-def _unbroadcast(view: View, *axes: int) -> View:
-    for axis in axes:
-        view = view.narrow(axis, 0, min(view.shape[axis], 1)) if view.strides[axis] == 0 else view
-    return view

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..arrays import import_cupy
 
 # The most shared memory that one block can have, in KiB, by compute capability.
-SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 
 
 class Target(NamedTuple):
@@ -19,11 +19,11 @@ class Target(NamedTuple):
 
     @classmethod
     def of(cls, arch: int, processors: int = 132) -> Target:
-        return cls(arch, processors, SHARED_KIB.get(arch, min(SHARED_KIB.values())) << 10)
+        return cls(arch, processors, SHARED_KIB.get(arch, 99) << 10)
 
 
 def find_target(device: int) -> Target:
-    """The device's properties, or those of the older architecture that CUPYATTN_ARCH names."""
+    """The device's properties, or those of the other architecture that CUPYATTN_ARCH names."""
     arch, processors = device_properties(device)
     if arch < min(SHARED_KIB):
         raise RuntimeError(
@@ -35,8 +35,9 @@ def find_target(device: int) -> Target:
     if not forced:
         return Target.of(arch, processors)
     limit = Target.of(arch).shared_bytes
-    allowed = [str(a) for a in SHARED_KIB if a <= arch and Target.of(a).shared_bytes <= limit]
-    allowed = [a for a in allowed if a != "90" or arch == 90]  # only Hopper runs Hopper's kernels
+    # Only Hopper runs Hopper's kernels. Later cards' kernels need no instruction that Hopper lacks.
+    allowed = [str(a) for a in SHARED_KIB if min(a, 90) <= arch and Target.of(a).shared_bytes <= limit]
+    allowed = [a for a in allowed if a != "90" or arch == 90]
     if forced not in allowed:
         raise ValueError(f"CUPYATTN_ARCH is {forced!r}, but GPU {device} can run only {', '.join(allowed)}.")
     return Target.of(int(forced), processors)

@@ -12,13 +12,13 @@ struct DecodeParams {
   int beside_prefill;  // the prior kernel is this call's prefill, which has waited, and writes other rows
 };
 
+using WarpStates = State<TILE_ROWS>[KEY_WARPS];  // take the place of V's tile, and may need more
+static_assert(!LATENT || sizeof(WarpStates) <= sizeof(KeyTile));
+
 struct Shared {
   union {
     StreamTiles tiles;
-    struct {
-      char loading[sizeof(StreamTiles::queries) + sizeof(StreamTiles::keys)];  // for the next segment
-      State<TILE_ROWS> warp_states[KEY_WARPS];
-    };
+    char room[sizeof(StreamTiles) - sizeof(StreamTiles::values) + sizeof(WarpStates)];
   };
   Segment segments[2];  // the current one and the next
   Split split;          // of the current one
@@ -28,20 +28,21 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // Leaves each warp's state where the others can merge it.
-DEVICE void publish_state(Stream::Result& result, int first_row, int rows, bool bad,
+DEVICE void publish_state(const Stream& stream, Stream::Result& result, int rows, bool bad,
                           State<TILE_ROWS>& state) {
   static_assert(SLABS == 1);
   const RowTotal totals[2] = {result.softmax[0].total(0), result.softmax[0].total(1)};
   Sums& sums = result.sums[0];
   UNROLL
   for (int half = 0; half < 2; half++) {
-    if (first_row + sums.row(half) >= rows) continue;
-    StateRow& row = state.rows[first_row + sums.row(half)];
-    if (lane_id() % 4 == 0) row.total = {totals[half].top, bad ? NOT_A_NUMBER : totals[half].sum};
+    if (stream.first_row + sums.row(half) >= rows) continue;
+    StateRow& row = state.rows[stream.first_row + sums.row(half)];
+    if (lane_id() % 4 == 0 && stream.first_column == 0)
+      row.total = {totals[half].top, bad ? NOT_A_NUMBER : totals[half].sum};
     UNROLL
     for (int i = 0; i < sums.PER_ROW; i += 2) {
-      reinterpret_cast<float2&>(row.sums[sums.first_column() + sums.column_step(i)]) =
-          make_float2(sums.at(half, i), sums.at(half, i + 1));
+      const int column = stream.first_column + sums.first_column() + sums.column_step(i);
+      reinterpret_cast<Vector<Real, 2>&>(row.sums[column]) = {sums.at(half, i), sums.at(half, i + 1)};
     }
   }
 }
@@ -98,10 +99,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     stream.run(work, &shared.segments[current ^ 1].work, result);
 
     const bool bad = __syncthreads_or(result.met_bad_page) || work.bad;
-    publish_state(result, stream.first_row, params.partials.rows, bad,
-                  shared.warp_states[warp_id() % KEY_WARPS]);
+    WarpStates& states = reinterpret_cast<WarpStates&>(stream.value_tile());
+    publish_state(stream, result, params.partials.rows, bad, states[stream.key_warp]);
     __syncthreads();
-    split.finish(p, work, params.partials, shared.warp_states, seen);
+    split.finish(p, work, params.partials, states, seen);
     __syncthreads();
   }
   if (params.beside_prefill && blockIdx.x == gridDim.x - 1) await_prior_kernel();  // so as to end after it

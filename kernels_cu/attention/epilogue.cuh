@@ -3,30 +3,35 @@
 #include "attention/work.cuh"
 #include "common/state.cuh"
 
-// What a row's weighted sums must be multiplied by, sinks aside.
-DEVICE float inverse(RowTotal total) { return total.sum == 0 ? 0 : reciprocal(total.sum); }
+// What a row's weighted sums must be multiplied by, sinks and scales aside.
+DEVICE Real inverse(RowTotal total) { return total.sum == 0 ? 0 : reciprocal(total.sum); }
 
-// The same with the sink, which is one more key with no value. Also stores the row's lse, if `stores`.
-DEVICE float finish_row(const AttentionParams& p, const Work& work, const Row& row, RowTotal total,
-                        bool stores) {
-  float lse = fmaf(total.top, p.unit, __logf(total.sum)), factor = inverse(total);
+// The same with those. A sink is one more key with no value. Also stores the row's lse, if `stores`.
+DEVICE Real finish_row(const AttentionParams& p, const Work& work, const Row& row, RowTotal total,
+                       bool stores) {
+  Real lse = fma(total.top, Real(p.unit), sizeof(T) == 2 ? __logf(total.sum) : log(total.sum));
+  Real factor = inverse(total);
   if (p.sinks && work.sequence >= 0) {
-    MergedState<float, 1> state;
+    MergedState<Real, 1> state;
     state.absorb(lse, {factor});
-    state.absorb(p.sinks(0, row.head), {0});
+    state.absorb(p.sinks.at<Real>(0, row.head), {0});
     lse = state.finish(), factor = state.values[0];
   }
-  if (p.lse && row.exists && stores) *row.in<float>(p.lse, work) = lse;
-  return factor;
+  if (FLOAT8 && p.v_scales && work.sequence >= 0) factor *= p.v_scales.at<Real>(work.sequence, work.kv_head);
+  if (p.lse && row.exists && stores) *row.in<Real>(p.lse, work) = lse;
+  return FLOAT8 || DROPOUT ? factor * p.value_scale : factor;
 }
 
 template <int N>
 DEVICE void store_columns(const AttentionParams& p, T* row, int column, const Vector<T, N>& values) {
   if constexpr (VECTORS) {
-    using Bits = Choose<N == 8, uint4, Choose<N == 4, uint2, u32>>;
-    // The intrinsic says that this is global memory, which a shuffled pointer no longer shows.
-    if (column < p.value_columns())
-      __stwb(reinterpret_cast<Bits*>(row + column), reinterpret_cast<const Bits&>(values));
+    using Bits = Choose<(sizeof(values) >= 16), uint4, Choose<sizeof(values) == 8, uint2, u32>>;
+    UNROLL
+    for (int i = 0; i < N; i += sizeof(Bits) / sizeof(T)) {
+      // The intrinsic says that this is global memory, which a shuffled pointer no longer shows.
+      if (column + i < p.value_columns())
+        __stwb(reinterpret_cast<Bits*>(row + column + i), reinterpret_cast<const Bits&>(values.items[i]));
+    }
   } else {
     UNROLL
     for (int i = 0; i < N; i++) {
@@ -35,8 +40,6 @@ DEVICE void store_columns(const AttentionParams& p, T* row, int column, const Ve
   }
 }
 
-using Sums = Accumulator<VALUE_DIM>;
-
 // Where a warp turns a panel of its rows from the accumulator's layout into whole 16-byte chunks.
 using Staging = Tile<16, PANEL>;
 
@@ -44,7 +47,7 @@ using Staging = Tile<16, PANEL>;
 // so that the compiler can weave the stores into other work. Without room for staging, they are slower.
 template <bool STAGED>
 class Epilogue {
-  float factors[2];
+  Real factors[2];
   T* rows[2];  // if staged, the first is row lane % 16 and the other unused; null if they do not exist
 
  public:
@@ -55,45 +58,48 @@ class Epilogue {
     for (int half = 0; half < 2; half++) {
       if (bad) totals[half].sum = NOT_A_NUMBER;
       factors[half] = inverse(totals[half]);
-      const Row row(p, work, first_row + (STAGED ? lane_id() % 16 : Sums::row(half)));
+      const Row row(p, work, first_row + (STAGED ? lane_id() % 16 : Accumulator<8>::row(half)));
       T* const address = row.in<T>(p.out, work);
       rows[half] = row.exists ? address : nullptr;
     }
-    if (!p.lse && !p.sinks) return;
+    if (!p.lse && !p.sinks && !FLOAT8 && !DROPOUT) return;
     UNROLL
     for (int half = 0; half < 2; half++) {
-      const Row row(p, work, first_row + Sums::row(half));
+      const Row row(p, work, first_row + Accumulator<8>::row(half));
       factors[half] = finish_row(p, work, row, totals[half], lane_id() % 4 == 0);
     }
   }
 
-  DEVICE void store(const AttentionParams& p, Sums& sums, Staging* staging) const {
+  // Only whole rows of 16-bit values are staged.
+  template <int N>
+  DEVICE void store(const AttentionParams& p, Accumulator<N, Real>& sums, Staging* staging,
+                    int first_column = 0) const {
     UNROLL
     for (int half = 0; half < 2; half++) {
       UNROLL
       for (int i = 0; i < sums.PER_ROW; i++) sums.at(half, i) *= factors[half];
     }
-    LeftOperand<VALUE_DIM> values;
-    values.narrow_from<T>(sums);
     if constexpr (STAGED) {
+      LeftOperand<N> values;
+      values.template narrow_from<T>(sums);
       store_staged(p, values, *staging);
     } else {
-      store_directly(p, values);
+      store_directly(p, sums, first_column);
     }
   }
 
  private:
-  DEVICE void store_staged(const AttentionParams& p, const LeftOperand<VALUE_DIM>& values,
-                           Staging& staging) const {
+  template <int N>
+  DEVICE void store_staged(const AttentionParams& p, const LeftOperand<N>& values, Staging& staging) const {
     const int chunk = lane_id() % 8;
     T* targets[4];
     UNROLL
     for (int i = 0; i < 4; i++) targets[i] = from_lane(rows[0], 4 * i + lane_id() / 8);
 
     UNROLL
-    for (int first = 0; first < VALUE_DIM; first += PANEL) {
+    for (int first = 0; first < N; first += PANEL) {
       UNROLL
-      for (int step = 0; step < 4 && first + 16 * step < VALUE_DIM; step++) {
+      for (int step = 0; step < 4 && first + 16 * step < N; step++) {
         store_block(staging, step, values.blocks[first / 16 + step]);
       }
       __syncwarp();
@@ -111,15 +117,15 @@ class Epilogue {
     }
   }
 
-  DEVICE void store_directly(const AttentionParams& p, const LeftOperand<VALUE_DIM>& values) const {
+  template <int N>
+  DEVICE void store_directly(const AttentionParams& p, Accumulator<N, Real>& sums, int first_column) const {
     UNROLL
     for (int half = 0; half < 2; half++) {
       if (!rows[half]) continue;
       UNROLL
-      for (int i = 0; i < VALUE_DIM / 8; i++) {
-        const u32 pair = values.blocks[i / 2].quarters[i % 2 * 2 + half];
-        store_columns(p, rows[half], 8 * i + Sums::first_column(),
-                      reinterpret_cast<const Vector<T, 2>&>(pair));
+      for (int i = 0; i < sums.PER_ROW; i += 2) {
+        store_columns(p, rows[half], first_column + sums.first_column() + sums.column_step(i),
+                      Vector<T, 2>::narrowed({sums.at(half, i), sums.at(half, i + 1)}));
       }
     }
   }

@@ -21,8 +21,8 @@ struct Slot {
   enum { UNUSED = -1, BAD_PAGE = -2 };
   int outer, row;
 
-  DEVICE const T* in(const Strided& array, const Work& work) const {
-    return outer < 0 ? nullptr : array.at<const T>(outer, row, work.kv_head);
+  DEVICE const Stored* in(const Strided& array, const Work& work) const {
+    return outer < 0 ? nullptr : array.at<const Stored>(outer, row, work.kv_head);
   }
 };
 

@@ -5,6 +5,9 @@
 #include "attention/epilogue.cuh"
 #include "attention/schedule.cuh"
 #include "attention/score.cuh"
+#if STAGED_ENTRIES
+#include "attention/staged_entries.cuh"
+#endif
 #include "hopper/tma.cuh"
 
 constexpr int TEAMS = TILE_ROWS / 64;  // warpgroups that multiply, each with 64 rows
@@ -30,6 +33,9 @@ struct Shared {
   Staging staging[4 * TEAMS];
 #else
   static constexpr Staging* staging = nullptr;
+#endif
+#if STAGED_ENTRIES
+  StagedEntries entries[4 * TEAMS];
 #endif
   ListedKeys notes[SOURCE == SPARSE ? STAGES : 1];  // go with the keys
   Work works[WORK_SLOTS];
@@ -61,7 +67,7 @@ DEVICE void schedule_work(const HopperParams& params, Shared& shared) {
   Pipeline works(shared.works, shared.work_handoff);
   Scheduler scheduler;
   // Where shapes alone decide the first tile, it is worked out while the prior kernel drains.
-  if (!Scheduler::equal_sequences(params.attention) || SOURCE == SPARSE) await_prior_kernel();
+  if (!Scheduler::equal_sequences(params.attention) || SOURCE == SPARSE || SKIPS) await_prior_kernel();
   for (u32 round = 0;; round++) {
     const bool more = scheduler.next(params.attention, params.schedule, works.claim());
     __syncwarp();
@@ -160,13 +166,15 @@ DEVICE void load_listed_tiles(const HopperParams& params, Shared& shared, const 
 
 template <bool VALUES, class Tiles>
 DEVICE void load_stream(const HopperParams& params, Shared& shared, Tiles tiles) {
-  constexpr int NOTICE = 1;  // the tiles left to load when the scheduler is asked for more
   Pipeline works(shared.works, shared.work_handoff);
   for (;; works.release()) {
     const Work& work = works.wait();
     if (work.tokens == 0) break;
-    for (int tile = work.last_tile; tile >= work.first_tile; tile--) {
-      if (!VALUES && tile == min(work.first_tile + NOTICE, work.last_tile)) shared.work_wanted.arrive();
+    for (int tile = work.last_tile, next; tile >= work.first_tile; tile = next) {
+      next = work.tile_before(tile);
+      // The scheduler is asked for more when one tile is left after this.
+      if (!VALUES && (next == work.first_tile || work.last_tile == work.first_tile))
+        shared.work_wanted.arrive();
       if constexpr (SOURCE == SPARSE) {
         load_listed_tiles<VALUES>(params, shared, work, tiles, tile);
       } else {

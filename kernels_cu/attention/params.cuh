@@ -1,46 +1,37 @@
 // The description of an attention call that every kernel takes.
 //
 // The host defines these macros:
-//   ELEMENT           the type of q, k, v and out
+//   ELEMENT, STORED   the type of q and out; that of k and v, which is the same or float8
 //   DIM, VALUE_DIM    the head dims of K and V, rounded up
 //   PADDED            whether either was rounded up
 //   TILE_ROWS, KEYS   the shape of a tile of scores
 //   SOURCE            CONTIGUOUS, PAGED or SPARSE
 //   VECTORS           whether every row of q, k, v and out is whole aligned chunks
-//   SOFTCAP, PRESCALE, ALIBI, BIAS (its type, or void), MASK: see score.cuh
+//   SKIPS             whether there is a summary of the mask
+//   SOFTCAP, PRESCALE, ALIBI, BIASED, BIAS (its type), MASK, DROPOUT: see rules.cuh
 #include "attention/batch.cuh"
-#include "common/numeric.cuh"
+#include "attention/mask_summary.cuh"
+#include "common/per_head.cuh"
 
 using T = ELEMENT;
+using Stored = STORED;
+using Real = SumType<T>;
+[[maybe_unused]] constexpr bool FLOAT8 = SAME<Stored, e4m3>;
 enum { CONTIGUOUS, PAGED, SPARSE };
 constexpr int SPARSE_BLOCK = 64;  // the rows that share a list, and the keys in one of its blocks
 
-struct Strided {
-  void* data;
-  i64 strides[4];
+// A number in both precisions, so that neither kind of kernel has to convert it.
+struct Number {
+  double wide;
+  float narrow;
 
-  DEVICE explicit operator bool() const { return data; }
-
-  template <class Item>
-  DEVICE Item* at(int a, int b, int c) const {
-    return static_cast<Item*>(data) + (a * strides[0] + b * strides[1] + c * strides[2]);
-  }
+  DEVICE operator Real() const { return SAME<Real, double> ? Real(wide) : narrow; }
 };
 
-// A few numbers per head, whose type is not worth a kernel variant.
-struct PerHead {
-  const void* data;
-  i64 strides[2];
-  int type;  // float16, bfloat16, float32, float64
-
-  DEVICE explicit operator bool() const { return data; }
-
-  DEVICE float operator()(int sequence, int head) const {
-    const i64 i = sequence * strides[0] + head * strides[1];
-    if (type == 0) return widen(static_cast<const f16*>(data)[i]);
-    if (type == 1) return widen(static_cast<const bf16*>(data)[i]);
-    return type == 2 ? static_cast<const float*>(data)[i] : static_cast<const double*>(data)[i];
-  }
+struct Dropout {
+  const u64* seed;
+  i64 first_sequence, sequence_step;
+  u32 threshold;  // the rate, times 2^32
 };
 
 struct SparseLists {
@@ -61,11 +52,14 @@ struct AttentionParams {
   Strided q, k, v, out, lse;  // (sequence or page, row, head, column)
   int dim, value_dim;
   int left, right;
-  int min_queries, max_queries;              // sequences with fewer or more are left to another kernel
-  float cap_input, prescale;                 // multiply a product before the cap's tanh, and after it
-  float unit, log2_unit, inverse_log2_unit;  // of scores, as score.cuh explains; the same times log2(e)
-  PerHead sinks, alibi_slopes;
+  int min_queries, max_queries;               // sequences with fewer or more are left to another kernel
+  Number cap_input, prescale;                 // multiply a product before the cap's tanh, and after it
+  Number unit, log2_unit, inverse_log2_unit;  // of scores, as rules.cuh explains; the same times log2(e)
+  Number value_scale;                         // makes up for dropout and for float8
+  PerHead sinks, alibi_slopes, k_scales, v_scales;
+  Dropout dropout;
   Strided bias, mask;  // (sequence, head, query, key)
+  MaskSummary summary;
   SparseLists sparse;
 
   DEVICE int key_columns() const { return PADDED ? dim : DIM; }

@@ -4,9 +4,9 @@
 
 // Not divided, and not a log-sum-exp: beside a huge top, that would round the sum away.
 struct alignas(16) StateRow {
-  float sums[VALUE_DIM];
+  Real sums[VALUE_DIM];
   RowTotal total;
-  float padding[6];  // puts the rows that a warp writes together in different banks
+  Real padding[6];  // puts the rows that a warp writes together in different banks
 };
 
 template <int ROWS>
@@ -28,36 +28,37 @@ template <int BATCH>
 DEVICE void merge_rows(const AttentionParams& p, const Work& work, const StateRow* states, int count,
                        int stride, StateRow* destination) {
   constexpr int PIECE = 4, PIECES = VALUE_DIM / PIECE;
+  using Piece = Vector<Real, PIECE>;
   const int pieces = work.tokens * p.packing.heads.value * PIECES;
   for (u32 piece = threadIdx.x; piece < pieces; piece += blockDim.x) {
     const int r = piece / PIECES, column = piece % PIECES * PIECE;
-    MergedState<float, PIECE + 1> merged;  // the weights' sum is merged as one more column
+    MergedState<Real, PIECE + 1> merged;  // the weights' sum is merged as one more column
     merged.log2_base = p.log2_unit;
     for (int first = 0; first < count; first += BATCH) {
-      float tops[BATCH], columns[BATCH][PIECE + 1];
+      Real tops[BATCH], columns[BATCH][PIECE + 1];
       UNROLL
       for (int i = 0; i < BATCH; i++) {
         const StateRow& row = states[min(first + i, count - 1) * stride + r];
-        const float4 sums = reinterpret_cast<const float4&>(row.sums[column]);
+        const Piece sums = reinterpret_cast<const Piece&>(row.sums[column]);
         const RowTotal total = row.total;
         tops[i] = first + i < count ? total.top : -INF;
-        columns[i][0] = sums.x, columns[i][1] = sums.y, columns[i][2] = sums.z, columns[i][3] = sums.w;
+        UNROLL
+        for (int j = 0; j < PIECE; j++) columns[i][j] = sums[j];
         columns[i][PIECE] = total.sum;
       }
       merged.absorb(tops, columns);
     }
-    const float* sums = merged.values;
+    const Real* sums = merged.values;
     const RowTotal total = {merged.peak, sums[PIECE]};
     if (destination) {
-      reinterpret_cast<float4&>(destination[r].sums[column]) =
-          make_float4(sums[0], sums[1], sums[2], sums[3]);
+      reinterpret_cast<Piece&>(destination[r].sums[column]) = {sums[0], sums[1], sums[2], sums[3]};
       if (column == 0) destination[r].total = total;
       continue;
     }
     const Row row(p, work, r);
     if (!row.exists) continue;
-    const float factor = finish_row(p, work, row, total, column == 0);
-    const float out[PIECE] = {sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor};
+    const Real factor = finish_row(p, work, row, total, column == 0);
+    const Real out[PIECE] = {sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor};
     store_columns(p, row.in<T>(p.out, work), column, Vector<T, PIECE>::narrowed(out));
   }
 }
@@ -82,8 +83,8 @@ struct Split {
       if (threadIdx.x == 0) arrivals.open(level ? arrivals.peek() : seen, FAN_IN);
       if (!arrives_last(arrivals, count)) return;
       left = ceil_div(left, FAN_IN);
-      merge_rows<16>(p, work, state(partials, level, group * FAN_IN), count, partials.rows,
-                     left == 1 ? nullptr : state(partials, level + 1, group));
+      merge_rows<64 / sizeof(Real)>(p, work, state(partials, level, group * FAN_IN), count, partials.rows,
+                                    left == 1 ? nullptr : state(partials, level + 1, group));
     }
   }
 

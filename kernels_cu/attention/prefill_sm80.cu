@@ -1,4 +1,5 @@
-// Prefill by mma.sync: for Ampere, Ada and Blackwell, and on Hopper for arrays that TMA cannot read.
+// Prefill by mma.sync: for every other card, and on Hopper for the types and arrays that wgmma and TMA cannot
+// take.
 #include "attention/epilogue.cuh"
 #include "attention/schedule.cuh"
 #include "attention/stream_sm80.cuh"
@@ -41,7 +42,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     for (int slab = 0; slab < SLABS; slab++) {
       const int row = stream.first_row + 16 * slab;
       Staging* own_queries = reinterpret_cast<Staging*>(&shared.tiles.queries) + row / 16;
-      Epilogue<VECTORS>(p, work, row, result.softmax[slab]).store(p, result.sums[slab], own_queries);
+      const Epilogue<VECTORS && sizeof(T) == 2 && COLUMN_WARPS == 1> epilogue(p, work, row,
+                                                                              result.softmax[slab]);
+      epilogue.store(p, result.sums[slab], own_queries, stream.first_column);
     }
     __syncthreads();
   }

@@ -93,11 +93,19 @@ DEVICE void multiply(const AttentionParams& p, Shared& shared, int warp) {
   int tile, first_tile, shared_tiles = 0;
   bool weights_shared;
 
+#if STAGED_ENTRIES
+  auto request_entries = [&](int tile) { shared.entries[warp].request(p, *work, first_row, tile); };
+  auto entries = [&]() -> auto& { return shared.entries[warp].wait(); };
+#else
+  auto request_entries = [](int) {};
+  auto entries = [] { return DirectEntries{}; };
+#endif
   auto begin = [&](const Work& next) {
     work = &next, clear = next.clear;
     tile = uniform(next.last_tile), first_tile = uniform(next.first_tile);
     if (SOURCE == SPARSE) shared_tiles = uniform(next.shared_tiles);
     if (__any_sync(ALL_LANES, next.tokens == 0)) return false;
+    request_entries(tile);
     queries.fetch();
     return true;
   };
@@ -110,9 +118,12 @@ DEVICE void multiply(const AttentionParams& p, Shared& shared, int warp) {
       keys.release();
     } else {
       keys.release();
-      score(p, *work, clear, first_row, scores, ConsecutiveKeys{tile * KEYS});
+      score(p, *work, clear, first_row, scores, ConsecutiveKeys{tile * KEYS}, entries());
     }
-    return softmax.absorb(p, scores);
+    if (tile > first_tile) request_entries(work->tile_before(tile));
+    const Shrink shrink = softmax.absorb(p, scores);
+    drop_weights(p, *work, first_row, scores, {tile * KEYS});
+    return shrink;
   };
   auto keep_weights = [&] { weights.narrow_from<T>(scores), weights_shared = tile < shared_tiles; };
   // The assembler moves a wait to the top of its basic block, ahead of the exponentials. Where P V is still
@@ -137,7 +148,7 @@ DEVICE void multiply(const AttentionParams& p, Shared& shared, int warp) {
 
   while (true) {
     sums.clear();
-    while (--tile >= first_tile) {
+    while ((tile = work->tile_before(tile)) >= first_tile) {
       turn.take(), issue_qk(), issue_pv(), turn.pass();
       await_product<1>(scores);  // P V stays in flight
       const Shrink shrink = weigh(false);

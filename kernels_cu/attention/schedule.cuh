@@ -46,11 +46,32 @@ class Scheduler {
     } else {
       work.cover(work.seen_by_any(p, 0, TILE_ROWS));
     }
+    if (SKIPS) skip_hidden_tiles(p, work);
     work.find_clear_keys(p);
     return true;
   }
 
  private:
+  static DEVICE void skip_hidden_tiles(const AttentionParams& p, Work& work) {
+    const Strided& words = p.summary.words;
+    const int first_group = work.token / SUMMARY_ROWS,
+              last_group = (work.token + work.tokens - 1) / SUMMARY_ROWS;
+    u32 word = 0;
+    for (int head = 0; head < (words.strides[1] ? work.heads : 1); head++) {
+      for (int group = first_group; group <= last_group; group++) {
+        word |= words.at<const u32>(work.sequence, work.head + head, group)[lane_id()];
+      }
+    }
+    const int shift = p.summary.shift, first_bit = 32 * lane_id();
+    const int first = max(work.first_tile, warp_min(word ? first_bit + __ffs(word) - 1 : 1024) << shift);
+    const int last = min(work.last_tile, (warp_max(word ? first_bit + 32 - __clz(word) : 0) << shift) - 1);
+    __syncwarp();
+    work.shown[SKIPS ? lane_id() : 0] = word, work.shown_shift = shift;
+    if (first <= last) work.first_tile = first;
+    work.last_tile = first <= last ? last : work.first_tile;
+    __syncwarp();
+  }
+
   DEVICE void draw(const Schedule& schedule) {
     if (index < 0 || !schedule.counter) {
       index = index < 0 ? blockIdx.x : index + gridDim.x;

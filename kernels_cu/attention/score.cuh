@@ -1,8 +1,7 @@
-// From products q.k to scores: the cap, ALiBi, the bias and every mask.
-//
-// A score is left in multiples of `p.unit`, which the softmax folds into its exponent for free. That is the
-// scale or the cap, unless something must be added to true scores: then PRESCALE is set, and the unit is 1.
+// From a warp's products q.k to scores, by the rules and by position, and dropout of the weights.
+#include "attention/dropout.cuh"
 #include "attention/keys.cuh"
+#include "attention/rules.cuh"
 #include "common/mma.cuh"
 
 // Each kind of tile gives the position of a thread's i-th column, and a bit for each column that is in a
@@ -51,43 +50,41 @@ struct ListedKeys {
       const int column = min(first + lane_id(), KEYS - 1), key = key_at(column);
       positions[column] = key, low = min(low, key), high = max(high, key);
     }
-    lowest = __reduce_min_sync(ALL_LANES, low), highest = __reduce_max_sync(ALL_LANES, high);
+    lowest = warp_min(low), highest = warp_max(high);
     __syncwarp();
   }
 };
 
-DEVICE float fast_tanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
+// Reads the bias and the mask where they are.
+struct DirectEntries {
+  DEVICE Entry operator()(const AttentionParams& p, const Work& work, const Row& row, int key, int,
+                          int) const {
+    return Entry::read(p, work.sequence, row.head, work.token + row.token, min(key, work.live.end - 1));
+  }
+};
 
-template <class Bias, int N, class Keys>
-DEVICE void add_terms(const AttentionParams& p, const Work& work, int first_row, Accumulator<N>& s,
-                      const Keys& keys) {
-  const int key_count = work.live.end;
-  if (key_count == 0) return;
+template <int N, class Keys, class Entries>
+DEVICE void add_terms(const AttentionParams& p, const Work& work, int first_row, Accumulator<N, Real>& s,
+                      const Keys& keys, const Entries& entries) {
+  if (SAME<Entries, DirectEntries> && work.live.end == 0) return;
   UNROLL
   for (int half = 0; half < 2; half++) {
     const Row row(p, work, first_row + s.row(half));
-    const int query = work.token + row.token, position = work.position + row.token;
-    const float slope = ALIBI ? p.alibi_slopes(work.sequence, row.head) : 0;
+    const int position = work.position + row.token;
+    const Real slope = alibi_slope(p, work.sequence, row.head);
     UNROLL
     for (int i = 0; i < s.PER_ROW; i++) {
-      const int key = min(keys.position(i), key_count - 1);  // later ones are hidden anyway
-      float& x = s.at(half, i);
-      if (ALIBI) x -= slope * abs(position - key);
-      if constexpr (!SAME<Bias, void>) {
-        x += widen(p.bias.at<const Bias>(work.sequence, row.head, query)[key * p.bias.strides[3]]);
-      }
-      if (MASK && !p.mask.at<const bool>(work.sequence, row.head, query)[key * p.mask.strides[3]]) x = -INF;
+      const int key = keys.position(i);
+      s.at(half, i) =
+          with_terms(s.at(half, i), slope, u32(position) - key, entries(p, work, row, key, half, i));
     }
   }
 }
 
 // Testing bits halves the instructions, since one of them moves seven bits to predicates.
 template <int N, class Keys>
-DEVICE void hide_by_position(const AttentionParams& p, const Work& work, int first_row, Accumulator<N>& s,
-                             const Keys& keys) {
+DEVICE void hide_by_position(const AttentionParams& p, const Work& work, int first_row,
+                             Accumulator<N, Real>& s, const Keys& keys) {
   using Bits = Choose<(N > 128), u64, u32>;
   UNROLL
   for (int half = 0; half < 2; half++) {
@@ -101,16 +98,28 @@ DEVICE void hide_by_position(const AttentionParams& p, const Work& work, int fir
 }
 
 // Scores the 16 rows of a tile from `first_row`. `clear` is the caller's copy of work.clear.
-template <int N, class Keys>
+template <int N, class Keys, class Entries = DirectEntries>
 DEVICE void score(const AttentionParams& p, const Work& work, KeyRange clear, int first_row,
-                  Accumulator<N>& s, const Keys& keys) {
+                  Accumulator<N, Real>& s, const Keys& keys, const Entries& entries = {}) {
   UNROLL
-  for (int i = 0; i < N / 2; i++) {
-    if (SOFTCAP) s.values[i] = fast_tanh(s.values[i] * p.cap_input);
-    if (PRESCALE) s.values[i] *= p.prescale;
-  }
-  if (ALIBI || MASK || !SAME<BIAS, void>) add_terms<BIAS>(p, work, first_row, s, keys);
+  for (int i = 0; i < N / 2; i++) s.values[i] = prescaled(p, capped(p, s.values[i]));
+  if (HAS_TERMS) add_terms(p, work, first_row, s, keys, entries);
   // The vote tells the compiler that the warp cannot diverge here.
   if (__builtin_expect(!__all_sync(ALL_LANES, keys.all_in(clear, N)), false))
     hide_by_position(p, work, first_row, s, keys);
+}
+
+// Comes after the softmax has summed the weights.
+template <int N>
+DEVICE void drop_weights(const AttentionParams& p, const Work& work, int first_row,
+                         Accumulator<N, Real>& weights, ConsecutiveKeys keys) {
+  UNROLL
+  for (int half = 0; half < 2 && DROPOUT; half++) {
+    const Row row(p, work, first_row + weights.row(half));
+    const DropoutRow pattern = DropoutRow::of(p, work.sequence, row.head, work.token + row.token);
+    UNROLL
+    for (int i = 0; i < weights.PER_ROW; i++) {
+      if (!pattern.keeps(p, keys.position(i))) weights.at(half, i) = 0;
+    }
+  }
 }

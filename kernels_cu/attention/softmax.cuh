@@ -4,11 +4,11 @@
 
 // What the sums over earlier keys must be multiplied by.
 struct Shrink {
-  float factors[2];
+  Real factors[2];
   bool needed;  // by any row of the warp
 
   template <int N>
-  DEVICE void apply(Accumulator<N>& sums) const {
+  DEVICE void apply(Accumulator<N, Real>& sums) const {
     if (__builtin_expect(!needed, true)) return;
     UNROLL
     for (int half = 0; half < 2; half++) {
@@ -19,13 +19,13 @@ struct Shrink {
 };
 
 // The sum of a row's weights, which are relative to the score `top`.
-struct alignas(8) RowTotal {
-  float top, sum;
+struct alignas(2 * sizeof(Real)) RowTotal {
+  Real top, sum;
 };
 
 // The four lanes that hold one row.
 template <class Combine>
-DEVICE float across_row(float x, Combine combine) {
+DEVICE Real across_row(Real x, Combine combine) {
   x = combine(x, __shfl_xor_sync(ALL_LANES, x, 1));
   return combine(x, __shfl_xor_sync(ALL_LANES, x, 2));
 }
@@ -34,22 +34,24 @@ class Softmax {
   // Weights are relative to `top`, which follows a row's maximum only once that is this many powers of two
   // ahead. Most tiles then need no rescaling, while a score that dominates its row still gets the exact
   // weight 1.
-  static constexpr float SLACK = 5;
-  // Past this exponent, rounding top * unit would show in the weights, so `top` is subtracted first.
-  static constexpr float LARGE = 1024;
+  static constexpr Real SLACK = 5;
+  // Past this exponent, rounding top * unit would show in the weights, so `top` is subtracted first. In
+  // float32 and float64 it would always show.
+  static constexpr Real LARGE = sizeof(T) == 2 ? 1024 : -1;
   // Finite, so that a row with nothing visible yet never forms inf - inf.
-  static constexpr float LOWEST = -3.4028234664e38f;
+  static constexpr Real LOWEST = SAME<Real, double> ? -1.7976931348623157e308 : -3.4028234663852886e38;
 
-  float top[2] = {LOWEST, LOWEST}, sum[2] = {};
+  Real top[2] = {LOWEST, LOWEST}, sum[2] = {};
   // What the tops of the warp's rows are like. Each kind needs more care than the one before.
   enum Tops { ORDINARY, WITH_NEGATIVE_LIMIT, WITH_LARGE } tops = WITH_LARGE;
 
  public:
   // Turns scores into weights. A row's weights depend on that row alone, whichever branch the warp takes.
   template <int N>
-  DEVICE Shrink absorb(const AttentionParams& p, Accumulator<N>& s) {
-    float peak[2] = {positive_peak(s, 0), positive_peak(s, 1)};
-    float shift[2] = {top[0] * p.log2_unit, top[1] * p.log2_unit};
+  DEVICE Shrink absorb(const AttentionParams& p, Accumulator<N, Real>& s) {
+    Real peak[2] = {};
+    if constexpr (LARGE > 0) peak[0] = positive_peak(s, 0), peak[1] = positive_peak(s, 1);
+    Real shift[2] = {top[0] * p.log2_unit, top[1] * p.log2_unit};
     auto rises = [&] { return (peak[0] > limit(p, 0)) | (peak[1] > limit(p, 1)); };
     Shrink shrink = {{1, 1}, bool(__any_sync(ALL_LANES, (tops != ORDINARY) | rises()))};
     if (__builtin_expect(shrink.needed, false)) {
@@ -62,28 +64,31 @@ class Softmax {
     UNROLL
     for (int i = 0; i < N / 2; i++) {
       const int half = i / 2 % 2;
-      s.values[i] = pow2(fmaf(s.values[i], p.log2_unit, -shift[half]));
+      s.values[i] = pow2(fma(s.values[i], Real(p.log2_unit), -shift[half]));
       sum[half] += s.values[i];
     }
     return shrink;
   }
 
   // Stops the compiler from putting off the sums past this point.
-  DEVICE void pin_sums() { asm volatile("" : "+f"(sum[0]), "+f"(sum[1])::"memory"); }
+  DEVICE void pin_sums() {
+    asm volatile(""
+                 : "+f"(reinterpret_cast<float&>(sum[0])), "+f"(reinterpret_cast<float&>(sum[1]))::"memory");
+  }
 
   DEVICE RowTotal total(int half) const {
-    return {top[half], across_row(sum[half], [](float a, float b) { return a + b; })};
+    return {top[half], across_row(sum[half], [](Real a, Real b) { return a + b; })};
   }
 
  private:
-  DEVICE float limit(const AttentionParams& p, int half) const {
-    return fmaf(SLACK, p.inverse_log2_unit, top[half]);
+  DEVICE Real limit(const AttentionParams& p, int half) const {
+    return fma(SLACK, Real(p.inverse_log2_unit), top[half]);
   }
 
   // The highest of a thread's scores in a row, or if all are negative, any of them. That is the maximum of
   // their bits as integers, which Hopper takes three at a time.
   template <int N>
-  static DEVICE float positive_peak(Accumulator<N>& s, int half) {
+  static DEVICE Real positive_peak(Accumulator<N, Real>& s, int half) {
     auto bits = [&](int i) { return __float_as_int(s.at(half, i)); };
     int peaks[2] = {bits(0), bits(1)};  // two chains hide the instruction's latency
     UNROLL
@@ -94,36 +99,36 @@ class Softmax {
   }
 
   template <int N>
-  static DEVICE float exact_peak(Accumulator<N>& s, int half) {
-    float peaks[2] = {s.at(half, 0), s.at(half, 1)};
+  static DEVICE Real exact_peak(Accumulator<N, Real>& s, int half) {
+    Real peaks[2] = {s.at(half, 0), s.at(half, 1)};
     UNROLL
-    for (int i = 2; i < s.PER_ROW; i++) peaks[i % 2] = fmaxf(peaks[i % 2], s.at(half, i));
-    return fmaxf(peaks[0], peaks[1]);
+    for (int i = 2; i < s.PER_ROW; i++) peaks[i % 2] = fmax(peaks[i % 2], s.at(half, i));
+    return fmax(peaks[0], peaks[1]);
   }
 
   template <int N>
-  DEVICE void raise_tops(const AttentionParams& p, Accumulator<N>& s, const float (&own_peak)[2],
-                         Shrink& shrink, float (&shift)[2]) {
+  DEVICE void raise_tops(const AttentionParams& p, Accumulator<N, Real>& s, const Real (&own_peak)[2],
+                         Shrink& shrink, Real (&shift)[2]) {
     UNROLL
     for (int half = 0; half < 2; half++) {
-      const float peak = across_row(own_peak[half], [](float a, float b) { return fmaxf(a, b); });
-      const float next = peak > limit(p, half) ? peak : top[half];
+      const Real peak = across_row(own_peak[half], [](Real a, Real b) { return fmax(a, b); });
+      const Real next = peak > limit(p, half) ? peak : top[half];
       shrink.factors[half] = pow2((top[half] - next) * p.log2_unit);
       sum[half] *= shrink.factors[half];
       top[half] = next, shift[half] = next * p.log2_unit;
     }
-    const bool large = __any_sync(ALL_LANES, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > LARGE);
-    const bool negative = __any_sync(ALL_LANES, fminf(limit(p, 0), limit(p, 1)) < 0);
+    const bool large = __any_sync(ALL_LANES, fmax(fabs(shift[0]), fabs(shift[1])) > LARGE);
+    const bool negative = __any_sync(ALL_LANES, fmin(limit(p, 0), limit(p, 1)) < 0);
     tops = large ? WITH_LARGE : negative ? WITH_NEGATIVE_LIMIT : ORDINARY;
     if (large) subtract_large(s, shift);
   }
 
   template <int N>
-  DEVICE void subtract_large(Accumulator<N>& s, float (&shift)[2]) const {
+  DEVICE void subtract_large(Accumulator<N, Real>& s, Real (&shift)[2]) const {
     UNROLL
     for (int half = 0; half < 2; half++) {
-      const bool large = fabsf(shift[half]) > LARGE;
-      const float subtracted = large ? top[half] : 0;
+      const bool large = fabs(shift[half]) > LARGE;
+      const Real subtracted = large ? top[half] : 0;
       UNROLL
       for (int i = 0; i < s.PER_ROW; i++) s.at(half, i) -= subtracted;
       shift[half] = large ? 0 : shift[half];

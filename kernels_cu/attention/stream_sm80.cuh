@@ -1,36 +1,54 @@
 // The mma.sync main loop: a block streams key tiles past one tile of queries. Prefill and decode both run it.
 //
-// The warps form a grid: ROW_WARPS of them share out the rows, and KEY_WARPS the keys of each tile.
+// The warps form a grid: ROW_WARPS of them share out the rows, KEY_WARPS the keys of each tile, and
+// COLUMN_WARPS head dims that are too wide for one warp's registers.
 #include "attention/score.cuh"
 #include "attention/softmax.cuh"
+#include "common/products.cuh"
 
-constexpr int WARPS = ROW_WARPS * KEY_WARPS, THREADS = 32 * WARPS;
+constexpr int WARPS = ROW_WARPS * KEY_WARPS * COLUMN_WARPS, THREADS = 32 * WARPS;
 constexpr int WARP_ROWS = TILE_ROWS / ROW_WARPS, WARP_KEYS = KEYS / KEY_WARPS;
 constexpr int SLABS = WARP_ROWS / 16;  // more rows to a warp reuse each block of K and V that it loads
 constexpr int LOADED_KEYS = KEYS / WARPS < 8 ? 8 : KEYS / WARPS;  // by each warp, as far as they go
-static_assert(SOURCE != SPARSE || (KEY_WARPS == 1 && LISTS == 1));
+static_assert(SOURCE != SPARSE || (KEY_WARPS == 1 && LISTS == 1 && !LATENT));
+static_assert(!LATENT || COLUMN_WARPS > 1);  // whose barrier frees the queries
 
-// One tile each of K and V is enough: either loads while the other is multiplied.
+template <int ROWS, int COLUMNS, class Item>
+using StreamTile = Choose<REMOTE, RemoteTile<ROWS, COLUMNS, Item>, Tile<ROWS, COLUMNS, Item>>;
+using KeyTile = StreamTile<KEYS, DIM, Stored>;
+using ValueTile = StreamTile<KEYS, VALUE_DIM, Stored>;
+using Scores = Accumulator<WARP_KEYS, Real>;
+using Sums = Accumulator<VALUE_DIM / COLUMN_WARPS, Real>;
+
+// One tile each of K and V is enough: either loads while the other is multiplied. LATENT says that V may
+// turn out to be the first columns of K. It is then not loaded, and K alternates between the two tiles.
 struct StreamTiles {
-  Tile<TILE_ROWS, DIM> queries;
-  Tile<KEYS, DIM> keys;
-  Tile<KEYS, VALUE_DIM> values;
+  StreamTile<TILE_ROWS, DIM, T> queries;
+#if COLUMN_WARPS > 1
+  Vector<Real, 4> partial_scores[WARPS][SLABS * WARP_KEYS / 8][32];
+#endif
+  KeyTile keys;
+  Choose<LATENT, KeyTile, ValueTile> values;
 };
 
 class Stream {
   const AttentionParams& p;
   StreamTiles& tiles;
   ListedKeys* notes;  // on the K tile, if the keys are sparse
-  const int warp = warp_id();
-  bool just_started;  // then V is loading too
-  Slot slot;          // of the key that this lane last loaded
+  const u32 warp = warp_id();
+  const bool latent = LATENT && p.k.data == p.v.data;
+  bool swapped = false;  // then the other tile has the keys
+  bool just_started;     // then V is loading too
+  Slot slot;             // of the key that this lane last loaded
 
  public:
-  const int first_row = warp / KEY_WARPS * WARP_ROWS, first_key = warp % KEY_WARPS * WARP_KEYS;
+  const int key_warp = warp / COLUMN_WARPS % KEY_WARPS, first_key = key_warp * WARP_KEYS;
+  const int first_row = warp / COLUMN_WARPS / KEY_WARPS * WARP_ROWS;
+  const int first_column = warp % COLUMN_WARPS * (VALUE_DIM / COLUMN_WARPS);
 
   // The state of this warp's rows over its keys.
   struct Result {
-    Accumulator<VALUE_DIM> sums[SLABS];
+    Sums sums[SLABS];
     Softmax softmax[SLABS];
     bool met_bad_page = false;
   };
@@ -50,7 +68,7 @@ class Stream {
     load_queries(work);
     load_keys(work, work.last_tile, lookup);
     end_group();
-    load(tiles.values, p.v, p.value_columns(), work);
+    if (!latent) load(value_tile(), p.v, p.value_columns(), work);
     end_group();
     just_started = true;
   }
@@ -60,18 +78,18 @@ class Stream {
     const KeyRange clear = work.clear;
     const bool has_next = next && uniform(next->tokens);
     const int first_tile = uniform(work.first_tile), last_tile = uniform(work.last_tile);
+    const Real key_scale =
+        FLOAT8 && p.k_scales && work.sequence >= 0 ? p.k_scales.at<Real>(work.sequence, work.kv_head) : 1;
     UNROLL
     for (int slab = 0; slab < SLABS; slab++) result.sums[slab].clear();
 
-    int tile = last_tile;
+    int tile = last_tile, following;
     do {
-      Accumulator<WARP_KEYS> scores[SLABS];
-      LeftOperand<WARP_KEYS> weights[SLABS];
-
       // Loads return in order, so the table is read before V's long queue forms.
       const bool switches = has_next && tile == first_tile;
       const Work& upcoming = switches ? *next : work;
-      const int upcoming_tile = switches ? next->last_tile : tile - 1;
+      following = work.tile_before(tile);
+      const int upcoming_tile = switches ? next->last_tile : following;
       const bool continues = tile > first_tile || switches;
       const SlotLookup lookup = look_up(upcoming, upcoming_tile, continues);
 
@@ -80,41 +98,56 @@ class Stream {
         __syncthreads();
       } else {
         await_tile(tile == last_tile);
-        load(tiles.values, p.v, p.value_columns(), work);
+        if (!latent) load(value_tile(), p.v, p.value_columns(), work);
       }
       just_started = false;
       result.met_bad_page |= slot.outer == Slot::BAD_PAGE;
+      const KeyTile& keys = key_tile();
+      swapped ^= latent;
+      if (latent && continues) load_keys(upcoming, upcoming_tile, lookup);
 
-      multiply_keys(scores, tiles.keys);
+      Scores scores[SLABS];
+      const ConsecutiveKeys positions = {tile * KEYS + first_key};
+      multiply_keys(scores, keys, key_scale);
       UNROLL
       for (int slab = 0; slab < SLABS; slab++) {
         if constexpr (SOURCE == SPARSE) {
           score(p, work, clear, first_row + 16 * slab, scores[slab], *notes);
         } else {
-          score(p, work, clear, first_row + 16 * slab, scores[slab],
-                ConsecutiveKeys{tile * KEYS + first_key});
+          score(p, work, clear, first_row + 16 * slab, scores[slab], positions);
         }
       }
 
-      await_tile(switches);
-      if (continues) load_keys(upcoming, upcoming_tile, lookup);
+      if (!latent) {
+        await_tile(switches);
+        if (continues) load_keys(upcoming, upcoming_tile, lookup);
+      }
       if (switches) load_queries(upcoming);
 
       UNROLL
       for (int slab = 0; slab < SLABS; slab++) {
         result.softmax[slab].absorb(p, scores[slab]).apply(result.sums[slab]);
-        weights[slab].narrow_from<T>(scores[slab]);
+        drop_weights(p, work, first_row + 16 * slab, scores[slab], positions);
       }
-      add_values(result.sums, weights, tiles.values);
-    } while (--tile >= first_tile);
+      multiply_weights<T>(result.sums, scores, value_tile(), first_key, first_column);
+    } while ((tile = following) >= first_tile);
+    UNROLL
+    for (int slab = 0; slab < SLABS; slab++) settle<T, Stored>(result.sums[slab]);
+  }
+
+  // Between runs, nothing is loading into this one.
+  DEVICE ValueTile& value_tile() const {
+    return *reinterpret_cast<ValueTile*>(swapped ? &tiles.keys : static_cast<void*>(&tiles.values));
   }
 
  private:
+  DEVICE KeyTile& key_tile() const { return swapped ? reinterpret_cast<KeyTile&>(tiles.values) : tiles.keys; }
+
   // The tile that was loading has landed, and the other is free. Warps that load just the keys that they
   // multiply need each other only when the queries change.
   static DEVICE void await_tile(bool queries_change) {
     await_copies();
-    ROW_WARPS > 1 || queries_change ? __syncthreads() : __syncwarp();
+    WARPS > KEY_WARPS || queries_change ? __syncthreads() : __syncwarp();
   }
 
   DEVICE int key_at(const Work& work, int tile, int column) const {
@@ -132,7 +165,7 @@ class Stream {
 
   DEVICE void load_keys(const Work& work, int tile, const SlotLookup& lookup) {
     slot = lookup.slot(p);
-    load(tiles.keys, p.k, p.key_columns(), work);
+    load(key_tile(), p.k, p.key_columns(), work);
     if (SOURCE == SPARSE && warp == 0) notes->note([&](int column) { return key_at(work, tile, column); });
   }
 
@@ -143,37 +176,34 @@ class Stream {
                                       slot.in(array, work));
   }
 
-  DEVICE void multiply_keys(Accumulator<WARP_KEYS> (&scores)[SLABS], const Tile<KEYS, DIM>& keys) const {
+  DEVICE void multiply_keys(Scores (&scores)[SLABS], const KeyTile& keys, Real key_scale) const {
     UNROLL
     for (int slab = 0; slab < SLABS; slab++) scores[slab].clear();
+    multiply_transposed<T, COLUMN_WARPS>(scores, tiles.queries, first_row, keys, first_key, warp);
+#if COLUMN_WARPS > 1
+    add_partial_scores(reinterpret_cast<Vector<Real, 4>*>(scores));
+#endif
     UNROLL
-    for (int step = 0; step < DIM / 16; step++) {
-      Block queries[SLABS];
-      UNROLL
-      for (int slab = 0; slab < SLABS; slab++) {
-        queries[slab] = load_block<Role::LEFT>(tiles.queries, first_row + 16 * slab, step);
-      }
-      UNROLL
-      for (int n = 0; n < WARP_KEYS / 16; n++) {
-        const Block block = load_block<Role::RIGHT_TRANSPOSED>(keys, first_key + 16 * n, step);
-        UNROLL
-        for (int slab = 0; slab < SLABS; slab++) multiply_add<T>(scores[slab], n, queries[slab], block);
-      }
-    }
+    for (int i = 0; i < SLABS * WARP_KEYS / 2 * FLOAT8; i++) scores[i % SLABS].values[i / SLABS] *= key_scale;
   }
 
-  DEVICE void add_values(Accumulator<VALUE_DIM> (&sums)[SLABS],
-                         const LeftOperand<WARP_KEYS> (&weights)[SLABS],
-                         const Tile<KEYS, VALUE_DIM>& values) const {
+#if COLUMN_WARPS > 1
+  // Added in pairs, so that each of the warps gets the same bits.
+  DEVICE void add_partial_scores(Vector<Real, 4>* own) const {
+    static_assert(COLUMN_WARPS <= 4);
     UNROLL
-    for (int step = 0; step < WARP_KEYS / 16; step++) {
+    for (int i = 0; i < SLABS * WARP_KEYS / 8; i++) tiles.partial_scores[warp][i][lane_id()] = own[i];
+    __syncthreads();
+    UNROLL
+    for (int i = 0; i < SLABS * WARP_KEYS / 8; i++) {
+      auto of = [&](int other) { return tiles.partial_scores[warp ^ other % COLUMN_WARPS][i][lane_id()]; };
+      const Vector<Real, 4> partner = of(1), third = of(2), fourth = of(3);
       UNROLL
-      for (int n = 0; n < VALUE_DIM / 16; n++) {
-        const Block block = load_block<Role::RIGHT>(values, first_key + 16 * step, n);
-        UNROLL
-        for (int slab = 0; slab < SLABS; slab++)
-          multiply_add<T>(sums[slab], n, weights[slab].blocks[step], block);
+      for (int j = 0; j < 4; j++) {
+        own[i].items[j] += partner[j];
+        if (COLUMN_WARPS == 4) own[i].items[j] += third[j] + fourth[j];
       }
     }
   }
+#endif
 };

@@ -13,7 +13,7 @@ struct Listing {
   int blocks, columns;
 };
 
-constexpr int LISTS = SOURCE == SPARSE ? TILE_ROWS / SPARSE_BLOCK : 1;
+constexpr int LISTS = SOURCE == SPARSE ? ceil_div(TILE_ROWS, SPARSE_BLOCK) : 1;
 
 struct alignas(16) Work {
   int first_tile, last_tile;
@@ -28,6 +28,16 @@ struct alignas(16) Work {
   int bad;           // a bit for each list
   int shared_tiles;  // the leading tiles on which the lists agree
   Listing lists[LISTS];
+  u32 shown[SKIPS ? SUMMARY_WORDS : 1];  // the mask's summary, over all the rows
+  int shown_shift;
+
+  // Tiles are taken from the last to the first, passing over those that the mask hides. A whole warp asks.
+  DEVICE int tile_before(int tile) const {
+    auto shows = [&](u32 bit) { return shown[bit / 32] >> bit % 32 & 1; };
+    do tile--;
+    while (SKIPS && tile > first_tile && !shows(tile >> shown_shift));
+    return SKIPS ? uniform(tile) : tile;
+  }
 
   // The keys that any of the queries from `first` to `last` of this tile sees.
   DEVICE KeyRange seen_by_any(const AttentionParams& p, int first, int last) const {

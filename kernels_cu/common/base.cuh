@@ -46,6 +46,27 @@ DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
 
+// Combines a value across a warp, for every lane.
+template <class Value, class Combine>
+DEVICE Value across_warp(Value value, Combine combine) {
+  UNROLL
+  for (int distance = 16; distance; distance /= 2)
+    value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  return value;
+}
+
+#if ARCH >= 80
+DEVICE int warp_min(int value) { return __reduce_min_sync(ALL_LANES, value); }
+DEVICE int warp_max(int value) { return __reduce_max_sync(ALL_LANES, value); }
+#else
+DEVICE int warp_min(int value) {
+  return across_warp(value, [](int a, int b) { return min(a, b); });
+}
+DEVICE int warp_max(int value) {
+  return across_warp(value, [](int a, int b) { return max(a, b); });
+}
+#endif
+
 // From Hopper on, a kernel starts while the one before it drains. It must call this before it touches global
 // memory. Only decode.cu reads earlier, and says there why it may.
 DEVICE void await_prior_kernel() {

@@ -1,16 +1,16 @@
-// Matrix products of one warp, on 16 x 16 blocks of tiles in shared memory.
+// Products of 16 x 16 blocks of 16-bit values, by one warp.
 #include "common/numeric.cuh"
 #include "common/shared.cuh"
 
 // A warp's 16 rows of a product, as both mma.sync and wgmma leave them. A thread holds two rows, lane / 4 and
 // eight further down, and of every eight columns the two from 2 * (lane % 4).
-template <int COLUMNS>
+template <int COLUMNS, class Real = float>
 struct Accumulator {
   static constexpr int PER_ROW = COLUMNS / 4;
-  float values[COLUMNS / 2];
+  Real values[COLUMNS / 2];
 
   // The i-th value of the thread's row `half`, which lies in column first_column() + column_step(i).
-  DEVICE float& at(int half, int i) { return values[i / 2 * 4 + half * 2 + i % 2]; }
+  DEVICE Real& at(int half, int i) { return values[i / 2 * 4 + half * 2 + i % 2]; }
   static DEVICE int row(int half) { return lane_id() / 4 + 8 * half; }
   static DEVICE int first_column() { return lane_id() % 4 * 2; }
   static DEVICE constexpr int column_step(int i) { return i / 2 * 8 + i % 2; }
@@ -26,18 +26,26 @@ struct Block {
   u32 quarters[4];
 };
 
+// An accumulator's layout is the left operand's, so no value changes threads.
+template <class T, int COLUMNS>
+DEVICE Block narrow_block(const Accumulator<COLUMNS>& x, int step) {
+  Block block;
+  UNROLL
+  for (int i = 0; i < 4; i++) {
+    block.quarters[i] = narrow_pair<T>(x.values[8 * step + 2 * i], x.values[8 * step + 2 * i + 1]);
+  }
+  return block;
+}
+
 // 16 rows of a product's left operand, in registers.
 template <int COLUMNS>
 struct LeftOperand {
   Block blocks[COLUMNS / 16];
 
-  // An accumulator's layout is the left operand's, so no value changes threads.
   template <class T>
   DEVICE void narrow_from(const Accumulator<COLUMNS>& x) {
     UNROLL
-    for (int i = 0; i < COLUMNS / 4; i++) {
-      blocks[i / 4].quarters[i % 4] = narrow_pair<T>(x.values[2 * i], x.values[2 * i + 1]);
-    }
+    for (int step = 0; step < COLUMNS / 16; step++) blocks[step] = narrow_block<T>(x, step);
   }
 };
 
@@ -45,7 +53,7 @@ enum class Role { LEFT, RIGHT_TRANSPOSED, RIGHT };  // of A in A B, of B in A B^
 
 // The block of `tile` at `row`, a multiple of 8, and at column 16 * step.
 template <Role ROLE, class AnyTile>
-DEVICE Block load_block(const AnyTile& tile, int row, int step) {
+DEVICE Block load_block(const AnyTile& tile, int row, u32 step) {
   const int lane = lane_id();
   const u32 own = ROLE == Role::RIGHT_TRANSPOSED ? swizzled(lane / 16 * 8 + lane % 8, lane / 8 % 2)
                                                  : swizzled(lane % 16, lane / 16);
@@ -97,8 +105,38 @@ DEVICE void multiply_add(Accumulator<COLUMNS>& sum, int step, const Block& left,
   for (int half = 0; half < 2; half++) {
     float* d = sum.values + step * 8 + half * 4;
     const u32 *a = left.quarters, *b = right.quarters + half * 2;
-    if constexpr (SAME<T, f16>) MMA("f16");
-    if constexpr (SAME<T, bf16>) MMA("bf16");
+    if constexpr (ARCH >= 80 && SAME<T, f16>) MMA("f16");
+    if constexpr (ARCH >= 80 && SAME<T, bf16>) MMA("bf16");
+    if constexpr (ARCH < 80) {
+      static_assert(SAME<T, f16>);
+      UNROLL
+      for (int k = 0; k < 2; k++) {
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, "
+            "%3};"
+            : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+            : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(b[k]));
+      }
+    }
   }
 #undef MMA
 }
+
+// How products.cuh gets the operands of a 16-bit product.
+template <class T>
+struct HalfOperands {
+  using Operand = Block;
+  using WeightType = T;
+
+  template <Role ROLE, class AnyTile>
+  static DEVICE Block load(const AnyTile& tile, u32 row, u32 step) {
+    return load_block<ROLE>(tile, row, step);
+  }
+
+  template <int COLUMNS>
+  static DEVICE Block from(Accumulator<COLUMNS>& x, int step) {
+    return narrow_block<T>(x, step);
+  }
+
+  template <int COLUMNS>
+  static DEVICE void settle(Accumulator<COLUMNS>&) {}
+};

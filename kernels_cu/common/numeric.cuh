@@ -7,6 +7,9 @@ struct f16 {
 struct bf16 {
   u16 bits;
 };
+struct e4m3 {
+  u8 bits;
+};
 
 // The type that sums over T are kept in.
 template <class T>
@@ -25,12 +28,37 @@ DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 DEVICE float widen(float x) { return x; }
 DEVICE double widen(double x) { return x; }
 
+// Two float8 values as two float16, exactly.
+DEVICE u32 widen_float8_pair(u16 pair) {
+  u32 wide;
+#if ARCH >= 89
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+#else
+  const u32 spread = __byte_perm(pair, 0, 0x1404), sizes = spread & 0x7f007f00;
+  const u32 nan_carry = (sizes + 0x01000100) & 0x80008000;  // completes the exponent of a NaN
+  const u32 over_256 = (spread & 0x80008000) | (sizes | nan_carry) >> 1;
+  asm("mul.f16x2 %0, %1, %2;" : "=r"(wide) : "r"(over_256), "r"(0x5c005c00));
+#endif
+  return wide;
+}
+DEVICE float widen(e4m3 x) { return widen(f16{u16(widen_float8_pair(x.bits))}); }
+
 // Two 16-bit values in one register, rounded to nearest.
 template <class T>
 DEVICE u32 narrow_pair(float low, float high) {
   u32 pair;
+#if ARCH >= 80
   if constexpr (SAME<T, f16>) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   if constexpr (SAME<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+  auto rounded = [](float x) {
+    const u32 bits = __float_as_uint(x);
+    u16 half = x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    if constexpr (SAME<T, f16>) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+    return u32(half);
+  };
+  pair = rounded(low) | rounded(high) << 16;
+#endif
   return pair;
 }
 

@@ -1,5 +1,5 @@
-// Tiles of 16-bit values in shared memory, and asynchronous copies of rows into them.
-#include "common/base.cuh"
+// Tiles in shared memory, and asynchronous copies of rows into them.
+#include "common/numeric.cuh"
 
 extern __shared__ __align__(1024) char dynamic_shared[];
 
@@ -10,23 +10,71 @@ DEVICE Layout& shared_memory() {
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-constexpr int PANEL = 64, CHUNK = 8;  // columns: 128 and 16 bytes
+[[maybe_unused]] constexpr int PANEL = 64, CHUNK = 8;  // 16-bit columns: 128 and 16 bytes
 
-// Stored as panels of 64 columns. A row's chunks are permuted by the row number, which keeps a column of
+// Stored as panels 128 bytes wide. A row's chunks are permuted by the row number, which keeps a column of
 // chunks out of any one bank. This is the layout that TMA and wgmma call the 128-byte swizzle.
-template <int ROWS, int COLUMNS>
+template <int ROWS, int COLUMNS, class Element = u16>
 struct alignas(1024) Tile {
-  static constexpr int PANELS = (COLUMNS + PANEL - 1) / PANEL, PANEL_BYTES = ROWS * 128;
+  using Item = Element;
+  static constexpr bool SWIZZLED = true;
+  static constexpr int WIDTH = COLUMNS, PANELS = (COLUMNS * sizeof(Item) + 127) / 128,
+                       PANEL_BYTES = ROWS * 128;
   char bytes[PANELS * PANEL_BYTES];
 
   DEVICE u32 address(int row = 0, int panel = 0) const {
     return shared_address(bytes) + panel * PANEL_BYTES + row * 128;
+  }
+
+  // N items from a multiple of N.
+  template <int N>
+  DEVICE Vector<Item, N> read(u32 row, u32 column) const {
+    constexpr int PIECE = N * sizeof(Item) > 16 ? 16 / sizeof(Item) : N;
+    Vector<Item, N> items;
+    UNROLL
+    for (int i = 0; i < N; i += PIECE) {
+      const u32 at = (column + i) * sizeof(Item);
+      const char* piece = bytes + at / 128 * PANEL_BYTES + row * 128 + (at % 128 ^ row % 8 * 16);
+      reinterpret_cast<Vector<Item, PIECE>&>(items.items[i]) =
+          *reinterpret_cast<const Vector<Item, PIECE>*>(piece);
+    }
+    return items;
+  }
+};
+
+// Stands in for a tile that is too large for shared memory: the rows are read where they are.
+template <int ROWS, int COLUMNS, class Element>
+struct alignas(1024) RemoteTile {
+  using Item = Element;
+  static constexpr bool SWIZZLED = false;
+  static constexpr int WIDTH = COLUMNS;
+  struct alignas(16) {
+    const Item* start;
+    i64 stride;
+    int columns;
+  } rows[ROWS];
+
+  template <int N>
+  DEVICE Vector<Item, N> read(u32 row, u32 column) const {
+    Vector<Item, N> items = {};
+    UNROLL
+    for (int i = 0; i < N; i++) {
+      if (column + i < rows[row].columns) items.items[i] = rows[row].start[(column + i) * rows[row].stride];
+    }
+    return items;
   }
 };
 
 // The bytes from the start of a panel to one of a row's eight chunks.
 DEVICE u32 swizzled(int row, int chunk) { return row * 128 + (chunk ^ (row & 7)) * 16; }
 
+DEVICE void store_chunk(u32 to, uint4 chunk) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z),
+               "r"(chunk.w)
+               : "memory");
+}
+
+#if ARCH >= 80
 // Copies 16 bytes, or writes zeros and reads nothing.
 DEVICE void copy_async(u32 to, const void* from, bool zeros) {
   asm volatile(
@@ -42,18 +90,24 @@ DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 // The same, except for the copies between the last two calls of end_group.
 DEVICE void end_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 DEVICE void await_all_but_last_group() { asm volatile("cp.async.wait_group 1;" ::: "memory"); }
+#else  // copies pass through registers, and are done at once
+DEVICE void copy_async(u32 to, const void* from, bool zeros) {
+  store_chunk(to, zeros ? uint4{} : __ldcg(static_cast<const uint4*>(from)));
+}
+DEVICE void await_copies() {}
+DEVICE void end_group() {}
+DEVICE void await_all_but_last_group() {}
+#endif
 
 // For rows that are misaligned, strided, or not a whole number of chunks.
-[[maybe_unused]] static __device__ __noinline__ void copy_elements(u32 to, const u16* row, int column,
-                                                                   int columns, i64 stride) {
-  u32 pairs[4] = {};
+template <class Item>
+__device__ __noinline__ void copy_elements(u32 to, const Item* row, int column, int columns, i64 stride) {
+  Vector<Item, 16 / sizeof(Item)> chunk = {};
   UNROLL
-  for (int i = 0; i < CHUNK; i++) {
-    if (row && column + i < columns) pairs[i / 2] |= u32(row[(column + i) * stride]) << i % 2 * 16;
+  for (int i = 0; i < 16 / sizeof(Item); i++) {
+    if (row && column + i < columns) chunk.items[i] = row[(column + i) * stride];
   }
-  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(pairs[0]), "r"(pairs[1]),
-               "r"(pairs[2]), "r"(pairs[3])
-               : "memory");
+  store_chunk(to, reinterpret_cast<const uint4&>(chunk));
 }
 
 template <class Item>
@@ -65,19 +119,26 @@ DEVICE Item* from_lane(Item* pointer, int lane) {
 // starts. Null rows, and columns from `columns` on, become zeros.
 template <int COUNT, bool ALIGNED, class AnyTile>
 DEVICE void gather_rows(AnyTile& tile, int first_row, int columns, i64 stride, const void* own_row) {
-  const int chunk = lane_id() % 8, row_in_step = lane_id() / 8;
-  const u32 absent = __ballot_sync(ALL_LANES, !own_row) >> row_in_step;
-  UNROLL
-  for (int step = 0; step < COUNT; step += 4) {
-    const u16* row = from_lane(static_cast<const u16*>(own_row), step + row_in_step);
+  using Item = typename AnyTile::Item;
+  if constexpr (!AnyTile::SWIZZLED) {
+    if (lane_id() < COUNT)
+      tile.rows[first_row + lane_id()] = {static_cast<const Item*>(own_row), stride, own_row ? columns : 0};
+  } else {
+    const int chunk = lane_id() % 8, row_in_step = lane_id() / 8;
+    const u32 absent = __ballot_sync(ALL_LANES, !own_row) >> row_in_step;
     UNROLL
-    for (int panel = 0; panel < AnyTile::PANELS; panel++) {
-      const int column = panel * PANEL + chunk * CHUNK;
-      const u32 to = tile.address(first_row + step / 8 * 8, panel) + swizzled(step % 8 + row_in_step, chunk);
-      if constexpr (ALIGNED) {
-        copy_async(to, row + column, absent & 1 << step || column >= columns);
-      } else {
-        copy_elements(to, row, column, columns, stride);
+    for (int step = 0; step < COUNT; step += 4) {
+      const Item* row = from_lane(static_cast<const Item*>(own_row), step + row_in_step);
+      UNROLL
+      for (int panel = 0; panel < AnyTile::PANELS; panel++) {
+        const int column = (panel * 8 + chunk) * int(16 / sizeof(Item));
+        const u32 to =
+            tile.address(first_row + step / 8 * 8, panel) + swizzled(step % 8 + row_in_step, chunk);
+        if constexpr (ALIGNED) {
+          copy_async(to, row + column, absent & 1 << step || column >= columns);
+        } else {
+          copy_elements(to, row, column, columns, stride);
+        }
       }
     }
   }

@@ -88,13 +88,19 @@ def test_every_option_compiles_at_once(queries, dim):
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_some_tile_fits_each_card(arch):
-    limit = Target.of(arch).shared_bytes
-    for dims in itertools.product(tiles.HEAD_DIMS, repeat=2):
-        lists = [tiles.prefill_tiles(*dims, is_sparse) for is_sparse in (False, True)]
-        lists += [tiles.decode_tiles(*dims, rows, long) for rows in (1, 32, 999) for long in (False, True)]
-        assert all(any(tile.shared_bytes(*dims) <= limit for tile in choices) for choices in lists)
-        for rows, *flags in itertools.product((1, 9999), *[(False, True)] * 3):
-            assert arch != 90 or tiles.hopper_tile(*dims, rows, *flags).shared_bytes(*dims) <= limit
+    target, flags = Target.of(arch), (False, True)
+    sizes = [(2, 2), (4, 4), (8, 8), (2, 1), (4, 1), (8, 1)]
+    for dim, value_dim, size in itertools.product(tiles.HEAD_DIMS, tiles.HEAD_DIMS[:-1], sizes):
+        widths = tiles.Widths(dim, value_dim, *size)
+        for is_sparse, latent in itertools.product(flags, flags):
+            tile = tiles.prefill_tile(widths, target, is_sparse, latent)
+            assert tile.shared_bytes(widths) <= target.shared_bytes
+            assert not tile.remote or widths.widest * widths.itemsize >= 1024
+        assert tiles.decode_tile(widths, target, 32, True, False) or widths.widest * widths.itemsize >= 1024
+        if arch == 90 and size == (2, 2) and widths.widest <= 256:
+            sources, staged = ("CONTIGUOUS", "PAGED", "SPARSE"), (None, (), (1,), (2,), (8, 1))
+            for choice in itertools.product((1, 9999), sources, staged, flags):
+                assert tiles.hopper_tile(widths, *choice).shared_bytes(widths) <= target.shared_bytes
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,45 @@
+// What the options do to the score of one query and one key, forward and backward alike.
+//
+// A score is left in multiples of `p.unit`, which the softmax folds into its exponent for free. That is the
+// scale or the cap, unless something must be added to true scores: then PRESCALE is set, and the unit is 1.
+#include "attention/params.cuh"
+
+[[maybe_unused]] constexpr bool HAS_BIAS = BIASED, HAS_TERMS = ALIBI || HAS_BIAS || MASK;
+using Bias = BIAS;
+
+// With a cap, the tanh of the scaled product q.k. Its 11-bit form is good enough for 16-bit results only.
+DEVICE Real capped(const AttentionParams& p, Real product) {
+  if (!SOFTCAP) return product;
+  if (sizeof(T) > 2) return tanh(product * p.cap_input);
+  float x = product * p.cap_input;
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE Real prescaled(const AttentionParams& p, Real capped) {
+  return PRESCALE ? capped * p.prescale : capped;
+}
+
+// What the bias and the mask hold for a query and a key.
+struct Entry {
+  Real bias;
+  bool visible;
+
+  // Both must exist. `query` counts from its sequence's first.
+  static DEVICE Entry read(const AttentionParams& p, int sequence, int head, int query, int key) {
+    return {HAS_BIAS ? Real(widen(p.bias.at<const Bias>(sequence, head, query)[key * p.bias.strides[3]])) : 0,
+            !MASK || p.mask.at<const u8>(sequence, head, query)[key * p.mask.strides[3]]};
+  }
+};
+
+DEVICE Real alibi_slope(const AttentionParams& p, int sequence, int head) {
+  return ALIBI ? p.alibi_slopes.at<Real>(sequence, head) : 0;
+}
+
+// `distance` is from the key to the query's position.
+DEVICE Real with_terms(Real prescaled, Real slope, int distance, Entry entry) {
+  Real x = prescaled;
+  if (ALIBI) x -= slope * abs(distance);
+  if (HAS_BIAS) x += entry.bias;
+  return entry.visible ? x : -INF;
+}

@@ -1,0 +1,107 @@
+// One warp's two matrix products, for every element type and card. Results are slabs of 16 rows.
+#include "common/float8_mma.cuh"
+#include "common/wide_mma.cuh"
+
+// T is the type of the left operand, and Stored that of the right.
+template <class T, class Stored>
+using Operands = Choose<(sizeof(T) > 2), WideOperands<SumType<T>>,
+                        Choose<SAME<Stored, e4m3>, Float8Operands<T>, HalfOperands<T>>>;
+
+// Turing's tensor cores take only float16.
+template <class T>
+constexpr bool ON_TENSOR_CORES = ARCH >= 80 || SAME<T, f16>;
+
+// sums += left right^T, for rows of the tiles from multiples of 16. SHARES warps can share out the columns:
+// each then takes every SHARES-th 16 of them.
+template <class T, int SHARES = 1, int SLABS, int N, class Left, class Right>
+DEVICE void multiply_transposed(Accumulator<N, SumType<T>> (&sums)[SLABS], const Left& left, int left_row,
+                                const Right& right, int right_row, u32 share = 0) {
+  using Kind = Operands<T, typename Right::Item>;
+  constexpr int STEPS = Left::WIDTH / 16, OWN_STEPS = ceil_div(STEPS, SHARES);
+  constexpr int UNROLLED = !ON_TENSOR_CORES<T> ? 1 : sizeof(T) > 2 ? 2 : OWN_STEPS <= 18 ? OWN_STEPS : 4;
+#pragma unroll UNROLLED
+  for (u32 i = 0; i < OWN_STEPS; i++) {
+    const u32 step = i * SHARES | share % SHARES;
+    if (STEPS % SHARES && step >= STEPS) break;
+    if constexpr (ON_TENSOR_CORES<T>) {
+      typename Kind::Operand lefts[SLABS];
+      UNROLL
+      for (int slab = 0; slab < SLABS; slab++) {
+        lefts[slab] = Kind::template load<Role::LEFT>(left, left_row + 16 * slab, step);
+      }
+      UNROLL
+      for (int n = 0; n < N / 16; n++) {
+        const auto block = Kind::template load<Role::RIGHT_TRANSPOSED>(right, right_row + 16 * n, step);
+        UNROLL
+        for (int slab = 0; slab < SLABS; slab++) multiply_add<T>(sums[slab], n, lefts[slab], block);
+      }
+    } else {
+#pragma unroll 1
+      for (u32 column = 16 * step; column < 16 * step + 16; column += 4) {
+        UNROLL
+        for (int j = 0; j < SLABS * N / 2; j++) {
+          auto& sum = sums[j / (N / 2)];
+          const int half = j % 2, own = j % (N / 2) / 2;
+          const auto a = left.template read<4>(left_row + j / (N / 2) * 16 + sum.row(half), column);
+          const auto b =
+              right.template read<4>(right_row + sum.first_column() + sum.column_step(own), column);
+          SumType<T> part = 0;
+          UNROLL
+          for (int k = 0; k < 4; k++) part += widen(a[k]) * widen(b[k]);
+          sum.at(half, own) += part;
+        }
+      }
+    }
+  }
+}
+
+// sums += weights right, for N columns of the tile from a multiple of N. Call `settle` after the last.
+template <class T, int SLABS, int N, int K, class Right>
+DEVICE void multiply_weights(Accumulator<N, SumType<T>> (&sums)[SLABS],
+                             Accumulator<K, SumType<T>> (&weights)[SLABS], const Right& right, int right_row,
+                             u32 right_column = 0) {
+  using Kind = Operands<T, typename Right::Item>;
+  if constexpr (ON_TENSOR_CORES<T>) {
+    UNROLL
+    for (int step = 0; step < K / 16; step++) {
+      typename Kind::Operand lefts[SLABS];
+      UNROLL
+      for (int slab = 0; slab < SLABS; slab++) lefts[slab] = Kind::from(weights[slab], step);
+      UNROLL
+      for (int n = 0; n < N / 16; n++) {
+        const auto block =
+            Kind::template load<Role::RIGHT>(right, right_row + 16 * step, right_column / 16 + n);
+        UNROLL
+        for (int slab = 0; slab < SLABS; slab++) {
+          multiply_add<typename Kind::WeightType>(sums[slab], n, lefts[slab], block);
+        }
+      }
+    }
+  } else {
+#pragma unroll 1
+    for (int member = 0; member < 4; member++) {  // of the four lanes that hold a row of weights
+      UNROLL
+      for (int j = 0; j < SLABS * K / 4; j++) {
+        auto& sum = sums[j / (K / 4)];
+        auto weight = [&](int half) {
+          return __shfl_sync(ALL_LANES, weights[j / (K / 4)].at(half, j % (K / 4)), member, 4);
+        };
+        const SumType<T> own[2] = {weight(0), weight(1)};
+        const u32 row = right_row + 2 * member + sum.column_step(j % (K / 4));
+        UNROLL
+        for (int i = 0; i < N / 4; i += 2) {
+          const auto pair =
+              right.template read<2>(row, right_column + sum.first_column() + sum.column_step(i));
+          UNROLL
+          for (int k = 0; k < 4; k++) sum.at(k / 2, i + k % 2) += own[k / 2] * widen(pair[k % 2]);
+        }
+      }
+    }
+  }
+}
+
+// Puts the columns of a finished sum in the accumulator's order. Only float8 leaves them otherwise.
+template <class T, class Stored, int N>
+DEVICE void settle(Accumulator<N, SumType<T>>& sum) {
+  if constexpr (ON_TENSOR_CORES<T>) Operands<T, Stored>::settle(sum);
+}
