@@ -10,7 +10,7 @@ import torch
 import cupyattn as ca
 
 from .. import reference
-from .cases import Case, Inputs, check
+from .cases import Case, check
 from .storage import place, store_packed, store_padded
 
 
@@ -75,21 +75,23 @@ def examine_gradients(kind, inputs):
 
 
 def assert_gradients(inputs, actual, d_out, d_lse):
-    """The error is at most twice plain torch's, plus one rounding, plus what one rounding of `out` does.
+    """The error is at most twice plain torch's, plus one rounding, plus what one of `out` and `lse` does.
 
-    A backward pass that stores no weights must take each row's `sum(d_out * out)` from the rounded `out`.
-    An error in that sum acts as a gradient for `lse` does.
+    A backward pass that stores no weights has only those two, rounded. An error in `lse` scales a row's
+    weights, and one in the row's `sum(d_out * out)` acts as a gradient for `lse` does.
     """
     dtype = inputs.case.dtype
-    out, pullback = _reference(inputs, list(actual), torch.float64)
+    (out, lse), pullback = _reference(inputs, list(actual), torch.float64)
     exact = pullback(d_out, d_lse)
     plain = _reference(inputs, list(actual), dtype)[1](d_out, d_lse)
     slack = pullback(0 * d_out, reference.rounding(dtype) * (d_out * out).norm(dim=-1))
+    largest_lse = max(lse.nan_to_num(neginf=0).abs().flatten().tolist(), default=0)
+    lse_error = largest_lse * torch.finfo(d_lse.dtype).eps
     for name, gradient in actual.items():
         argument = inputs.arguments[name]
         assert (gradient.shape, gradient.dtype) == (argument.shape, argument.dtype), f"d_{name}"
         if gradient.numel():
-            rounding = max(reference.rounding(dtype), reference.rounding(gradient.dtype))
+            rounding = max(reference.rounding(dtype), reference.rounding(gradient.dtype)) + lse_error
             allowed = 2 * (plain[name] - exact[name]).abs().max() + rounding * exact[name].abs().max()
             reference.assert_close(gradient, exact[name], allowed + slack[name].abs().max(), f"d_{name}")
     for name in set(actual) & set("qkv"):
@@ -98,7 +100,7 @@ def assert_gradients(inputs, actual, d_out, d_lse):
 
 
 def _reference(inputs, wrt, dtype):
-    """Packed `out`, and a pullback from packed gradients to those of the arguments as they are stored."""
+    """The packed state, and a pullback from packed gradients to those of the arguments as they are stored."""
     given = {name: getattr(inputs, name) if name in "qkv" else inputs.arguments[name] for name in wrt}
     leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in given.items()}
     rows = zip(*[leaves[n].split(inputs.q_lens if n == "q" else inputs.kv_lens) for n in "qkv"], strict=True)
@@ -116,7 +118,7 @@ def _reference(inputs, wrt, dtype):
         gradients = torch.autograd.grad(state, list(leaves.values()), incoming, retain_graph=True)
         return {name: _stored(inputs, name, x.double(), 0) for name, x in zip(wrt, gradients, strict=True)}
 
-    return state[0].detach(), pullback
+    return [x.detach() for x in state], pullback
 
 
 def _stored(inputs, name, packed, filler):

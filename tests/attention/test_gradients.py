@@ -125,7 +125,7 @@ def test_zero_sized_axes_give_zeros(backend, shapes):
 
 @each_device
 def test_gradcheck(device):
-    q, k, v, bias, sinks = leaves = doubles(device, (2, 3, 2, 4), (5, 1, 4), (2, 5, 1, 3), (2, 1, 5), (2,))
+    q, k, v, _, sinks = leaves = doubles(device, (2, 3, 2, 4), (5, 1, 4), (2, 5, 1, 3), (2, 1, 5), (2,))
     options = {"softcap": 2.0, "alibi_slopes": [0.5, 0.1], "window": (2, 1), "return_lse": True}
     lists = ca.SparseIndex([[[1]]], [[[[2]]]], [[[2]]], [[[[0, 3]]]])
 

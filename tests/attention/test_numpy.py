@@ -1,4 +1,4 @@
-"""What only the NumPy back end has: every dtype and head dim, and blocks of its own."""
+"""What only the NumPy back end has: blocks of its own."""
 
 import tracemalloc
 
@@ -10,20 +10,11 @@ import cupyattn as ca
 from cupyattn.cpu import attention_blocks
 
 from ..kinds import KINDS
-from .cases import Case, check, every_form, sparse_forms, unpacked_forms
+from .cases import Case, check, every_form, unpacked_forms
 from .sparse_lists import Lists
 
 NUMPY = KINDS["numpy"]
 OPTIONS = {"softcap": 4.0, "alibi_slopes": "bh", "window": (220, 9), "sinks": True}
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_wide_dtypes_keep_their_accuracy(dtype):
-    check(NUMPY, *every_form(dtype=dtype, dim=24), *sparse_forms(dtype=dtype, dim=24, causal=True))
-
-
-def test_head_dims_past_256():
-    check(NUMPY, Case("paged", [(3, 100), (3, 7)], (4, 1), dim=576, value_dim=512))
 
 
 def test_options_across_many_small_blocks(monkeypatch):
@@ -32,6 +23,24 @@ def test_options_across_many_small_blocks(monkeypatch):
     options = {"dtype": torch.float64, "dim": 8, **OPTIONS}
     long_lists = Case("dense", [(130, 400)] * 2, lists=Lists("different", 7, 300), **options)
     check(NUMPY, *every_form(**options), *unpacked_forms(bias="bhqk", mask="bqk", **options), long_lists)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_invariant_rows_have_the_same_bits_in_any_call(dtype):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((2, 300, heads, 24)).astype(dtype) for heads in (6, 2, 2))
+    options = {"window": (200, 0), "softcap": 9.0, "sinks": [1.0] * 6, "invariant": True, "return_lse": True}
+    whole = ca.attention(q, k, v, **options)
+    order = rng.permutation(60)
+    pages = [x[1].reshape(60, 5, 2, 24)[np.argsort(order)] for x in (k, v)]
+    for first, last in ((0, 1), (7, 140), (140, 300), (257, 258), (299, 300)):
+        rows = q[1, first:last]
+        for state in (
+            ca.attention(rows, k[1, :last], v[1, :last], **options),
+            ca.paged_attention(rows, *pages, [order], [last], q_offsets=[0, len(rows)], **options),
+        ):
+            for actual, expected in zip(state, whole, strict=True):
+                np.testing.assert_array_equal(actual, expected[1, first:last])
 
 
 def test_memory_is_linear_in_the_length():
