@@ -10,16 +10,14 @@ from ..views import FLOAT16
 
 
 @functools.cache
-def wgmma_functions(dtype: np.dtype, transposed_width: int, add_width: int) -> str:
+def wgmma_functions(dtype: np.dtype, transposed_width: int, *add_widths: int) -> str:
     """One line of CUDA, to be the value of the macro WGMMA_FUNCTIONS."""
     name = "f16" if dtype == FLOAT16 else "bf16"
+    forms = [(transposed_width, True), *((width, False) for width in sorted(set(add_widths)))]
     return " ".join(
         _wrapper(name, width, left_in_registers, transposed)
-        for width, left_in_registers, transposed in (
-            (transposed_width, False, True),
-            (transposed_width, True, True),
-            (add_width, True, False),
-        )
+        for width, transposed in forms
+        for left_in_registers in (False, True)
     )
 
 
@@ -32,8 +30,9 @@ def _wrapper(type_name: str, width: int, left_in_registers: bool, transposed: bo
         "{" + ", ".join(slots[: len(sums)]) + "}",
         "{" + left_slots + "}" if left_in_registers else left_slots,
         slots[-2],
-        "add, 1, 1" if left_in_registers else "add, 1, 1, 0",  # no operand negated; left not transposed
-        str(int(not transposed)),  # to wgmma, a right operand stored as its transpose is the plain case
+        "add, 1, 1",  # no operand negated
+        # For each operand in shared memory, whether the product sums over its rows.
+        *[str(int(not transposed))] * (1 if left_in_registers else 2),
     ]
     return (
         f"DEVICE void {'wgmma_transposed' if transposed else 'wgmma_add'}(Accumulator<{width}>& sum, "

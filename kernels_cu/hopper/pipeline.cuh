@@ -40,6 +40,11 @@ class Barrier {
     }
   }
 
+  // The same without arriving, for one thread.
+  DEVICE void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
   // Arrives, and holds the phase open until the warp's cp.async copies have landed.
   DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");

@@ -12,6 +12,23 @@ DEVICE void prefetch_map(const TensorMap& map) {
 // Makes freshly initialised barriers visible to the accelerator.
 DEVICE void publish_barriers() { asm volatile("fence.proxy.async;" ::: "memory"); }
 
+// The same for this thread's stores to shared memory, which wgmma then sees too.
+DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Starts adding floats in shared memory to those in global memory, atomically. One thread calls these.
+DEVICE void start_adding(float* to, const float* from, int count) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+      "cp.async.bulk.commit_group;" ::"l"(to),
+      "r"(shared_address(from)), "r"(4 * count)
+      : "memory");
+}
+DEVICE void await_addends_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+DEVICE void await_additions() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Orders this thread's accesses to global memory with those of the accelerator.
+DEVICE void fence_global_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 struct BoxCorner {
   int outer, row, head;
 };

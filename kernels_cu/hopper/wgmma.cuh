@@ -6,8 +6,8 @@ struct Descriptor {
   u32 low;
 
   template <class AnyTile>
-  DEVICE explicit Descriptor(const AnyTile& tile)
-      : low((tile.address() & 0x3ffff) >> 4 | AnyTile::PANEL_BYTES >> 4 << 16) {}
+  DEVICE explicit Descriptor(const AnyTile& tile, int first_row = 0)
+      : low((tile.address(first_row) & 0x3ffff) >> 4 | AnyTile::PANEL_BYTES >> 4 << 16) {}
 
   // The upper half says: 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle.
   DEVICE u64 plus(int bytes) const {
@@ -19,8 +19,8 @@ struct Descriptor {
 
 // An asm statement must spell out each register, so wgmma.py generates these for the widths in use:
 //   wgmma_transposed(sum, left, right, add)   sum = left right^T, plus sum if `add`
-//   wgmma_add(sum, left, right)               sum += left right
-// `left` is a Block or a descriptor, and `right` is a descriptor.
+//   wgmma_add(sum, left, right, add)          sum = left right, likewise
+// `right` is a descriptor. `left` is a Block or a descriptor, which for wgmma_add is that of left^T.
 WGMMA_FUNCTIONS
 
 // Stops the compiler from moving uses of an accumulator across this point.
@@ -45,14 +45,15 @@ DEVICE constexpr int column_bytes(int step) {
   return step / 4 * AnyTile::PANEL_BYTES + step % 4 * 32;
 }
 
-// Starts result = left right^T.
-template <int N, int K>
-DEVICE void issue_transposed(Accumulator<N>& result, const Tile<64, K>& left, const Tile<N, K>& right) {
-  const Descriptor a(left), b(right);
+// Starts result = left right^T, for the 64 rows of `left` from `first_row`.
+template <int M, int N, int K>
+DEVICE void issue_transposed(Accumulator<N>& result, const Tile<M, K>& left, const Tile<N, K>& right,
+                             int first_row = 0) {
+  const Descriptor a(left, first_row), b(right);
   begin_product();
   UNROLL
   for (int step = 0; step < K / 16; step++) {
-    wgmma_transposed(result, a.plus(column_bytes<Tile<64, K>>(step)), b.plus(column_bytes<Tile<N, K>>(step)),
+    wgmma_transposed(result, a.plus(column_bytes<Tile<M, K>>(step)), b.plus(column_bytes<Tile<N, K>>(step)),
                      step > 0);
   }
   commit_product();
@@ -77,6 +78,19 @@ DEVICE void issue_add(Accumulator<N>& sum, const LeftOperand<K>& left, const Til
   begin_product();
   UNROLL
   for (int step = 0; step < K / 16; step++) wgmma_add(sum, left.blocks[step], b.plus(step * 16 * 128));
+  commit_product();
+}
+
+// Starts result = left^T right, for the 64 columns in one panel of `left`.
+template <int M, int N, int K>
+DEVICE void issue_left_transposed(Accumulator<N>& result, const Tile<K, M>& left, int panel,
+                                  const Tile<K, N>& right) {
+  const Descriptor a(left), b(right);
+  begin_product();
+  UNROLL
+  for (int step = 0; step < K / 16; step++) {
+    wgmma_add(result, a.plus(panel * left.PANEL_BYTES + step * 16 * 128), b.plus(step * 16 * 128), step > 0);
+  }
   commit_product();
 }
 

@@ -1,0 +1,78 @@
+"""Launches Hopper's backward kernel."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..problem import Gradients, Problem
+from ..views import View
+from . import attention_params as params
+from .backward_passes import Passes
+from .compiler import Kernel
+from .program import Program
+from .tensor_map import PANEL, TensorMap, mappable
+from .wgmma import wgmma_functions
+
+KEYS, THREADS = 128, 384
+
+
+class Tile(NamedTuple):
+    rows: int
+    stages: int  # of Q and dO
+    key_stages: int
+
+
+def choose_tile(problem: Problem) -> Tile:
+    plain = problem.softcap is None and problem.alibi_slopes is None and problem.dropout is None
+    if params.widths(problem).widest <= 64:
+        return Tile(128, 2, 2) if plain else Tile(64, 4, 2)
+    return Tile(64, 2, 2)
+
+
+def takes(program: Program, gradients: Gradients) -> bool:
+    problem = gradients.problem
+    return (
+        program.target.arch == 90
+        and problem.q.dtype.itemsize == 2
+        and not (problem.bias or problem.mask or problem.sparse)
+        and max(problem.q.shape[3], problem.v.shape[3]) <= 128
+        and all(map(mappable, _mapped(problem)))
+        and gradients.d_k.vectorizes()
+        and gradients.d_v.vectorizes()
+    )
+
+
+def launch(program: Program, gradients: Gradients) -> None:
+    problem, target = gradients.problem, program.target
+    tile = choose_tile(problem)
+    passes = Passes(program, gradients, tile.rows, KEYS, target.processors)
+    kernel = Kernel.of(
+        "backward/backward_sm90.cu",
+        "backward_sm90",
+        **params.macros(problem, tile.rows, KEYS) | {"VECTORS": True},
+        STAGES=tile.stages,
+        KEY_STAGES=tile.key_stages,
+        SHARED_BYTES=target.shared_bytes,
+        WGMMA_FUNCTIONS=wgmma_functions(problem.q.dtype, tile.rows, *params.widths(problem)[:2]),
+        EARLY=0,
+        PUBLISH=0,
+        DIRECT=0,
+        IN_REGISTERS=0,
+        PREFETCH=0,
+    )
+    q, k, v = _mapped(problem)
+    query_box, key_box = (1, tile.rows, 1, PANEL), (1, KEYS, 1, PANEL)
+    values = {
+        "q_map": TensorMap(q, query_box),
+        "k_map": TensorMap(k, key_box),
+        "v_map": TensorMap(v, key_box),
+        "d_out_map": TensorMap(passes.d_out, query_box),
+        "backward": passes.values(),
+    }
+    passes.before()
+    program.launch(kernel, passes.blocks, THREADS, values, target.shared_bytes)
+    passes.after()
+
+
+def _mapped(problem: Problem) -> list[View]:
+    return [view.without_broadcast(0, 2) for view in (problem.q, problem.k, problem.v)]

@@ -1,0 +1,182 @@
+// The warps of the Hopper backward pass that move data: one walks and loads K and V, one loads Q and dO, and
+// one for each team adds its dQ to the sums.
+#include "backward/scores.cuh"
+#include "hopper/tma.cuh"
+
+constexpr int TEAMS = KEYS / 64;  // warpgroups that multiply, each with 64 keys
+constexpr int WORK_SLOTS = 4;
+static_assert(TEAMS == 2);
+
+struct HopperBackwardParams {
+  TensorMap q_map, k_map, v_map, d_out_map;
+  BackwardParams backward;
+};
+
+using KeyTile = Tile<KEYS, DIM>;
+using ValueTile = Tile<KEYS, VALUE_DIM>;
+using Staging = Tile<16, PANEL>;
+
+struct QueryTiles {
+  Tile<TILE_ROWS, DIM> q;
+  Tile<TILE_ROWS, VALUE_DIM> d_out;
+};
+
+struct Shared {
+  KeyTile keys[KEY_STAGES];
+  ValueTile values[1];
+  QueryTiles queries[STAGES];
+  Tile<KEYS, TILE_ROWS> d_scores;
+  Staging staging[4 * TEAMS];  // for dK and dV
+  float d_q[TILE_ROWS * SUM_DIM];
+  RowTerms<TILE_ROWS> terms[STAGES];  // go with the queries
+  KeyWork works[WORK_SLOTS];
+  Handoff<KEY_STAGES> key_handoff;
+  Handoff<1> value_handoff;
+  Handoff<STAGES> query_handoff;
+  Handoff<WORK_SLOTS> work_handoff;
+  Barrier d_scores_filled, d_scores_emptied, d_q_filled[TEAMS], d_q_emptied, work_wanted;
+
+  DEVICE void init() {
+    key_handoff.init(4 * TEAMS), value_handoff.init(4 * TEAMS), query_handoff.init(4 * TEAMS);
+    work_handoff.init(4 * TEAMS + 3), work_wanted.init(1);
+    d_scores_filled.init(4 * TEAMS), d_scores_emptied.init(4);
+    d_q_filled[0].init(4), d_q_filled[1].init(4), d_q_emptied.init(1);
+    publish_barriers();
+  }
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// One of q, k, v and d_out.
+struct Source {
+  const TensorMap& map;
+  const Strided& array;
+  int rows, columns;
+
+  // Starts filling a tile with zeros, but for its `live` rows: in a product, 0 * NaN would spread. TMA takes
+  // the tile if the others lie past the array; otherwise the warp gathers it.
+  template <int ROWS, int COLUMNS>
+  DEVICE void load(Tile<ROWS, COLUMNS>& tile, int sequence, int row, int head, KeyRange live,
+                   Barrier& filled) const {
+    if (live.holds(0, min(ROWS, rows - row))) {
+      if (lane_id() > 0) return;
+      filled.expect(sizeof(tile));
+      copy_box(tile, 0, map, corner(sequence, row, head), filled);
+      return;
+    }
+    const int chunk = lane_id() % 8;
+    const T* from = array.at<T>(sequence, row + lane_id() / 8, head) + chunk * CHUNK;
+#pragma unroll 1
+    for (int own = lane_id() / 8; own < ROWS; own += 4, from += 4 * array.strides[1]) {
+      UNROLL
+      for (int panel = 0; panel < tile.PANELS; panel++) {
+        const bool zeros = !live.holds(own) || panel * PANEL + chunk * CHUNK >= columns;
+        copy_async(tile.address(0, panel) + swizzled(own, chunk), from + panel * PANEL, zeros);
+      }
+    }
+  }
+
+  // A tensor map has length 1 on an axis that is broadcast.
+  DEVICE BoxCorner corner(int sequence, int row, int head) const {
+    return {array.strides[0] ? sequence : 0, row, array.strides[2] ? head : 0};
+  }
+};
+
+template <class Tiles>
+DEVICE void load_key_rows(const Source& source, const KeyWork& work, Tiles& tiles) {
+  const KeyRange live = {work.live.begin - work.first_key, work.live.end - work.first_key};
+  auto& tile = tiles.claim();
+  source.load(tile, work.sequence, work.k_row, work.kv_head, live, tiles.filled());
+  __syncwarp();
+  tiles.filled().arrive_after_copies();
+  tiles.advance();
+}
+
+DEVICE void walk_keys(const HopperBackwardParams& params, Shared& shared) {
+  const AttentionParams& p = params.backward.attention;
+  const Source k = {params.k_map, p.k, p.batch.capacity, p.key_columns()};
+  const Source v = {params.v_map, p.v, p.batch.capacity, p.value_columns()};
+  Pipeline works(shared.works, shared.work_handoff);
+  Pipeline keys(shared.keys, shared.key_handoff);
+  Pipeline values(shared.values, shared.value_handoff);
+  KeyWalk walk;
+  for (u32 round = 0;; round++) {
+    KeyWork& work = works.claim();
+    const bool more = walk.next(params.backward, work);
+    __syncwarp();
+    works.filled().arrive();
+    works.advance();
+    if (!more) return;
+    if (work.steps) {
+      if (lane_id() == 0) prefetch_box<ValueTile>(v.map, v.corner(work.sequence, work.k_row, work.kv_head));
+      if (KEY_STAGES == 1) {
+        if (lane_id() == 0) prefetch_box<KeyTile>(k.map, k.corner(work.sequence, work.k_row, work.kv_head));
+        load_key_rows(v, work, values), load_key_rows(k, work, keys);
+      } else {
+        load_key_rows(k, work, keys), load_key_rows(v, work, values);
+      }
+    }
+    // A tile drawn early might wait here while another block has nothing to do.
+    shared.work_wanted.wait(round % 2);
+  }
+}
+
+DEVICE void load_queries(const HopperBackwardParams& params, Shared& shared) {
+  constexpr int NOTICE = 2;  // the steps left to load when the next tile of keys is asked for
+  const BackwardParams& g = params.backward;
+  const AttentionParams& p = g.attention;
+  const Source q = {params.q_map, p.q, p.batch.q_rows, p.key_columns()};
+  const Source d_out = {params.d_out_map, g.d_out, p.batch.q_rows, p.value_columns()};
+  Pipeline works(shared.works, shared.work_handoff);
+  Pipeline queries(shared.queries, shared.query_handoff);
+  for (;; works.release()) {
+    const KeyWork& work = works.wait();
+    if (work.keys == 0) return;
+    if (work.steps < NOTICE) shared.work_wanted.arrive();
+    for (int n = 0; n < work.steps; n++, queries.advance()) {
+      if (n == work.steps - NOTICE) shared.work_wanted.arrive();
+      const Step step = work.step(g, n);
+      const int row = work.q_begin + step.query;
+      const KeyRange live = {0, work.q_len - step.query};
+      if (PREFETCH && lane_id() == 0) {
+        prefetch_box<Tile<TILE_ROWS, DIM>>(q.map, q.corner(work.sequence, row, step.head));
+        prefetch_box<Tile<TILE_ROWS, VALUE_DIM>>(d_out.map, d_out.corner(work.sequence, row, step.head));
+      }
+      QueryTiles& tiles = queries.claim();
+      q.load(tiles.q, work.sequence, row, step.head, live, queries.filled());
+      d_out.load(tiles.d_out, work.sequence, row, step.head, live, queries.filled());
+      __syncwarp();
+      shared.terms[queries.index()].fetch(g, work, step);
+      queries.filled().arrive_after_copies();
+    }
+    __syncwarp();
+  }
+}
+
+DEVICE void add_d_q(const BackwardParams& g, Shared& shared, int team) {
+  Pipeline works(shared.works, shared.work_handoff);
+  u32 round = 0;
+  for (int n = team;; works.release()) {
+    const KeyWork& work = works.wait();
+    if (work.keys == 0) return;
+    for (; n < work.steps; n += TEAMS, round++) {
+      if (lane_id() > 0 || DIRECT) continue;
+      const Step step = work.step(g, n);
+      float* const sums = g.rows.sum_row(work.row_index(g, step));
+      if (g.rows.turns) work.await_turn(g, step), fence_global_copies();
+      shared.d_q_filled[team].wait(round % 2);
+      start_adding(sums, shared.d_q, min(work.q_len - step.query, TILE_ROWS) * SUM_DIM);
+      await_addends_read();
+      shared.d_q_emptied.arrive();
+      if (g.rows.turns) await_additions(), fence_global_copies(), work.pass_turn(g, step);
+    }
+    n -= work.steps;
+    __syncwarp();
+  }
+}
+
+DEVICE void move_data(const HopperBackwardParams& params, Shared& shared, int warp) {
+  if (warp == 0) walk_keys(params, shared);
+  if (warp == 1) load_queries(params, shared);
+  if (warp >= 2) add_d_q(params.backward, shared, warp - 2);
+  await_copies(), await_additions();
+}

@@ -1,0 +1,27 @@
+// What a backward pass keeps for each query row.
+#include "common/numeric.cuh"
+
+using T = ELEMENT;
+using Real = SumType<T>;
+constexpr int SUM_DIM = (DIM + 31) / 32 * 32;
+
+// Arrays with the axes (sequence, head, row).
+struct RowScratch {
+  void* shifts;       // the lse as scores.cuh wants it; +inf if the row has no key
+  void* deltas;       // dO.O - d_lse
+  void* sums;         // SUM_DIM columns of dQ / scale, in the order of sum_column()
+  int* turns;         // for repeatable sums: at a tile's first row, the number of the key tile that adds next
+  i64 sequence_rows;  // 0 if the rows are packed
+  int head_rows;
+
+  DEVICE i64 index(int sequence, int head, int row) const {
+    return sequence * sequence_rows + i64(head) * head_rows + row;
+  }
+  DEVICE Real* shift(i64 index) const { return static_cast<Real*>(shifts) + index; }
+  DEVICE Real* delta(i64 index) const { return static_cast<Real*>(deltas) + index; }
+  DEVICE Real* sum_row(i64 index) const { return static_cast<Real*>(sums) + index * SUM_DIM; }
+};
+
+// Where a row of sums keeps a column. Runs of eight move with the row's index, so that a copy of some rows in
+// shared memory is free of bank conflicts.
+DEVICE int sum_column(int index, int column) { return column ^ (index & 3) * 8; }
