@@ -7,14 +7,15 @@ from typing import Any
 
 from ..pattern import PROBE_ROWS, Budget, Estimate, Groups
 from ..problem import SPARSE_BLOCK, Batch, SparseLists
-from ..views import FLOAT32, INT32, View, sum_dtype
+from ..views import BFLOAT16, FLOAT16, FLOAT32, INT32, View, sum_dtype
 from .batch import batch_values
 from .compiler import Kernel
 from .program import Program
 from .structs import indices
 
 _MOST_SPLITS, _LEAST_TILES = 64, 16  # blocks that share the keys of a head, and tiles of 64 keys for each
-_MOST_MMA_DIM = 256  # the queries stay in registers
+_MOST_RESIDENT_DIM = 256  # up to it, 16-bit queries stay in registers
+_SLICE_BYTES = 256  # of a row, otherwise; two slices and the weights fit in 64 KB
 _WEIGHT_BYTES = 64 * 72 * 4  # of Shared in estimate.cu
 
 
@@ -67,11 +68,13 @@ def _line_sums(program: Program, estimate: Estimate, batch: Batch) -> tuple[View
         "lses": program.scratch((batch.count, heads, splits, PROBE_ROWS), sum_dtype(q.dtype)),
         **{"key_sums": key_sums, "distance_sums": distance_sums, "sum_strides": key_sums.strides[:2]},
     }
-    mma_dim = -(-dim // 64) * 64 if q.dtype.itemsize == 2 and dim <= _MOST_MMA_DIM else 0
-    vectors = mma_dim > 0 and q.vectorizes() and k.vectorizes()
-    tile_bytes = SPARSE_BLOCK * max(mma_dim, 64) * 2
-    for entry, shared_bytes in (("find_lses", tile_bytes), ("sum_lines", tile_bytes + _WEIGHT_BYTES)):
-        kernel = Kernel.of("sparse/estimate.cu", entry, ELEMENT=q.dtype, MMA_DIM=mma_dim, VECTORS=vectors)
+    half_mma = q.dtype == FLOAT16 or (q.dtype == BFLOAT16 and program.target.arch >= 80)
+    resident = half_mma and dim <= _MOST_RESIDENT_DIM
+    columns = -(-dim // 64) * 64 if resident else _SLICE_BYTES // q.dtype.itemsize
+    macros = {"SLICE_DIM": columns, "RESIDENT": resident, "VECTORS": q.vectorizes() and k.vectorizes()}
+    slice_bytes = (1 if resident else 2) * SPARSE_BLOCK * columns * q.dtype.itemsize
+    for entry, shared_bytes in (("find_lses", slice_bytes), ("sum_lines", slice_bytes + _WEIGHT_BYTES)):
+        kernel = Kernel.of("sparse/estimate.cu", entry, ELEMENT=q.dtype, **macros)
         program.launch(kernel, batch.count * heads * splits, 128, values, shared_bytes)
     return key_sums, distance_sums
 

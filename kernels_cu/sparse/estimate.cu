@@ -1,15 +1,17 @@
 // Sums the causal softmax of each head's last 64 queries by key and by distance, without storing it: one pass
 // finds the rows' log-sum-exps and a second one adds up the weights, in a fixed order.
-// Macros: ELEMENT; MMA_DIM, the head dim padded for tensor cores, or 0 to do without them; VECTORS, whether
-// the rows of q and k are runs of 16-byte pieces.
-#include "common/mma.cuh"
+// Macros: ELEMENT; SLICE_DIM, the columns of a slice of q or k in shared memory; RESIDENT, whether one slice
+// holds whole rows and the queries stay in registers; VECTORS, whether the rows of q and k are runs of
+// 16-byte pieces.
+#include "common/products.cuh"
 #include "common/state.cuh"
 #include "sparse/pattern.cuh"
 
 using T = ELEMENT;
 using Real = SumType<T>;
-using Fragment = Accumulator<BLOCK>;  // its layout is that of `Scores` too
+using Fragment = Accumulator<BLOCK, Real>;  // its layout is that of `Scores` too
 using Scores = Real[2][Fragment::PER_ROW];
+using Slice = Tile<BLOCK, SLICE_DIM, T>;
 
 struct EstimateParams {
   Batch batch;
@@ -25,8 +27,8 @@ struct EstimateParams {
 };
 
 struct Shared {
-  Tile<BLOCK, MMA_DIM ? MMA_DIM : PANEL> rows;  // the queries, then each tile of keys
-  float weights[BLOCK][BLOCK + 8];              // padded so that a warp's stores meet in no bank
+  Slice slices[RESIDENT ? 1 : 2];   // of queries and of keys; if there is one, they take turns
+  float weights[BLOCK][BLOCK + 8];  // padded so that a warp's stores meet in no bank
 };
 
 // A block's part of one head: 64 rows that end with the sequence's last query, and a run of key tiles.
@@ -57,16 +59,21 @@ struct Probe {
   }
 };
 
-#if MMA_DIM
+DEVICE void unpack(Scores& scores, Fragment& sums) {
+  UNROLL
+  for (int i = 0; i < Fragment::PER_ROW; i++) scores[0][i] = sums.at(0, i), scores[1][i] = sums.at(1, i);
+}
+
+#if RESIDENT
 // Multiplies the queries by consecutive tiles of keys. The next tile loads while the products are used.
 class Products {
   const Probe& probe;
-  LeftOperand<MMA_DIM> queries;
+  LeftOperand<SLICE_DIM> queries;
 
   template <class RowAt>
   DEVICE void fetch(i64 stride, RowAt row_at) {
     __syncthreads();
-    gather_rows<16, VECTORS>(shared_memory<Shared>().rows, probe.warp_row, probe.p.dim, stride,
+    gather_rows<16, VECTORS>(shared_memory<Shared>().slices[0], probe.warp_row, probe.p.dim, stride,
                              row_at(probe.warp_row + lane_id() % 16));
   }
   DEVICE void fetch_keys(int tile) {
@@ -75,7 +82,7 @@ class Products {
   static DEVICE const auto& fetched() {
     await_copies();
     __syncthreads();
-    return shared_memory<Shared>().rows;
+    return shared_memory<Shared>().slices[0];
   }
 
  public:
@@ -83,7 +90,7 @@ class Products {
     fetch(probe.p.q_strides[3], [&](int i) { return probe.query(i); });
     const auto& rows = fetched();
     UNROLL
-    for (int step = 0; step < MMA_DIM / 16; step++) {
+    for (int step = 0; step < SLICE_DIM / 16; step++) {
       queries.blocks[step] = load_block<Role::LEFT>(rows, probe.warp_row, step);
     }
     fetch_keys(first_tile);
@@ -94,7 +101,7 @@ class Products {
     Fragment sums;
     sums.clear();
     UNROLL
-    for (int step = 0; step < MMA_DIM / 16; step++) {
+    for (int step = 0; step < SLICE_DIM / 16; step++) {
       UNROLL
       for (int n = 0; n < BLOCK / 16; n++) {
         multiply_add<T>(sums, n, queries.blocks[step],
@@ -102,30 +109,34 @@ class Products {
       }
     }
     if (tile + 1 < probe.end_tile) fetch_keys(tile + 1);
-    UNROLL
-    for (int i = 0; i < Fragment::PER_ROW; i++) scores[0][i] = sums.at(0, i), scores[1][i] = sums.at(1, i);
+    unpack(scores, sums);
   }
 };
 #else
+// The same for rows of any length and type: a slice of the queries and one of the keys at a time.
 struct Products {
   const Probe& probe;
 
   DEVICE Products(const Probe& probe, int) : probe(probe) {}
 
-  DEVICE void compute(Scores& scores, int tile) {
-    auto read = [](const T* row, i64 at) -> Real { return row ? widen(row[at]) : 0; };
-    const T* const queries[2] = {probe.query(probe.row(0)), probe.query(probe.row(1))};
-    UNROLL
-    for (int i = 0; i < Fragment::PER_ROW; i++) scores[0][i] = scores[1][i] = 0;
-    for (int d = 0; d < probe.p.dim; d++) {
-      const Real upper = read(queries[0], d * probe.p.q_strides[3]),
-                 lower = read(queries[1], d * probe.p.q_strides[3]);
-      UNROLL
-      for (int i = 0; i < Fragment::PER_ROW; i++) {
-        const Real key = read(probe.key(tile * BLOCK + probe.column(i)), d * probe.p.k_strides[3]);
-        scores[0][i] += upper * key, scores[1][i] += lower * key;
-      }
+  DEVICE void fetch(Slice& slice, const T* row, int first, i64 stride) const {
+    gather_rows<16, VECTORS>(slice, probe.warp_row, probe.p.dim - first, stride,
+                             row ? row + first * stride : nullptr);
+  }
+
+  DEVICE void compute(Scores& scores, int tile) const {
+    auto& [queries, keys] = shared_memory<Shared>().slices;
+    const int own = probe.warp_row + lane_id() % 16;
+    Fragment sums[1] = {};
+    for (int first = 0; first < probe.p.dim; first += SLICE_DIM) {
+      __syncthreads();
+      fetch(queries, probe.query(own), first, probe.p.q_strides[3]);
+      fetch(keys, probe.key(tile * BLOCK + own), first, probe.p.k_strides[3]);
+      await_copies();
+      __syncthreads();
+      multiply_transposed<T>(sums, queries, probe.warp_row, keys, 0);
     }
+    unpack(scores, sums[0]);
   }
 };
 #endif

@@ -60,6 +60,10 @@ DEVICE Threshold find_threshold(const Ranks& ranks, int kept) {
   return threshold;
 }
 
+DEVICE int warp_sum(int value) {
+  return across_warp(value, [](int a, int b) { return a + b; });
+}
+
 // One block for each head. Each warp takes a run of lines, and counts what it keeps before it writes them.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     select_lines(const __grid_constant__ SelectParams p) {
@@ -80,11 +84,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   for (int line = warp * run + lane_id(); line < end; line += 32) {
     higher += ranks(line) > threshold.rank, equal += ranks(line) == threshold.rank;
   }
-  higher = __reduce_add_sync(ALL_LANES, higher), equal = __reduce_add_sync(ALL_LANES, equal);
+  higher = warp_sum(higher), equal = warp_sum(equal);
   if (lane_id() == 0) warp_higher[warp] = higher, warp_equal[warp] = equal;
   __syncthreads();
-  higher = __reduce_add_sync(ALL_LANES, lane_id() < warp ? warp_higher[lane_id()] : 0);
-  equal = __reduce_add_sync(ALL_LANES, lane_id() < warp ? warp_equal[lane_id()] : 0);
+  higher = warp_sum(lane_id() < warp ? warp_higher[lane_id()] : 0);
+  equal = warp_sum(lane_id() < warp ? warp_equal[lane_id()] : 0);
 
   for (int first = warp * run; first < end; first += 32) {
     const int line = first + lane_id();

@@ -74,6 +74,8 @@ def test_a_count_for_each_head(backend):
         (torch.bfloat16, 80, 5, 1025, 1),
         (torch.float16, 64, 700, 300, 1),
         (torch.float16, 20, 64, 1100, 2),
+        (torch.bfloat16, 512, 70, 200, 1),
+        (torch.float32, 200, 64, 200, 1),
         (torch.float32, 33, 63, 1100, 1),
         (torch.float64, 300, 100, 200, 3),
     ],
@@ -84,6 +86,15 @@ def test_the_highest_sums_are_kept(backend, dtype, dim, q_len, kv_len, step):
     verticals, slashes, expected = expected_estimate(q[..., ::step], k[..., ::step], scale)
     q, k = (x.to(backend.device)[..., ::step] for x in (q, k))
     index = backend.call(ca.vertical_slash_index, q, k, verticals=verticals, slashes=slashes, scale=scale)
+    assert_same_lists(index, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_turing_keeps_the_highest_sums(gpu_kind, force_arch, dtype):
+    force_arch(75)
+    q, k = torch.randn(70, 2, 192).to(dtype), torch.randn(300, 1, 192).to(dtype)
+    verticals, slashes, expected = expected_estimate(q, k)
+    index = gpu_kind.call(ca.vertical_slash_index, q, k, verticals=verticals, slashes=slashes)
     assert_same_lists(index, expected)
 
 

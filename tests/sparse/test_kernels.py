@@ -23,12 +23,19 @@ def test_every_builder_compiles(arch):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "dim", "mma_dim"),
-    [("float16", 8, 64), ("float16", 256, 256), ("float16", 20, 64), ("float16", 264, 0), ("float64", 64, 0)],
+    ("arch", "dtype", "dim", "resident"),
+    [
+        (75, "float16", 256, True),
+        (75, "float64", 512, False),
+        (86, "float16", 20, True),
+        (86, "bfloat16", 512, False),
+        (90, "float32", 33, False),
+        (90, "float64", 64, False),
+    ],
 )
-def test_the_estimate_compiles_for_other_inputs(dtype, dim, mma_dim):
-    program = plan_estimate(dtype=dtype, dim=dim, arch=86)
-    assert dict(program.launches[0].kernel.macros)["MMA_DIM"] == mma_dim
+def test_the_estimate_compiles_for_other_inputs(arch, dtype, dim, resident):
+    program = plan_estimate(dtype=dtype, dim=dim, arch=arch)
+    assert dict(program.launches[0].kernel.macros)["RESIDENT"] == resident
     assert_compiles(program)
 
 
