@@ -5,12 +5,22 @@ from __future__ import annotations
 import importlib.util
 import sys
 import warnings
+from typing import TYPE_CHECKING
 
 from . import colossalai, flash_attn, flashinfer, vllm_flash_attn
 
 __all__ = ["colossalai", "flash_attn", "flashinfer", "install", "vllm_flash_attn"]
 
 _STAND_INS = ("vllm_flash_attn", "flash_attn", "flashinfer", "colossalai")
+
+if TYPE_CHECKING:
+    from . import transformers as transformers
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "transformers":  # on first use, because it imports torch
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def install(*names: str, force: bool = False) -> None:
