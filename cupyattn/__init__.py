@@ -1,5 +1,8 @@
 """The attention primitives of language models, as NumPy-style functions on CuPy arrays."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from . import compat
 from .activations import geglu, swiglu
 from .attend import attention, paged_attention, sparse_attention, token_attention, varlen_attention
@@ -38,3 +41,12 @@ __all__ = [
     "vertical_slash_index",
     "vjp",
 ]
+
+if TYPE_CHECKING:
+    from . import distributed as distributed
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "distributed":  # on first use, because it imports torch
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

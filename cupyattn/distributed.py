@@ -1,0 +1,295 @@
+"""Attention over the ranks of a `torch.distributed` group. Every rank must make the same calls.
+
+Rank ``r`` of ``n`` holds the tokens ``r, r + n, r + 2n, ...``. Between any two ranks, a causal mask or a
+window is then again a causal mask or a window, so all ranks have equal work at every step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from .arrays import Array
+from .attend import Window, attention, paged_attention
+from .autocast import autocast
+from .autograd import record
+from .dispatch import needs_autograd
+from .gradients import RULES, Arrays, Intercepted, Rule, _intercept, intercepting
+from .merge import merge_state, merge_states
+from .options import flag, window_sides
+from .problem import MAX_LENGTH
+from .ranks import Ranks, Transfer, as_tensor, like, write
+
+__all__ = ["ring_attention", "shard", "sharded_paged_attention", "unshard"]
+
+_SWITCHED_OFF = {"causal": False, "dropout": 0}  # any other option is off when it is None
+
+
+def shard(x: Array, *, group: Any = None, axis: int | None = None) -> Array:
+    """This rank's tokens of a whole sequence: ``x[..., rank::ranks, :, :]``. Nothing is sent.
+
+    Parameters
+    ----------
+    x : array, shape (..., L, H, D)
+        `L` is a multiple of the number of ranks.
+    group : torch.distributed.ProcessGroup, optional
+    axis : int, optional
+        The sequence axis: -3 by default, or 0 if `x` has fewer axes. Token ids (B, L) need ``axis=1``.
+    """
+    ranks, tensor = Ranks(group), as_tensor("x", x)
+    axis = _sequence_axis(tensor, axis)
+    if tensor.shape[axis] % ranks.count:
+        raise ValueError(
+            f"x has shape {tuple(tensor.shape)}, but axis {axis} must be a multiple of the {ranks.count} "
+            "ranks. Pad the sequence at its end, which a causal mask hides from the real tokens."
+        )
+    dealt = tensor.unflatten(axis, (tensor.shape[axis] // ranks.count, ranks.count))
+    return like(x, dealt.select(axis + 1, ranks.rank))
+
+
+def unshard(x: Array, *, group: Any = None, axis: int | None = None) -> Array:
+    """The whole sequence, on every rank, from each rank's part. It undoes `shard`, and has its parameters.
+
+    Under torch's autograd, `x` gets its part of this rank's gradient, so all ranks should compute one loss.
+    """
+    ranks, tensor = Ranks(group), as_tensor("x", x)
+    ranks.agree(x=tensor, axis=axis)
+    axis = _sequence_axis(tensor, axis)
+    parts = list(ranks.gather(tensor))
+    parts[ranks.rank] = tensor
+    return like(x, torch.stack(parts, axis + 1).flatten(axis, axis + 1))
+
+
+@torch.compiler.disable
+def ring_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    group: Any = None,
+    layout: str = "shd",
+    scale: float | None = None,
+    softcap: float | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    sinks: Array | None = None,
+    invariant: bool = False,
+    return_lse: bool = False,
+    out: Array | None = None,
+    check: bool = True,
+    **refused: Any,
+) -> Any:
+    """`attention` over a sequence that is split between ranks. Keys and values go round, and queries stay.
+
+    It is differentiable by torch's autograd and by `vjp`, and every rank must then run the backward pass.
+
+    Parameters
+    ----------
+    q, k, v : array
+        What `shard` gives of `attention`'s arguments, with the same shapes on every rank.
+    group : torch.distributed.ProcessGroup, optional
+    layout, scale, softcap, causal, window, sinks, invariant, return_lse, out
+        As in `attention`, with positions in the whole sequence. The gradient of `sinks` covers this rank's
+        queries: sum it over the ranks, like any parameter's. Any other option is an error.
+    check : bool
+        First compare shapes and options between the ranks. If the group has no back end for the CPU, that
+        waits for the GPU.
+
+    Returns
+    -------
+    out : array
+    lse : array
+        For this rank's queries; `lse` with ``return_lse=True``.
+    """
+    _refuse("ring_attention", refused, "is not supported over a ring")
+    arrays = {"q": q, "k": k, "v": v, "sinks": sinks, "out": out}
+    if isinstance(q, torch.Tensor):
+        arrays = autocast("plan_attention", arrays)
+    options = _Ring(
+        Ranks(group),
+        flag("check", check),
+        flag("return_lse", return_lse),
+        flag("causal", causal),
+        window,
+        {"layout": layout, "scale": scale, "softcap": softcap, "invariant": invariant},
+    )
+    if intercepting.get():  # by vjp
+        raise Intercepted(ring_attention, arrays, options)
+    if needs_autograd(arrays):
+        return record(ring_attention, arrays, options)
+    return _ring_forward(arrays, options)[0]
+
+
+@torch.compiler.disable
+def sharded_paged_attention(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    page_table: Array,
+    kv_lens: Array,
+    *,
+    group: Any = None,
+    q_offsets: Array | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    invariant: bool = False,
+    return_lse: bool = False,
+    out: Array | None = None,
+    check: bool = True,
+    **refused: Any,
+) -> Any:
+    """`paged_attention` where each rank holds part of every sequence's cache. Only states travel.
+
+    Parameters
+    ----------
+    q : array
+        The same on every rank.
+    k_cache, v_cache, page_table, kv_lens : array
+        This rank's part of each sequence's keys, which may be any of them, or none.
+    group : torch.distributed.ProcessGroup, optional
+    q_offsets, scale, softcap, sinks, k_scale, v_scale, invariant, return_lse, out
+        As in `paged_attention`. Options that depend on positions, such as `causal`, are an error.
+    check : bool
+        As in `ring_attention`.
+
+    Returns
+    -------
+    out : array
+    lse : array
+        The whole result, on every rank; `lse` with ``return_lse=True``.
+    """
+    _refuse("sharded_paged_attention", refused, "depends on positions, which a rank's part does not have")
+    ranks, return_lse = Ranks(group), flag("return_lse", return_lse)
+    with ranks.sharing_errors() if check else contextlib.nullcontext():
+        state = paged_attention(
+            q, k_cache, v_cache, page_table, kv_lens, q_offsets=q_offsets, scale=scale, softcap=softcap,
+            sinks=sinks if ranks.rank == 0 else None, k_scale=k_scale, v_scale=v_scale, invariant=invariant,
+            return_lse=True, out=out,
+        )  # fmt: skip
+    own_out, own_lse = (as_tensor("out", x) for x in state)
+    if check:
+        ranks.agree(q=as_tensor("q", q), out=own_out, scale=scale, softcap=softcap)
+    write(state, merge_states(ranks.gather(own_out), ranks.gather(own_lse)))
+    return state if return_lse else state[0]
+
+
+class _Ring(NamedTuple):
+    ranks: Ranks
+    check: bool
+    return_lse: bool
+    causal: bool
+    window: Window | None
+    common: dict[str, Any]  # the options of `attention` that are the same for every block
+
+    def block(self, arrays: Arrays, source: int) -> dict[str, Any]:
+        """The arguments of `attention` for this rank's queries and the keys of the rank `source`."""
+        count, ahead = self.ranks.count, source - self.ranks.rank  # key i is so far after query i
+        sides = window_sides(self.window, self.causal)
+        if sides[0] < count - 1 and sides[1] > 0:
+            raise ValueError(
+                f"window is {self.window!r}, but over {count} ranks one that looks ahead must also look "
+                f"back by at least {count - 1}."
+            )
+        block = arrays | self.common | {"return_lse": True}
+        left, right = (sides[0] + ahead) // count, (sides[1] - ahead) // count
+        if left < 0 or right < 0:
+            # Key i is hidden from query i. With one key fewer, query i lines up with key i - 1.
+            k = block["k"]
+            length = k.shape[-2 if k.ndim == 2 or block["layout"] == "hsd" else -3]
+            block["kv_lens"] = k.new_full((), max(length - 1, 0) if left > 0 else 0, dtype=torch.int32)
+            left, right = max(left - 1, 0), 0
+        block["window"] = tuple(
+            None if side == MAX_LENGTH else local for side, local in zip(sides, (left, right), strict=True)
+        )
+        return block
+
+    def blocks(self, arrays: Arrays) -> Iterator[dict[str, Any]]:
+        """One for each rank. While the caller works on one, the next is on its way.
+
+        The first is this rank's own. It keeps the caller's arrays, so that its results are of their kind, and
+        it alone has the sinks.
+        """
+        rank, count = self.ranks.rank, self.ranks.count
+        q, k, v = (as_tensor(name, arrays[name]) for name in "qkv")
+        for step in range(count):
+            transfer = self.ranks.shift((k, v), 1) if step + 1 < count else None
+            try:
+                yield self.block({"q": q, "k": k, "v": v} if step else arrays, (rank - step) % count)
+            finally:  # after an error too, so that the group stays usable
+                if transfer is not None:
+                    k, v = transfer.wait()
+
+
+def _ring_forward(arrays: Arrays, ring: Any, wrt: tuple[str, ...] = ()) -> tuple[Any, tuple[Array, Array]]:
+    if ring.check:
+        with ring.ranks.sharing_errors():
+            tensors = {name: as_tensor(name, arrays[name]) for name in "qkv"}
+        ring.ranks.agree(**tensors, causal=ring.causal, window=ring.window, **ring.common)
+    with contextlib.closing(ring.blocks(arrays)) as blocks:
+        state = attention(**next(blocks))
+        total = _widened(state[0]), _widened(state[1])
+        for block in blocks:
+            out, lse = attention(**block)
+            merge_state(*total, _widened(out), lse, out=total)
+    write(state, total)
+    return state if ring.return_lse else state[0], state
+
+
+def _ring_backward(
+    arrays: Arrays, ring: Any, wrt: tuple[str, ...], state: tuple[Array, ...], *incoming: Array
+) -> tuple[Array, ...]:
+    """Given the state of all the keys, attention's own rule gives each block's share of the gradients."""
+    names = ("q", "k", "v", "sinks") if "sinks" in wrt else ("q", "k", "v")
+
+    def share(block: dict[str, Any], names: tuple[str, ...], *rows: Array) -> tuple[Array, ...]:
+        planner, arrays, options = _intercept(attention, (), block)
+        return RULES[planner].backward(arrays, options, names, rows[:2], *rows[2:])
+
+    def collect(transfer: Transfer | None) -> None:
+        for total, part in zip((dk, dv), transfer.wait() if transfer else (), strict=False):
+            total += part
+
+    with contextlib.closing(ring.blocks(arrays)) as blocks:
+        results = share(next(blocks), names, *state, *incoming)
+        dq, dk, dv = map(_widened, results[:3])
+        rows = [None if x is None else as_tensor("the gradient", x) for x in (*state, *incoming)]
+        homeward = None  # a block's dk and dv go straight to its owner, during the next block
+        for step, block in enumerate(blocks, 1):
+            q_part, *kv_parts = share(block, names[:3], *rows)
+            dq += q_part
+            collect(homeward)
+            homeward = ring.ranks.shift(kv_parts, -step)
+        collect(homeward)
+    write(results[:3], (dq, dk, dv))
+    return tuple(results[names.index(name)] for name in wrt)
+
+
+def _widened(array: Array) -> torch.Tensor:
+    """Totals are kept in float32, so that the error does not grow with the number of ranks."""
+    tensor = as_tensor("a result", array)
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _sequence_axis(x: torch.Tensor, axis: int | None) -> int:
+    axis = max(x.ndim - 3, 0) if axis is None else axis
+    if not isinstance(axis, numbers.Integral) or not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"axis is {axis!r}, but x has shape {tuple(x.shape)}.")
+    return axis % x.ndim
+
+
+def _refuse(function: str, options: dict[str, Any], reason: str) -> None:
+    for name, value in options.items():
+        if name not in attention.__kwdefaults__:
+            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}.")
+        if value is not None and not (name in _SWITCHED_OFF and value == _SWITCHED_OFF[name]):
+            raise ValueError(f"{function} was given {name}, which {reason}.")
+
+
+RULES[ring_attention] = Rule(_ring_forward, _ring_backward, ("q", "k", "v", "sinks"), (ring_attention,))

@@ -1,0 +1,84 @@
+"""Starts each group of ranks once, on loopback, and reports each of its checks as a test."""
+
+import datetime
+import functools
+import multiprocessing
+import os
+import time
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ..kinds import KINDS
+from . import checks
+
+pytestmark = pytest.mark.xdist_group("distributed")
+TIMEOUT = datetime.timedelta(seconds=40)
+
+
+def run_rank(rank, count, backend, on_gpu, folder):
+    os.environ.update(
+        GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket", NCCL_RAS_ENABLE="0"
+    )
+    os.environ["NCCL_HOSTID"] = (
+        f"rank{rank}"  # NCCL lets two ranks share a GPU only if it takes them for two hosts
+    )
+    torch.set_num_threads(1)
+    dist.init_process_group(backend, f"file://{folder}/store", TIMEOUT, count, rank)
+    for number, (check, kind) in enumerate((checks.ON_GPU if on_gpu else checks.ON_HOST).values()):
+        torch.manual_seed(0)
+        try:
+            check(KINDS[kind], None)
+            report = "passed"
+        except (Exception, pytest.fail.Exception):
+            report = traceback.format_exc()
+        (folder / f"{number}-{rank}").write_text(report)
+    os._exit(0)  # with no farewell to the other ranks, as in a crash
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])  # imports torch once for all ranks
+
+    @functools.cache
+    def run_group(count, backend, on_gpu):
+        folder = tmp_path_factory.mktemp("ranks")
+        ranks = [
+            context.Process(target=run_rank, args=(r, count, backend, on_gpu, folder)) for r in range(count)
+        ]
+        deadline = time.monotonic() + 120
+        for process in ranks:
+            process.start()
+        for process in ranks:
+            process.join(max(deadline - time.monotonic(), 0))
+            process.kill()
+        return folder
+
+    def read(name, count, backend, on_gpu):
+        number = list(checks.ON_GPU if on_gpu else checks.ON_HOST).index(name)
+        paths = [run_group(count, backend, on_gpu) / f"{number}-{rank}" for rank in range(count)]
+        return [path.read_text() if path.exists() else "did not get this far" for path in paths]
+
+    return read
+
+
+def assert_passed(reports):
+    failures = [f"rank {rank}: {report}" for rank, report in enumerate(reports) if report != "passed"]
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
+
+
+@pytest.mark.parametrize("name", checks.ON_HOST)
+@pytest.mark.parametrize("count", [2, 4])
+def test_on_the_host(reports, count, name):
+    assert_passed(reports(name, count, "gloo", on_gpu=False))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", checks.ON_GPU)
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_two_ranks_on_one_gpu(reports, backend, name):
+    assert_passed(reports(name, 2, backend, on_gpu=True))
