@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .arrays import Array
+from .backward import Outgoing, incoming_gradient
 from .call import Call
 from .cpu import activations as cpu
 from .cuda import activations as cuda
@@ -77,13 +78,6 @@ def compute_gated(
         call.compute(cpu.gated, cuda.gated, activation, inputs, outputs, backward)
 
 
-def incoming_gradient(call: Call, like: View, shape: Shape) -> View:
-    gradient = call.array("grad_out", like=like)
-    if gradient.shape != shape:
-        raise ValueError(f"grad_out has shape {gradient.shape}, but must have the result's shape, {shape}.")
-    return gradient
-
-
 def _named(gate: Array, factors: Sequence[Array], out: Array | None) -> dict[str, Array]:
     if len(factors) == 1:
         return {"gate": gate, "factors[0]": factors[0], "out": out}
@@ -118,19 +112,10 @@ def plan_gated(call: Call, activation: str, factors: int) -> View:
 
 def plan_gated_backward(call: Call, activation: str, factors: int, wrt: tuple[str, ...]) -> tuple[View, ...]:
     inputs, shape = _read_inputs(call, factors)
-    for view in inputs:
-        if view.name in wrt and view.size != view.broadcast_to(shape).size:
-            raise NotImplementedError(
-                f"{view.name} has shape {view.shape} and is broadcast to {shape}, so it has no gradient. "
-                "Expand it to that shape first. Torch then sums its gradient; after vjp, sum it yourself."
-            )
-    incoming = incoming_gradient(call, inputs[0], shape)
-    gradients = {v.name: call.empty(v.name, v.shape, v.dtype) for v in inputs if v.name in wrt}
-    outputs = [gradients[v.name].broadcast_to(shape) if v.name in wrt else None for v in inputs]
-    compute_gated(
-        call, activation, [*(v.broadcast_to(shape) for v in inputs), incoming], outputs, backward=True
-    )
-    return tuple(gradients[name] for name in wrt)
+    incoming, outgoing = incoming_gradient(call, "grad_out", inputs[0], shape), Outgoing(call, wrt)
+    operands = [*(view.broadcast_to(shape) for view in inputs), incoming]
+    compute_gated(call, activation, operands, [outgoing.of(view, shape) for view in inputs], backward=True)
+    return outgoing.finish()
 
 
 def _backward(arrays: Arrays, options: tuple, wrt: tuple[str, ...], saved: tuple, grad_out: Array) -> tuple:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from .arrays import Array
+from .backward import Outgoing, incoming_gradient
 from .call import Call
 from .cpu import merge as cpu
 from .cuda import merge as cuda
 from .cuda.rows import MAX_COLUMNS
-from .dispatch import run
+from .dispatch import Planner, forward_of, run
+from .gradients import RULES, Arrays, Rule
 from .index_checks import check_offsets
+from .summation import clear
 from .views import FLOATS, Shape, View, broadcast_shapes, sum_dtype
 
 State = tuple[View, View]  # (out, lse)
@@ -46,7 +49,7 @@ def merge_state(
     array([[4.]])
     """
     arrays = {"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}
-    return run(_plan_pair, arrays if out is None else _with_out(arrays, out))
+    return run(plan_merge_state, arrays if out is None else _with_out(arrays, out))
 
 
 def merge_states(
@@ -85,7 +88,9 @@ def merge_states(
     array([2., 8.])
     """
     arrays = {"outs": outs, "lses": lses, "offsets": offsets}
-    return run(_plan_stack, arrays if out is None else _with_out(arrays, out), axis, type(axis))
+    if type(axis) is not int and not isinstance(axis, numbers.Integral):  # or 1.0 would find the plan for 1
+        raise TypeError(f"axis must be an integer, but is {type(axis).__name__}.")
+    return run(plan_merge_states, arrays if out is None else _with_out(arrays, out), axis)
 
 
 def read_state(
@@ -115,10 +120,7 @@ def compute_pair(
     call: Call, a: State, b: State, result: State, mask: View | None = None, base2: bool = False
 ) -> State:
     """The states have one shape. Rows where `mask` is false are not written. In base 2, +inf is empty too."""
-    if call.program is None:
-        cpu.merge_pair(a, b, result, mask, base2)
-    else:
-        cuda.merge_pair(call.program, a, b, result, mask, base2)
+    call.compute(cpu.merge_pair, cuda.merge_pair, a, b, result, mask, base2)
     return result
 
 
@@ -126,18 +128,18 @@ def compute_stack(
     call: Call, stack: State, axis: int, offsets: View | None = None, base2: bool = False
 ) -> State:
     outs, lses = (view.moveaxis(axis, 0) for view in stack)
-    shape = outs.shape[1:]
-    if offsets is not None:
-        if offsets.ndim != 1 or offsets.size == 0:
-            raise ValueError(f"{offsets.name} has shape {offsets.shape}, but needs (segments + 1,).")
-        check_offsets(offsets, lses.shape[0])
-        shape = (offsets.size - 1, *shape)
-    result = result_state(call, shape, outs.dtype)
-    if call.program is None:
-        cpu.merge_stack((outs, lses), offsets, result, base2)
-    else:
-        cuda.merge_stack(call.program, (outs, lses), offsets, result, base2)
+    result = result_state(call, _merged_shape(outs, offsets), outs.dtype)
+    call.compute(cpu.merge_stack, cuda.merge_stack, (outs, lses), offsets, result, base2)
     return result
+
+
+def _merged_shape(outs: View, offsets: View | None) -> Shape:
+    if offsets is None:
+        return outs.shape[1:]
+    if offsets.ndim != 1 or offsets.size == 0:
+        raise ValueError(f"{offsets.name} has shape {offsets.shape}, but needs (segments + 1,).")
+    check_offsets(offsets, outs.shape[0])
+    return offsets.size - 1, *outs.shape[1:]
 
 
 def _with_out(arrays: dict[str, Array], out: Sequence[Array]) -> dict[str, Array]:
@@ -148,7 +150,8 @@ def _with_out(arrays: dict[str, Array], out: Sequence[Array]) -> dict[str, Array
     return arrays
 
 
-def _plan_pair(call: Call) -> State:
+def _read_pair(call: Call) -> tuple[State, State, Shape]:
+    """The states as given, and the shape of the merged output."""
     out_a, lse_a = read_state(call, "out_a", "lse_a")
     out_b, lse_b = read_state(call, "out_b", "lse_b", like=out_a)
     try:
@@ -160,16 +163,15 @@ def _plan_pair(call: Call) -> State:
             f"out_b has shape {out_b.shape}, but out_a has {out_a.shape}. Their last axes must be equal, "
             "and the others must broadcast."
         )
-    a = out_a.broadcast_to(shape), lse_a.broadcast_to(shape[:-1])
-    b = out_b.broadcast_to(shape), lse_b.broadcast_to(shape[:-1])
-    return compute_pair(call, a, b, result_state(call, shape, out_a.dtype))
+    return (out_a, lse_a), (out_b, lse_b), shape
 
 
-def _plan_stack(call: Call, axis: Any, axis_type: type) -> State:
-    """`axis_type` keeps 1.0 from finding the plan made for 1."""
+def _broadcast(state: State, shape: Shape) -> State:
+    return state[0].broadcast_to(shape), state[1].broadcast_to(shape[:-1])
+
+
+def _read_stack(call: Call, axis: int) -> tuple[State, int, View | None]:
     outs, lses = read_state(call, "outs", "lses")
-    if not issubclass(axis_type, numbers.Integral):
-        raise TypeError(f"axis must be an integer, but is {axis_type.__name__}.")
     if not -lses.ndim <= axis < lses.ndim:
         raise ValueError(f"axis is {axis}, but counts in lses, which has shape {lses.shape}.")
     if call.has("offsets") and axis % lses.ndim:
@@ -177,4 +179,63 @@ def _plan_stack(call: Call, axis: Any, axis_type: type) -> State:
             f"axis is {axis}, but offsets cut axis 0. Move that axis first, which copies nothing."
         )
     offsets = call.indices("offsets") if call.has("offsets") else None
-    return compute_stack(call, (outs, lses), int(axis) % lses.ndim, offsets)
+    return (outs, lses), int(axis) % lses.ndim, offsets
+
+
+def plan_merge_state(call: Call) -> State:
+    a, b, shape = _read_pair(call)
+    return compute_pair(
+        call, _broadcast(a, shape), _broadcast(b, shape), result_state(call, shape, a[0].dtype)
+    )
+
+
+def plan_merge_states(call: Call, axis: int) -> State:
+    return compute_stack(call, *_read_stack(call, axis))
+
+
+def plan_merge_state_backward(call: Call, wrt: tuple[str, ...]) -> tuple[View, ...]:
+    a, b, shape = _read_pair(call)
+    incoming, outgoing = _incoming(call, a, shape), Outgoing(call, wrt)
+    sides = [
+        (*_broadcast((out, lse), shape), outgoing.of(out, shape), outgoing.of(lse, shape[:-1]))
+        for out, lse in (a, b)
+    ]
+    call.compute(cpu.pair_backward, cuda.pair_backward, *sides, incoming)
+    return outgoing.finish()
+
+
+def plan_merge_states_backward(call: Call, axis: int, wrt: tuple[str, ...]) -> tuple[View, ...]:
+    stack, axis, offsets = _read_stack(call, axis)
+    shape = _merged_shape(stack[0].moveaxis(axis, 0), offsets)
+    incoming, outgoing = _incoming(call, stack, shape), Outgoing(call, wrt)
+    gradients = [outgoing.of(view, view.shape) for view in stack]
+    if offsets is not None:  # some states may be in no segment
+        gradients = [view and clear(call, view) for view in gradients]
+    side = tuple(view and view.moveaxis(axis, 0) for view in (*stack, *gradients))
+    call.compute(cpu.stack_backward, cuda.stack_backward, side, offsets, incoming)
+    return outgoing.finish()
+
+
+def _incoming(call: Call, like: State, shape: Shape) -> tuple[View | None, ...]:
+    expected = ("grad_out", like[0], shape), ("grad_lse", like[1], shape[:-1])
+    return tuple(incoming_gradient(call, *member) if call.has(member[0]) else None for member in expected)
+
+
+def _backward(
+    planner: Planner, arrays: Arrays, options: tuple, wrt: tuple[str, ...], saved: tuple, *incoming: Array
+) -> tuple:
+    return run(planner, {**arrays, "grad_out": incoming[0], "grad_lse": incoming[1]}, *options, wrt)
+
+
+RULES[plan_merge_state] = Rule(
+    forward_of(plan_merge_state),
+    functools.partial(_backward, plan_merge_state_backward),
+    ("out_a", "lse_a", "out_b", "lse_b"),
+    (merge_state,),
+)
+RULES[plan_merge_states] = Rule(
+    forward_of(plan_merge_states),
+    functools.partial(_backward, plan_merge_states_backward),
+    ("outs", "lses"),
+    (merge_states,),
+)

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from .arrays import Array, import_cupy
+from .backward import incoming_gradient
 from .call import Call
 from .cpu import rope as cpu_rope
 from .cuda import rope as cuda_rope
 from .dispatch import run
+from .gradients import RULES, Arrays, Rule, parameter_of, refuse_out
 from .index_checks import check_range
 from .rope_scaling import DEFAULT_BASE, scaled_frequencies
 from .sequences import expect_axes
@@ -88,6 +90,21 @@ def plan_rotary(
     first = call.array(call.leader)
     given = [call.array(f"x{suffix}", like=first) for suffix in suffixes]
     xs = [_with_heads(x) for x in given]
+    tables = _read_tables(call, xs)
+
+    results = tuple(
+        call.writes(x) if same else call.output(f"out{suffix}", x.shape, x.dtype, may_be=[x.name])
+        for x, same, suffix in zip(given, in_place, suffixes, strict=True)
+    )
+    members = [
+        (x, x if same else _with_heads(out)) for x, out, same in zip(xs, results, in_place, strict=True)
+    ]
+    rotate(call, members, *tables, bool(interleaved))
+    return results if several else results[0]
+
+
+def _read_tables(call: Call, xs: Sequence[View]) -> tuple[View, View, View | None]:
+    """cos, sin and positions, as `rotate` takes them."""
     cos = call.array("cos")
     sin = call.array("sin", like=cos)
     positions = call.indices("positions") if call.has("positions") else None
@@ -102,16 +119,7 @@ def plan_rotary(
         shape = (*xs[0].shape[:-2], max((*cos.shape[-1:], *sin.shape[-1:]), default=1))
         cos, sin = (table.broadcast_to(shape, "(..., seq, r / 2)").expand_dims(-2) for table in (cos, sin))
     check_rotation(xs, cos)
-
-    results = tuple(
-        call.writes(x) if same else call.output(f"out{suffix}", x.shape, x.dtype, may_be=[x.name])
-        for x, same, suffix in zip(given, in_place, suffixes, strict=True)
-    )
-    members = [
-        (x, x if same else _with_heads(out)) for x, out, same in zip(xs, results, in_place, strict=True)
-    ]
-    rotate(call, members, cos, sin, positions, bool(interleaved))
-    return results if several else results[0]
+    return cos, sin, positions
 
 
 def _with_heads(x: View) -> View:
@@ -142,19 +150,53 @@ def rotate(
     sin: View,
     positions: View | None,
     interleaved: bool,
+    inverse: bool = False,
 ) -> None:
     """Rotate each checked `(x, out)`, which is in place if the two are one object.
 
     The tables broadcast to (..., seq, rows, r / 2). `positions`, (..., seq), picks a row; the default is 0.
+    With `inverse` the angles are negated.
     """
     members = [(x, out) for x, out in members if x.size]
     if not members:
         return
     cos, sin = (table.broadcast_to(members[0][0].shape[:-2] + table.shape[-2:]) for table in (cos, sin))
-    if call.program is None:
-        cpu_rope.rotate(members, cos, sin, positions, interleaved)
-    else:
-        cuda_rope.rotate(call.program, members, cos, sin, positions, interleaved)
+    call.compute(cpu_rope.rotate, cuda_rope.rotate, members, cos, sin, positions, interleaved, inverse)
+
+
+def _forward(arrays: Arrays, options: tuple, wrt: tuple[str, ...]) -> tuple[Any, tuple[()]]:
+    if any(options[1]):  # in place
+        refuse_out()
+    return run(plan_rotary, arrays, *options), ()
+
+
+def _backward(arrays: Arrays, options: tuple, wrt: tuple[str, ...], saved: tuple, *incoming: Array) -> tuple:
+    """The transpose of a rotation turns the other way. A member that gets no gradient has none."""
+    members = [name for name in arrays if parameter_of(name) == "x"]
+    given = {x: g for x, g in zip(members, incoming, strict=True) if x in wrt and g is not None}
+    if not given:
+        return (None,) * len(wrt)
+    gradients = {f"grad_out{x[1:]}": gradient for x, gradient in given.items()}
+    turned = run(plan_rotary_backward, gradients | arrays, tuple(given), options[2])
+    return tuple(map(dict(zip(given, turned, strict=True)).get, wrt))
+
+
+def plan_rotary_backward(call: Call, names: tuple[str, ...], interleaved: bool) -> tuple[View, ...]:
+    """The members `names` of x serve only to check their gradients, so torch does not keep them."""
+    first = call.array(call.leader)
+    given = [call.array(f"grad_out{name[1:]}", like=first) for name in names]
+    for name, gradient in zip(names, given, strict=True):
+        if call.has(name):
+            incoming_gradient(call, gradient.name, call.array(name), call.array(name).shape)
+    xs = [_with_heads(gradient) for gradient in given]
+    tables = _read_tables(call, xs)
+    results = tuple(call.empty(name, x.shape, x.dtype) for name, x in zip(names, given, strict=True))
+    members = [(x, _with_heads(out)) for x, out in zip(xs, results, strict=True)]
+    rotate(call, members, *tables, bool(interleaved), inverse=True)
+    return results
+
+
+RULES[plan_rotary] = Rule(_forward, _backward, ("x",), (rotary,), unread=("x",))
 
 
 def rotary_table(
@@ -193,15 +235,8 @@ def rotary_table(
     array([[0.    , 0.    ],
            [0.8415, 0.01  ]])
     """
-    for name, value in (("length", length), ("dim", dim)):
-        if not isinstance(value, numbers.Integral):
-            raise TypeError(f"{name} must be an integer, but is {type(value).__name__}.")
-        if value < 0:
-            raise ValueError(f"{name} is {value}, but must not be negative.")
-    if dim % 2:
-        raise ValueError(f"dim is {dim}, but must be even: features are rotated in pairs.")
-    frequencies, amplitude = scaled_frequencies(dim, base, scaling)
     if like is None:
+        _frequencies(length, dim, base, scaling)  # a bad argument is reported before a missing GPU
         try:
             like = import_cupy().empty(1)
         except (ImportError, RuntimeError) as error:
@@ -209,15 +244,23 @@ def rotary_table(
                 "like was not given, so the tables are CuPy arrays, but CuPy cannot use a GPU here. "
                 "For tables on the host, pass a NumPy array or a CPU tensor as like."
             ) from error
-    return run(_plan_table, {"like": like}, int(length), tuple(frequencies.tolist()), amplitude)
+    return run(plan_rotary_table, {"like": like}, length, dim, base, scaling)
 
 
-def _plan_table(
-    call: Call, length: int, frequencies: tuple[float, ...], amplitude: float
-) -> tuple[View, View]:
-    cos, sin = (call.empty(name, (length, len(frequencies)), FLOAT32) for name in ("cos", "sin"))
-    if cos.size and call.program is None:
-        cpu_rope.fill_table(cos, sin, np.array(frequencies), amplitude)
-    elif cos.size and call.program is not None:
-        cuda_rope.fill_table(call.program, cos, sin, np.array(frequencies), amplitude)
+def plan_rotary_table(call: Call, length: int, dim: int, base: float, scaling: Any) -> tuple[View, View]:
+    frequencies, amplitude = _frequencies(length, dim, base, scaling)
+    cos, sin = (call.empty(name, (int(length), len(frequencies)), FLOAT32) for name in ("cos", "sin"))
+    if cos.size:
+        call.compute(cpu_rope.fill_table, cuda_rope.fill_table, cos, sin, frequencies, amplitude)
     return cos, sin
+
+
+def _frequencies(length: int, dim: int, base: float, scaling: Any) -> tuple[np.ndarray, float]:
+    for name, value in (("length", length), ("dim", dim)):
+        if not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} must be an integer, but is {type(value).__name__}.")
+        if value < 0:
+            raise ValueError(f"{name} is {value}, but must not be negative.")
+    if dim % 2:
+        raise ValueError(f"dim is {dim}, but must be even: features are rotated in pairs.")
+    return scaled_frequencies(dim, base, scaling)

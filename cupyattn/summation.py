@@ -7,31 +7,42 @@ import numpy as np
 from .call import Call
 from .cpu.rows import row_blocks
 from .cuda.compiler import Kernel
+from .cuda.program import Program
 from .cuda.rows import launch_teams
-from .views import Buffer, Shape, View, collapse, contiguous_strides, sum_dtype
+from .views import FLOAT64, Buffer, Shape, View, collapse, contiguous_strides, sum_dtype
 
 _THREADS = 256
+_BUSY_THREADS = 2048  # per multiprocessor; with fewer sums than that, long ones are done in stages
+_RUN = 32  # the terms that one thread adds in a stage
 
 
 def temporary(call: Call, shape: Shape, dtype: np.dtype) -> View:
     """Memory that one step of a call leaves for the next."""
     if call.program is not None:
         return call.program.scratch(shape, dtype)
-    return View("scratch", dtype, shape, contiguous_strides(shape), Buffer(-1, host=np.empty(shape, dtype)))
+    memory = Buffer(-1, host=np.empty(shape, dtype) if call.computes else None)
+    return View("scratch", dtype, shape, contiguous_strides(shape), memory)
 
 
 def clear(call: Call, target: View) -> View:
-    _sum_last_axis(call, target.expand_dims(-1).narrow(-1, 0, 0), target)
+    words = target
+    if call.program is not None and target.ndim and target.vectorizes(8):  # fewer and wider stores
+        shape = (*target.shape[:-1], target.shape[-1] * target.dtype.itemsize // 8)
+        strides = [stride * target.dtype.itemsize // 8 for stride in target.strides[:-1]]
+        words = target.restride(shape, (*strides, 1))._replace(dtype=FLOAT64)
+    _sum_last_axis(call, words.expand_dims(-1).narrow(-1, 0, 0), words)
     return target
 
 
 def sum_into(call: Call, source: View, target: View) -> None:
     """Sum over the axes along which `target` broadcasts to `source`, in a fixed order. Dtypes may differ."""
+    if not call.computes:
+        return
     lengths = (1,) * (source.ndim - target.ndim) + target.shape
     summed = [axis for axis, length in enumerate(lengths) if length != source.shape[axis]]
     target = target.broadcast_to(lengths)
-    for axis in summed:
-        source, target = source.moveaxis(axis, 0), target.moveaxis(axis, 0)
+    for place, axis in enumerate(summed):
+        source, target = source.moveaxis(axis, place), target.moveaxis(axis, place)
     for _ in summed:
         target = target.select(0, 0)
     (source,) = collapse([source], len(summed))
@@ -43,14 +54,33 @@ def sum_into(call: Call, source: View, target: View) -> None:
 
 
 def _sum_last_axis(call: Call, source: View, target: View) -> None:
-    if not target.size:
-        return
-    if call.program is None:
-        terms, sums = source.numpy(), target.numpy()
-        with np.errstate(all="ignore"):
-            for block in row_blocks(target.shape, source.shape[-1]):
-                sums[block] = terms[block].astype(sum_dtype(source.dtype)).sum(axis=-1)
-    else:
-        kernel = Kernel.of("sum.cu", "sum_terms", SOURCE=source.dtype, TARGET=target.dtype)
-        operands = {"source": source, "target": target.expand_dims(-1)}
-        launch_teams(call.program, kernel, _THREADS, operands, target.ndim, {"terms": source.shape[-1]}, 1)
+    if call.computes and target.size:
+        call.compute(_sum_on_host, _sum_on_gpu, source, target)
+
+
+@np.errstate(all="ignore")
+def _sum_on_host(source: View, target: View) -> None:
+    terms, sums = source.numpy(), target.numpy()
+    for block in row_blocks(target.shape, source.shape[-1]):
+        sums[block] = terms[block].astype(sum_dtype(source.dtype), order="C").sum(axis=-1)
+
+
+def _sum_on_gpu(program: Program, source: View, target: View) -> None:
+    while source.shape[-1] >= 2 * _RUN and target.size < program.target.processors * _BUSY_THREADS:
+        parts = program.scratch((source.shape[-1] // _RUN, *target.shape), sum_dtype(source.dtype))
+        parts = parts.moveaxis(0, -1)
+        # Neighbouring threads take neighbouring terms if those are adjacent, or else neighbouring sums.
+        _launch(program, source, parts, by_column=source.ndim > 1 and source.strides[-1] != 1)
+        source = parts
+    _launch(program, source, target.expand_dims(-1), by_column=False)
+
+
+def _launch(program: Program, source: View, target: View, by_column: bool) -> None:
+    """The terms on the last axis of `source` are dealt out to the parts on that of `target`."""
+    if not by_column:
+        source, target = source.expand_dims(-2), target.expand_dims(-2)
+    kernel = Kernel.of("sum.cu", "sum_terms", SOURCE=source.dtype, TARGET=target.dtype)
+    operands = {"source": source, "target": target}
+    values = {f"{name}_column": view.strides[-2] * view.dtype.itemsize for name, view in operands.items()}
+    values["terms"] = source.shape[-1]
+    launch_teams(program, kernel, _THREADS, operands, target.ndim - 2, values, *target.shape[-2:])

@@ -1,5 +1,6 @@
 // The gradients of a merge. With weights w = softmax(lses), state i gets
-//   d_outs[i] = w[i] d_out  and  d_lses[i] = w[i] (dot[i] - sum_j w[j] dot[j] + d_lse),  dot[i] = d_out . outs[i].
+//   d_outs[i] = w[i] d_out  and  d_lses[i] = w[i] (dot[i] - sum_j w[j] dot[j] + d_lse),  dot[i] = d_out .
+//   outs[i].
 // The merged state is not read, since its rounding would show in the difference.
 //
 // Macros: ELEMENT; WIDTH, the elements in a vector; VECTORS per thread and state; PAIR, or else a stack.
@@ -20,17 +21,18 @@ struct State {
 
 struct MergeBackwardParams {
   Rows rows;
-  Teams teams;                                // one for each row of the result, inside a warp
-  Strided out_a, lse_a, d_out_a, d_lse_a;     // of the first state
-  Strided out_b, lse_b, d_out_b, d_lse_b;     // of a pair's second
-  Strided d_out, d_lse;                       // null stands for zeros
-  Strided offsets;                            // as in merge.cu
-  i64 states, strides[4];                     // in bytes, from each of a stack's states to the next
+  Teams teams;                             // one for each row of the result, inside a warp
+  Strided out_a, lse_a, d_out_a, d_lse_a;  // of the first state
+  Strided out_b, lse_b, d_out_b, d_lse_b;  // of a pair's second
+  Strided d_out, d_lse;                    // null stands for zeros
+  Strided offsets;                         // as in merge.cu
+  i64 states, strides[4];                  // in bytes, from each of a stack's states to the next
   u32 columns;
   int wide_offsets;
 
   DEVICE State state(const Row& row, i64 i) const {
-    if (PAIR && i) return {out_b.start(row), lse_b.start(row), d_out_b.start(row), d_lse_b.start(row), out_b.step};
+    if (PAIR && i)
+      return {out_b.start(row), lse_b.start(row), d_out_b.start(row), d_lse_b.start(row), out_b.step};
     return {out_a.start(row) + i * strides[0], lse_a.start(row) + i * strides[1],
             d_out_a.start(row) + i * strides[2], d_lse_a.start(row) + i * strides[3], out_a.step};
   }
@@ -75,7 +77,8 @@ DEVICE void spread(const MergeBackwardParams& p, const char* d_out, u32 member, 
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256, 2) merge_backward(const __grid_constant__ MergeBackwardParams p) {
+extern "C" __global__ void __launch_bounds__(256, 2)
+    merge_backward(const __grid_constant__ MergeBackwardParams p) {
   const Seat seat = p.teams.seat();
   const Row row = p.rows.locate(seat.row);
   const int size = p.teams.size.value;

@@ -21,24 +21,8 @@ DEVICE Real sum_of_squares(const Vector<T, WIDTH>& vector) {
   return sum;
 }
 
-DEVICE Real sum_over_lanes(Real sum, int lanes) {
-  UNROLL
-  for (int distance = 1; distance < 32; distance *= 2) {
-    if (distance < lanes) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-  }
-  return sum;
-}
-
-DEVICE Real sum_over_team(Real sum, int size) {
-  __shared__ Real warp_sums[32];
-  sum = sum_over_lanes(sum, size);
-  if (size <= 32) return sum;
-  if (lane_id() == 0) warp_sums[threadIdx.x / 32] = sum;
-  __syncthreads();
-  return sum_over_lanes(lane_id() < size / 32 ? warp_sums[lane_id()] : 0, 32);
-}
-
 extern "C" __global__ void __launch_bounds__(512, 1) rms_norm(const __grid_constant__ NormParams p) {
+  __shared__ Real warp_sums[1][32];
   const Seat seat = p.teams.seat();
   const Row row = p.rows.locate(seat.row);
   const u32 pitch = p.teams.size.value * WIDTH, start = seat.member * WIDTH;
@@ -60,11 +44,12 @@ extern "C" __global__ void __launch_bounds__(512, 1) rms_norm(const __grid_const
   for (int v = 0; v < VECTORS; v++) held[v] = read(start + v * pitch);
   UNROLL
   for (int v = 0; v < VECTORS; v++) weights[v] = read_weights(start + v * pitch);
-  Real sum = 0;
+  Real sum[1] = {};
   UNROLL
-  for (int v = 0; v < VECTORS; v++) sum += sum_of_squares(held[v]);
-  for (u32 column = beyond; column < p.columns; column += pitch) sum += sum_of_squares(read(column));
-  const Real scale = rsqrt(sum_over_team(sum, p.teams.size.value) * Real(p.inverse_columns) + Real(p.eps));
+  for (int v = 0; v < VECTORS; v++) sum[0] += sum_of_squares(held[v]);
+  for (u32 column = beyond; column < p.columns; column += pitch) sum[0] += sum_of_squares(read(column));
+  sum_over_team(sum, p.teams.size.value, warp_sums);
+  const Real scale = rsqrt(sum[0] * Real(p.inverse_columns) + Real(p.eps));
 
   const auto write = [&](u32 column, const Vector<T, WIDTH>& vector, const Vector<WEIGHT, WIDTH>& weights) {
     Real values[WIDTH];

@@ -23,12 +23,14 @@ struct Piece {
   Vector<T, WIDTH> x, d_out;
 };
 
-extern "C" __global__ void __launch_bounds__(512, 1) rms_norm_backward(const __grid_constant__ NormBackwardParams p) {
+extern "C" __global__ void __launch_bounds__(512, 1)
+    rms_norm_backward(const __grid_constant__ NormBackwardParams p) {
   __shared__ Real warp_sums[2][2][32];  // rounds alternate, so that one barrier in each is enough
   const Seat seat = p.teams.seat();
   const Row first = p.rows.locate(seat.row);
   const u32 pitch = p.teams.size.value * WIDTH, start = seat.member * WIDTH;
-  const u32 beyond = start + VECTORS * pitch;  // what registers cannot hold is read twice, and summed in memory
+  const u32 beyond =
+      start + VECTORS * pitch;  // what registers cannot hold is read twice, and summed in memory
   const char* weight = p.weight.start(first);
   char* partial = p.partial.start(first);
   await_prior_kernel();
@@ -54,7 +56,8 @@ extern "C" __global__ void __launch_bounds__(512, 1) rms_norm_backward(const __g
   for (u32 round = 0, number = seat.row; round < p.rounds; round++, number += p.team_count) {
     Piece held[VECTORS];
     UNROLL
-    for (int v = 0; v < VECTORS; v++) held[v] = next[v], next[v] = read(number + p.team_count, start + v * pitch);
+    for (int v = 0; v < VECTORS; v++)
+      held[v] = next[v], next[v] = read(number + p.team_count, start + v * pitch);
 
     Real sums[2] = {};
     const auto add = [&](const Piece& piece, const Vector<WEIGHT, WIDTH>& weights) {

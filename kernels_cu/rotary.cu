@@ -1,8 +1,8 @@
 // Rotary position embedding of one or two arrays that share their tokens.
 //
 // Macros: ELEMENT and TABLE, the types of x and of cos and sin; WIDTH, the elements in one access;
-// INTERLEAVED; and MAX_HEADS. A thread takes two vectors from each of a few heads of one token, and reads
-// their angles once.
+// INTERLEAVED; INVERSE, to turn the other way; and MAX_HEADS. A thread takes two vectors from each of a few
+// heads of one token, and reads their angles once.
 #include "common/rows.cuh"
 
 using T = ELEMENT;
@@ -47,8 +47,8 @@ DEVICE void rotate(Real (&values)[2][WIDTH], const Real (&cos)[WIDTH], const Rea
   for (int pair = 0; pair < WIDTH; pair++) {
     const int i = INTERLEAVED ? 2 * pair : pair, j = INTERLEAVED ? i + 1 : i + WIDTH;
     Real &a = values[i / WIDTH][i % WIDTH], &b = values[j / WIDTH][j % WIDTH];
-    const Real turned = fma(a, cos[pair], -(b * sin[pair]));
-    b = fma(a, sin[pair], b * cos[pair]);
+    const Real sine = INVERSE ? -sin[pair] : sin[pair], turned = fma(a, cos[pair], -(b * sine));
+    b = fma(a, sine, b * cos[pair]);
     a = turned;
   }
 }

@@ -1,20 +1,36 @@
 // Sums the last axis of a SOURCE array into a TARGET array, one thread to a sum and so in a fixed order.
 // With one term that converts, and with none it clears.
+//
+// A row's tiles are the parts of its sums, which take turns at the terms. A team's members are its columns.
 #include "common/rows.cuh"
 
 struct SumParams {
   Rows rows;
   Teams teams;
   Strided source, target;
-  int terms;
+  i64 source_column, target_column;  // strides in bytes
+  i64 terms;
 };
 
+constexpr int LOADS = 8;  // that a thread has in flight
+
 extern "C" __global__ void sum_terms(const __grid_constant__ SumParams p) {
-  const u32 number = p.teams.seat().row;
+  const Seat seat = p.teams.seat();
   await_prior_kernel();
-  if (number >= p.rows.count) return;
-  const Row row = p.rows.locate(number);
+  if (seat.row >= p.rows.count) return;
+  const Row row = p.rows.locate(seat.row);
+  const i64 parts = p.teams.per_row.value;
+  const char* source = p.source.at<SOURCE>(row, seat.tile) + seat.member * p.source_column;
   SumType<SOURCE> sum = 0;
-  for (int i = 0; i < p.terms; i++) sum += widen(load<SOURCE, 1>(p.source.at<SOURCE>(row, i))[0]);
-  store<TARGET, 1>(p.target.at<TARGET>(row), {SumType<TARGET>(sum)});
+  for (i64 term = seat.tile; term < p.terms;) {
+    Vector<SOURCE, 1> terms[LOADS];
+    UNROLL
+    for (int i = 0; i < LOADS; i++, term += parts, source += parts * p.source.step) {
+      terms[i] = load_if<SOURCE, 1>(term < p.terms, source);
+    }
+    UNROLL
+    for (int i = 0; i < LOADS; i++) sum += widen(terms[i][0]);
+  }
+  store<TARGET, 1>(p.target.at<TARGET>(row, seat.tile) + seat.member * p.target_column,
+                   {SumType<TARGET>(sum)});
 }

@@ -49,15 +49,6 @@ def test_wrt_picks_and_orders(backend):
     assert_gated_gradients((None, *factors), "silu", inputs, incoming)
 
 
-def test_a_broadcast_argument_has_no_gradient_but_the_others_do(backend):
-    incoming, gate = normal(backend, (2, 9, 40))
-    inputs = gate, normal(backend, (9, 1))
-    with pytest.raises(NotImplementedError, match=r"factors\[0\] has shape \(9, 1\) and is broadcast"):
-        pull_back(backend, "silu", inputs, incoming)
-    (gradient,) = pull_back(backend, "silu", inputs, incoming, wrt=("gate",))
-    assert_gated_gradients((gradient, None), "silu", inputs, incoming)
-
-
 @on_torch
 def test_known_gradients_from_a_sum_and_from_a_transposed_view(torch_kind):
     def tensor(values, **options):
@@ -103,8 +94,8 @@ def test_autograd_refuses_what_it_would_get_wrong():
         ca.swiglu(gate, up, out=up)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         torch.autograd.grad(ca.swiglu(gate, up).sum(), gate, create_graph=True)
-    with pytest.raises(NotImplementedError, match="x requires a gradient"):
-        ca.rms_norm(gate, up)
+    with pytest.raises(NotImplementedError, match="k requires a gradient"):
+        ca.append_kv(*torch.zeros(2, 1, 1, 1, 8), *[gate.view(1, 1, 1, 8)] * 2, [[0]], [1])
     out = ca.swiglu(gate, up)
     ca.swiglu(up, up, out=up)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -113,8 +104,8 @@ def test_autograd_refuses_what_it_would_get_wrong():
 
 def test_vjp_bad_arguments():
     x = np.ones((2, 4))
-    with pytest.raises(NotImplementedError, match="rms_norm has no gradient"):
-        ca.vjp(ca.rms_norm, x, x[0])
+    with pytest.raises(NotImplementedError, match="append_kv has no gradient"):
+        ca.vjp(ca.append_kv, x, x)
     with pytest.raises(TypeError, match="function must be"):
         ca.vjp(x, x)
     with pytest.raises(ValueError, match="wrt names 'up'"):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from ..activations import compute_gated, incoming_gradient
+from ..activations import compute_gated
 from ..arrays import Array
+from ..backward import Outgoing, incoming_gradient
 from ..call import Call
 from ..dispatch import forward_of, run
 from ..gradients import RULES, Arrays, Rule
@@ -46,11 +47,12 @@ def _plan(call: Call, activation: str) -> View:
 
 def _plan_backward(call: Call, wrt: tuple[str, ...]) -> tuple[View, ...]:
     x_gate, x_up = _read_inputs(call)
-    inputs = [*_gate_and_factor(x_gate), x_up, incoming_gradient(call, x_up, x_up.shape)]
-    gradients = {v.name: call.empty(v.name, v.shape, v.dtype) for v in (x_gate, x_up) if v.name in wrt}
-    halves = _gate_and_factor(gradients["x_gate"]) if "x_gate" in wrt else (None, None)
-    compute_gated(call, "silu", inputs, [*halves, gradients.get("x_up")], backward=True)
-    return tuple(gradients[name] for name in wrt)
+    inputs = [*_gate_and_factor(x_gate), x_up, incoming_gradient(call, "grad_out", x_up, x_up.shape)]
+    outgoing = Outgoing(call, wrt)
+    d_gate, d_up = (outgoing.of(view, view.shape) for view in (x_gate, x_up))
+    halves = (None, None) if d_gate is None else _gate_and_factor(d_gate)
+    compute_gated(call, "silu", inputs, [*halves, d_up], backward=True)
+    return outgoing.finish()
 
 
 def _backward(arrays: Arrays, options: tuple, wrt: tuple[str, ...], saved: tuple, grad_out: Array) -> tuple:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from ..views import View, sum_dtype
 from .rows import row_blocks
 
 State = tuple[View, View]
+Side = tuple[View, View, View | None, View | None]  # a state, and its gradients if they are wanted
+Incoming = tuple[View | None, View | None]  # None stands for zeros
 
 
 def merge_pair(a: State, b: State, result: State, mask: View | None, base2: bool) -> None:
@@ -40,7 +43,16 @@ def _merge_blocks(outs: np.ndarray, lses: np.ndarray, out: np.ndarray, lse: np.n
 
 @np.errstate(all="ignore")
 def _merge(outs: np.ndarray, lses: np.ndarray, base2: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Over the last axis of `lses`. The base-2 convention also takes +inf as empty."""
+    """Over the last axis of `lses`."""
+    values, weights, total, lse = _weigh(outs, lses, base2)
+    return (weights[..., None, :] @ values)[..., 0, :] / total, lse
+
+
+def _weigh(outs: np.ndarray, lses: np.ndarray, base2: bool) -> tuple[np.ndarray, ...]:
+    """The outputs with empty ones zeroed, their weights, the divisor of those, and the merged log-sum-exp.
+
+    The base-2 convention also takes +inf as empty.
+    """
     dtype = sum_dtype(outs.dtype)
     power, log = (np.exp2, np.log2) if base2 else (np.exp, np.log)
     lses = lses.astype(dtype, order="C")
@@ -50,5 +62,47 @@ def _merge(outs: np.ndarray, lses: np.ndarray, base2: bool) -> tuple[np.ndarray,
     total = weights.sum(axis=-1, keepdims=True)
     values = outs.astype(dtype, order="C")
     values[empty] = 0
-    weighted = (weights[..., None, :] @ values)[..., 0, :]
-    return weighted / np.where(total == 0, 1, total), (peak + log(total))[..., 0]
+    return values, weights, np.where(total == 0, 1, total), (peak + log(total))[..., 0]
+
+
+@np.errstate(all="ignore")
+def pair_backward(a: Side, b: Side, incoming: Incoming) -> None:
+    for block in row_blocks(a[1].shape, 2 * a[0].shape[-1]):
+        outs, lses = (np.stack([side[i].numpy()[block] for side in (a, b)], axis=i - 2) for i in (0, 1))
+        d_outs, d_lses = _spread(outs, lses, *(view and view.numpy()[block] for view in incoming))
+        for i, (_, _, d_out, d_lse) in enumerate((a, b)):
+            _store(d_out, block, d_outs[..., i, :])
+            _store(d_lse, block, d_lses[..., i])
+
+
+@np.errstate(all="ignore")
+def stack_backward(stack: Side, offsets: View | None, incoming: Incoming) -> None:
+    """The states lie along the first axis of `stack`."""
+    if offsets is not None:
+        for i, (begin, end) in enumerate(itertools.pairwise(offsets.numpy().tolist())):
+            segment: Any = [view and view.narrow(0, begin, end - begin) for view in stack]
+            theirs: Any = [view and view.select(0, i) for view in incoming]
+            stack_backward(segment, None, theirs)
+        return
+    outs, lses = stack[0].moveaxis(0, -2), stack[1].moveaxis(0, -1)
+    d_outs, d_lses = stack[2] and stack[2].moveaxis(0, -2), stack[3] and stack[3].moveaxis(0, -1)
+    for block in row_blocks(lses.shape[:-1], lses.shape[-1] * outs.shape[-1]):
+        gradients = _spread(*(view and view.numpy()[block] for view in (outs, lses, *incoming)))
+        _store(d_outs, block, gradients[0])
+        _store(d_lses, block, gradients[1])
+
+
+def _spread(outs: Any, lses: Any, d_out: Any, d_lse: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The gradients of `_merge`. A state with no weight gets zeros, whatever comes in."""
+    values, weights, total, _ = _weigh(outs, lses, base2=False)
+    weights /= total
+    d_out = 0 if d_out is None else d_out.astype(weights.dtype)[..., None, :]
+    dots = np.where(weights == 0, 0, (values * d_out).sum(axis=-1))
+    pulls = dots - (weights * dots).sum(axis=-1, keepdims=True) + (0 if d_lse is None else d_lse[..., None])
+    d_outs = np.where(weights[..., None] == 0, 0, weights[..., None] * d_out)
+    return d_outs, np.where(weights == 0, 0, weights * pulls)
+
+
+def _store(view: View | None, block: tuple[Any, ...], values: np.ndarray) -> None:
+    if view is not None:
+        view.numpy()[block] = values

@@ -15,3 +15,25 @@ def rms_norm(x: View, weight: View, eps: float, out: View) -> None:
         rows = inputs[block].astype(dtype, order="C")
         root = np.sqrt(np.mean(rows * rows, axis=-1, keepdims=True) + eps)
         outputs[block] = rows / root * weights[block].astype(dtype)
+
+
+@np.errstate(all="ignore")
+def rms_norm_backward(
+    x: View, weight: View, eps: float, d_out: View, d_x: View | None, d_weight: View | None
+) -> None:
+    """`weight` is not broadcast yet."""
+    dtype, operands = sum_dtype(x.dtype), [view.numpy() for view in (x, weight.broadcast_to(x.shape), d_out)]
+    owners = np.broadcast_to(np.arange(weight.size // x.shape[-1]).reshape(weight.shape[:-1]), x.shape[:-1])
+    sums = np.zeros((weight.size // x.shape[-1], x.shape[-1]))  # by row of the weight
+    for block in row_blocks(x.shape[:-1], x.shape[-1]):
+        rows, weights, incoming = (array[block].astype(dtype, order="C") for array in operands)
+        root = np.sqrt(np.mean(rows * rows, axis=-1, keepdims=True) + eps)
+        normed, weighted = rows / root, incoming * weights
+        if d_x is not None:
+            d_x.numpy()[block] = (
+                weighted - normed * np.mean(weighted * normed, axis=-1, keepdims=True)
+            ) / root
+        if d_weight is not None:
+            np.add.at(sums, owners[block], (incoming * normed).astype(sums.dtype))
+    if d_weight is not None:
+        d_weight.numpy()[...] = sums.reshape(weight.shape).astype(dtype)

@@ -14,7 +14,12 @@ _BLOCK = 1 << 18  # elements widened at a time
 
 
 def rotate(
-    members: Sequence[tuple[View, View]], cos: View, sin: View, positions: View | None, interleaved: bool
+    members: Sequence[tuple[View, View]],
+    cos: View,
+    sin: View,
+    positions: View | None,
+    interleaved: bool,
+    inverse: bool,
 ) -> None:
     real, pairs = sum_dtype(members[0][0].dtype), cos.shape[-1]
     first = slice(0, 2 * pairs, 2) if interleaved else slice(0, pairs)
@@ -22,6 +27,7 @@ def rotate(
     for tokens in _blocks(cos.shape[:-2], max(math.prod(x.shape[-2:]) for x, _ in members)):
         rows = 0 if positions is None else positions.numpy()[tokens]
         c, s = (table.numpy()[(*tokens, rows)].astype(real)[:, None] for table in (cos, sin))
+        s = -s if inverse else s
         for x, out in members:
             values = x.numpy()[tokens].astype(real, copy=False)
             a, b = values[..., first], values[..., second]

@@ -1,11 +1,13 @@
-"""Launches merge.cu."""
+"""Launches merge.cu and merge_backward.cu."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
-from ..views import View
+from ..cpu.merge import Incoming, Side, State
+from ..views import Shape, View
 from .compiler import Kernel
 from .program import Program
 from .rows import launch_teams, team_size, vector_width
@@ -14,10 +16,11 @@ PAIR_THREADS = 256  # at most 512
 PAIR_VECTORS = 2  # of each state, per thread
 STACK_THREADS = 256
 STACK_STATES = 4  # that a thread has in flight
+BACKWARD_THREADS = 128  # at most 256
+BACKWARD_VECTORS = 2  # of each of two states, per thread
 BUSY_THREADS = 4096  # per multiprocessor; with fewer, threads share out the states of a row
+_SIDE = ("out", "lse", "d_out", "d_lse")
 _MAX_SHARE_BITS = 3  # leaves 4 lanes side by side, which read two whole sectors
-
-State = tuple[View, View]
 
 
 def merge_pair(program: Program, a: State, b: State, result: State, mask: View | None, base2: bool) -> None:
@@ -50,9 +53,8 @@ def merge_stack(program: Program, stack: State, offsets: View | None, result: St
     operands = {"out": out, "lse": lse}
     for name, view, shape in (("outs", outs, out.shape), ("lses", lses, lse.shape)):
         operands[name] = view.select(0, 0).broadcast_to(shape)
-    if offsets is not None:  # each row gets its segment's two bounds, as an operand with two columns
-        step = offsets.strides[0]
-        operands["offsets"] = offsets.restride((*lse.shape, 2), (step, *[0] * (lse.ndim - 1), step))
+    if offsets is not None:
+        operands["offsets"] = _bounds(offsets, lse.shape)
     values = {
         "states": states,
         "outs_stride": outs.strides[0] * outs.dtype.itemsize,
@@ -66,6 +68,51 @@ def merge_stack(program: Program, stack: State, offsets: View | None, result: St
     kernel = _kernel("merge_stack", stack, stack, width, STACK_STATES)
     tiles = -(-vectors // lanes)
     launch_teams(program, kernel, STACK_THREADS, operands, lse.ndim, values, lanes << share_bits, tiles)
+
+
+def pair_backward(program: Program, a: Side, b: Side, incoming: Incoming) -> None:
+    operands = dict(zip([f"{name}_{side}" for side in "ab" for name in _SIDE], (*a, *b), strict=True))
+    _launch_backward(program, a[0], operands, incoming, {})
+
+
+def stack_backward(program: Program, stack: Side, offsets: View | None, incoming: Incoming) -> None:
+    """The states lie along the first axis of `stack`. Those of a segment with bad offsets are not written."""
+    segments = () if offsets is None else (offsets.size - 1,)
+    operands = {
+        f"{name}_a": view.select(0, 0).broadcast_to((*segments, *view.shape[1:]))
+        for name, view in zip(_SIDE, stack, strict=True)
+        if view is not None
+    }
+    if offsets is not None:
+        operands["offsets"] = _bounds(offsets, operands["lse_a"].shape)
+    values = {
+        "states": stack[0].shape[0],
+        "strides": [view.strides[0] * view.dtype.itemsize if view else 0 for view in stack],
+        "wide_offsets": offsets is not None and offsets.dtype.itemsize == 8,
+    }
+    _launch_backward(program, stack[0], operands, incoming, values)
+
+
+def _launch_backward(
+    program: Program,
+    outs: View,
+    states: Mapping[str, View | None],
+    incoming: Incoming,
+    values: dict[str, Any],
+) -> None:
+    operands = {**states, "d_out": incoming[0], "d_lse": incoming[1]}
+    rows = [view for name, view in operands.items() if view and "out" in name]
+    width, columns = vector_width([outs, *rows]), outs.shape[-1]
+    macros = {"WIDTH": width, "VECTORS": BACKWARD_VECTORS, "PAIR": "out_b" in states}
+    kernel = Kernel.of("merge_backward.cu", "merge_backward", ELEMENT=outs.dtype, **macros)
+    size, values = team_size(-(-columns // (width * BACKWARD_VECTORS))), {**values, "columns": columns}
+    launch_teams(program, kernel, BACKWARD_THREADS, operands, rows[0].ndim - 1, values, size)
+
+
+def _bounds(offsets: View, rows: Shape) -> View:
+    """Gives each row its segment's two bounds, as an operand with two columns."""
+    step = offsets.strides[0]
+    return offsets.restride((*rows, 2), (step, *[0] * (len(rows) - 1), step))
 
 
 def _share_bits(program: Program, threads: int, states: int) -> int:

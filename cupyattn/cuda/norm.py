@@ -1,25 +1,65 @@
-"""Launches norm.cu."""
+"""Launches norm.cu and norm_backward.cu."""
 
 from __future__ import annotations
 
-from ..views import VECTOR_BYTES, View
+import math
+
+from ..views import VECTOR_BYTES, View, contiguous_strides, sum_dtype
 from .compiler import Kernel
 from .program import Program
-from .rows import launch_teams, team_size, vector_width
+from .rows import launch_teams, row_launches, team_size, vector_width
 
 THREADS = 256  # of a block that holds several short rows
 VECTORS = 4  # per thread; twice as many if they are narrower than VECTOR_BYTES
+BACKWARD_VECTORS = 2
+BUSY_THREADS = 512  # per multiprocessor, going backward, where each team takes many rows
 _MAX_THREADS = 512  # as in the kernel's launch bounds
 
 
 def rms_norm(program: Program, x: View, weight: View, eps: float, out: View) -> None:
-    width, columns = vector_width([x, weight, out]), x.shape[-1]
-    vectors = VECTORS if width * x.dtype.itemsize == VECTOR_BYTES else 2 * VECTORS
-    kernel = Kernel.of(
-        "norm.cu", "rms_norm", ELEMENT=x.dtype, WEIGHT=weight.dtype, WIDTH=width, VECTORS=vectors
-    )
-    jobs = -(-columns // (width * vectors))
-    size = team_size(jobs) if jobs <= 32 else min(jobs + -jobs % 32, _MAX_THREADS)
     operands = {"x": x, "weight": weight, "out": out}
-    values = {"eps": eps, "inverse_columns": 1 / columns, "columns": columns}
-    launch_teams(program, kernel, THREADS if size <= 32 else size, operands, x.ndim - 1, values, size)
+    kernel, size, threads = _choose("norm.cu", "rms_norm", [x, weight, out], VECTORS)
+    launch_teams(program, kernel, threads, operands, x.ndim - 1, _values(x, eps), size)
+
+
+def rms_norm_backward(
+    program: Program, x: View, weight: View, eps: float, d_out: View, d_x: View | None, for_weight: bool
+) -> View | None:
+    """`weight` is not broadcast yet. With `for_weight`, returns a stack of the terms of its gradient."""
+    # With the weight's own axes innermost, rows that are a multiple of `period` apart share their weights.
+    lengths = (1,) * (x.ndim - weight.ndim) + weight.shape
+    order = [*sorted(range(x.ndim - 1), key=lambda axis: lengths[axis] != 1), -1]
+    given = {"x": x, "weight": weight.broadcast_to(x.shape), "d_out": d_out, "d_x": d_x}
+    operands = {
+        name: view.restride([view.shape[a] for a in order], [view.strides[a] for a in order])
+        for name, view in given.items()
+        if view is not None
+    }
+    views = list(operands.values())
+    kernel, size, threads = _choose("norm_backward.cu", "rms_norm_backward", views, BACKWARD_VECTORS)
+
+    period, repeats = math.prod(weight.shape[:-1]), x.size // weight.size
+    busy = program.target.processors * -(-BUSY_THREADS // threads) * (threads // size)
+    whole = len(list(row_launches(operands, x.ndim - 1, size))) == 1  # else the numbering of rows is lost
+    parts = min(max(busy // period, 1), repeats) if whole else repeats
+    partial = program.scratch((parts, *weight.shape), sum_dtype(x.dtype)) if for_weight else None
+    if partial is not None:  # only the teams' first rows exist
+        operands["partial"] = partial.restride(views[0].shape, contiguous_strides(views[0].shape))
+    teams = min(parts * period, 2**31 - 1)
+    values = {**_values(x, eps), "team_count": teams, "rounds": -(-repeats // parts)}
+    launch_teams(program, kernel, threads, operands, x.ndim - 1, values, size, most_rows=teams)
+    return partial
+
+
+def _choose(file: str, entry: str, views: list[View], vectors: int) -> tuple[Kernel, int, int]:
+    """The kernel, and the threads of a team and of a block. The views start with x and the weight."""
+    (x, weight), width = views[:2], vector_width(views)
+    vectors *= 1 if width * x.dtype.itemsize == VECTOR_BYTES else 2
+    kernel = Kernel.of(file, entry, ELEMENT=x.dtype, WEIGHT=weight.dtype, WIDTH=width, VECTORS=vectors)
+    jobs = -(-x.shape[-1] // (width * vectors))
+    size = team_size(jobs) if jobs <= 32 else min(jobs + -jobs % 32, _MAX_THREADS)
+    return kernel, size, THREADS if size <= 32 else size
+
+
+def _values(x: View, eps: float) -> dict[str, float]:
+    return {"eps": eps, "inverse_columns": 1 / x.shape[-1], "columns": x.shape[-1]}

@@ -25,9 +25,10 @@ def rotate(
     sin: View,
     positions: View | None,
     interleaved: bool,
+    inverse: bool,
 ) -> None:
     if len(members) > _MEMBERS:
-        rotate(program, members[_MEMBERS:], cos, sin, positions, interleaved)
+        rotate(program, members[_MEMBERS:], cos, sin, positions, interleaved, inverse)
         members = members[:_MEMBERS]
     tokens, (table_rows, pairs) = cos.shape[:-2], cos.shape[-2:]
     width = vector_width([*(view for member in members for view in member), cos, sin])
@@ -40,7 +41,7 @@ def rotate(
     heads_per_thread = min(max(rounds, 1), MAX_HEADS)
     groups = [-(-count // heads_per_thread) for count in heads]
 
-    macros = {"WIDTH": width, "INTERLEAVED": interleaved, "MAX_HEADS": MAX_HEADS}
+    macros = {"WIDTH": width, "INTERLEAVED": interleaved, "INVERSE": inverse, "MAX_HEADS": MAX_HEADS}
     kernel = Kernel.of("rotary.cu", "rotary", ELEMENT=members[0][0].dtype, TABLE=cos.dtype, **macros)
     operands = {"cos": cos, "sin": sin, "positions": positions}
     for i, (x, out) in enumerate(members):

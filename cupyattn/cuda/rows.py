@@ -41,10 +41,15 @@ def launch_teams(
     values: Mapping[str, Any],
     size: int,
     per_row: int = 1,
+    most_rows: int | None = None,
 ) -> None:
-    """Launch `per_row` teams of `size` threads for each row. The kernel's parameters have a `Teams teams`."""
+    """Launch `per_row` teams of `size` threads for each row. The kernel's parameters have a `Teams teams`.
+
+    With `most_rows`, only as many rows of a launch get teams, which must see to the others.
+    """
     teams = {"size": divisor(size), "per_row": divisor(per_row)}
     for rows, fields in row_launches(operands, axes, size * per_row):
+        rows = rows if most_rows is None else min(rows, most_rows)
         blocks = -(-rows * size * per_row // threads)
         variant = kernel._replace(macros=(*kernel.macros, ("MAY_BE_DEEP", fields["rows"]["deep"])))
         program.launch(variant, blocks, threads, {**fields, **values, "teams": teams})

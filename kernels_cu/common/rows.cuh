@@ -147,5 +147,6 @@ DEVICE void sum_over_team(Real (&sums)[N], int size, Real (&warp_sums)[N][32]) {
   }
   __syncthreads();
   UNROLL
-  for (int i = 0; i < N; i++) sums[i] = sum_over_lanes(lane_id() < size / 32 ? warp_sums[i][lane_id()] : 0, 32);
+  for (int i = 0; i < N; i++)
+    sums[i] = sum_over_lanes(lane_id() < size / 32 ? warp_sums[i][lane_id()] : 0, 32);
 }
