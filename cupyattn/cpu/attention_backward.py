@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..problem import Gradients, Problem
-from ..views import View, sum_dtype
+from ..views import FLOAT64, View, sum_dtype
 from .attention import add_terms_and_masks, capped_scores, fill_spare_rows
 from .attention_blocks import Keys, Queries, by_kv_head, grouped_matmul, key_blocks, query_blocks
 from .dropout import kept
@@ -15,7 +15,9 @@ from .dropout import kept
 
 def differentiate(gradients: Gradients) -> None:
     problem = replace(gradients.problem, invariant=False)  # the order of the sums is fixed as it is
-    d_k, d_v = (np.zeros(view.shape, sum_dtype(view.dtype)) for view in (gradients.d_k, gradients.d_v))
+    # Each listing of a key is added by itself, and float32 would lose bits over so long a chain.
+    dtype = FLOAT64 if problem.sparse else sum_dtype(problem.q.dtype)
+    d_k, d_v = np.zeros(gradients.d_k.shape, dtype), np.zeros(gradients.d_v.shape, dtype)
     fill_spare_rows(problem, gradients.d_q, 0)
     with np.errstate(all="ignore"):
         for queries in query_blocks(problem):
@@ -64,7 +66,7 @@ def _add_to_keys(problem: Problem, keys: Keys, total: np.ndarray, weights: np.nd
     heads = keys.k.shape[1]
     block = by_kv_head(weights, heads).mT @ by_kv_head(x, heads)
     if problem.sparse:  # a key may come twice
-        np.add.at(total, keys.where, block[keys.present[:, :, 0]])
+        np.add.at(total, keys.where, block[keys.present[:, :, 0]].astype(total.dtype))
     else:
         total[keys.where] += block.swapaxes(1, 2)
 

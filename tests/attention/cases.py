@@ -65,6 +65,7 @@ class Case:
     layouts: tuple = ("plain",) * 4  # of q, k, v and out, as in `place`
     poison: bool = True
     seed: int = 0
+    factor: int = 2  # by which an error may exceed plain torch's
 
     def __repr__(self):
         changed = [f.name for f in fields(self)[2:] if getattr(self, f.name) != f.default]
@@ -285,7 +286,8 @@ class Inputs:
             reference.assert_close(actual.isnan().double(), rows.double(), 0.0, f"isnan({what})", **where)
             return torch.where(rows, expected.to(actual.dtype), actual)
 
-        reference.assert_accurate(mended(out, exact, "out"), exact, self.expected(case.dtype)[0], **where)
+        plain = self.expected(case.dtype)[0]
+        reference.assert_accurate(mended(out, exact, "out"), exact, plain, **where, factor=case.factor)
         nothing_visible = (exact_lse == -math.inf)[..., None]
         assert not (mended(out, exact, "out").ne(0) & nothing_visible).any(), "a row with no key is not 0"
         if lse is not None:

@@ -1,5 +1,6 @@
 """Shapes, strides, dtypes and options in any combination. On a GPU each example compiles its own kernels."""
 
+import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -14,7 +15,7 @@ def any_case(draw, forms, most_dim):
     def pick(*choices):
         return draw(st.sampled_from(choices))
 
-    form = pick(*forms)
+    form, dtype = pick(*forms), pick(*GPU_DTYPES)
     cached = "paged" in form or form == "tokens"
     queries = st.just(1) if form == "tokens" else st.one_of(st.integers(1, 5), st.integers(0, 150))
     queries = queries if "ragged" in form else st.just(draw(queries))
@@ -28,7 +29,7 @@ def any_case(draw, forms, most_dim):
         form,
         draw(st.lists(st.tuples(queries, keys), min_size=1, max_size=3)),
         heads=(kv_heads * draw(st.integers(1, 5)), kv_heads),
-        dtype=pick(*GPU_DTYPES),
+        dtype=dtype,
         dim=dim,
         value_dim=value_dim,
         latent=cached and value_dim <= dim and pick(False, True),
@@ -49,6 +50,8 @@ def any_case(draw, forms, most_dim):
         return_lse=pick(True, False),
         layouts=tuple(pick(*ALIGNED_LAYOUTS, *SCALAR_LAYOUTS) for _ in range(4)),
         seed=draw(st.integers(0, 9)),
+        # Here torch is no less precise than we are, and once in a hundred draws it is twice as lucky.
+        factor=4 if dtype == torch.float32 else 2,
     )
 
 

@@ -6,6 +6,7 @@ import torch
 import cupyattn as ca
 
 from ..kinds import KINDS
+from ..planning import fake, plan
 from .cases import FLOAT8, MEDIUM, SMALL, Case, check, every_form, sparse_forms
 
 MIXED = [(150, 200), (1, 700), (3, 40), (0, 5)]
@@ -29,6 +30,13 @@ def test_every_head_dim_on_numpy():
 @pytest.mark.parametrize(("dim", "value_dim"), [(512, 512), (257, 9)])
 def test_head_dims_past_256(backend, dim, value_dim):
     check(backend, Case("ragged", MIXED, dim=dim, value_dim=value_dim, causal=True, layouts=("sliced",) * 4))
+
+
+@pytest.mark.parametrize(("dim", "value_dim", "name"), [(577, 64, "q"), (64, 513, "v")])
+def test_head_dims_past_the_limit_of_a_gpu(dim, value_dim, name):
+    q, v = fake((1, 4, 2, dim)), fake((1, 4, 2, value_dim))
+    with pytest.raises(ValueError, match=f"{name} has head dim {max(dim, value_dim)}, .* 576 .* 512"):
+        plan(ca.attention, q, q, v)
 
 
 def test_latent_attention(backend):

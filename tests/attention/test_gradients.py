@@ -180,9 +180,11 @@ def test_what_asks_for_a_repeatable_backward_pass(monkeypatch):
     ca.attention(x, x, x).sum().backward()
     ca.attention(x, x, x, invariant=True).sum().backward()
     ca.compat.flash_attn.flash_attn_func(x, x, x, deterministic=True).sum().backward()
+    packed = x[0], x[0], x[0], 2, [0, 2], 2, [0, 2]
+    ca.compat.vllm_flash_attn.flash_attn_varlen_func(*packed, deterministic=True).sum().backward()
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     ca.attention(x, x, x).sum().backward()
-    assert seen == [False, True, True, True]
+    assert seen == [False, True, True, True, True]
 
 
 def test_memory_is_linear_in_the_length():

@@ -1,8 +1,8 @@
 """The functions of ``vllm_flash_attn``.
 
-Results are always repeatable and kernels schedule themselves, so `deterministic`, `num_splits`,
-`scheduler_metadata` and the maximum lengths change nothing. Nor, as upstream, does `return_attn_probs`,
-and nor do the descales beside arrays that are not float8: vLLM passes them whatever the dtype.
+Kernels schedule themselves, so `num_splits`, `scheduler_metadata` and the maximum lengths change nothing.
+Nor, as upstream, does `return_attn_probs`, and nor do the descales beside arrays that are not float8: vLLM
+passes them whatever the dtype.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from ...arrays import Array, import_cupy
 from ...attention_plan import plan_attention
 from ...cuda.target import find_target
 from ...operands import SPARSE_NAMES
+from ...options import Extras
 from ...sequences import Form
 from ...views import INT32
 from ..kvcache import attend_cache
@@ -52,8 +53,8 @@ def flash_attn_varlen_func(
         form, arrays = _PAGED, {"q": q, "k_cache": k, "v_cache": v, "page_table": block_table}
     arrays.update(q_offsets=cu_seqlens_q, kv_offsets=cu_seqlens_k, kv_lens=seqused_k)
     arrays.update(alibi_slopes=alibi_slopes, sinks=s_aux, out=out, **_descales(k, k_descale, v_descale))
-    options = _options(dropout_p, softmax_scale, softcap, causal, window_size)
-    return run_as(VARLEN_NAMES, plan_attention, arrays, form, *options, return_softmax_lse)
+    options = score_options(softmax_scale, softcap, causal, window_size)
+    return _attend(arrays, form, options, dropout_p, deterministic, return_softmax_lse)
 
 
 def flash_attn_with_kvcache(
@@ -86,8 +87,8 @@ def sparse_attn_func(
     """`cupyattn.sparse_attention` of (B, S, H, D) arrays, with `lse` of shape (B, H, Sq)."""
     arrays = {"q": q, "k": k, "v": v, "alibi_slopes": alibi_slopes, "out": out}
     arrays.update(_lists(block_count, block_offset, column_count, column_index))
-    options = _options(dropout_p, softmax_scale, softcap, causal, None)
-    return run_as(VARLEN_NAMES, plan_attention, arrays, _DENSE, *options, return_softmax_lse)
+    options = score_options(softmax_scale, softcap, causal, None)
+    return _attend(arrays, _DENSE, options, dropout_p, deterministic, return_softmax_lse)
 
 
 def sparse_attn_varlen_func(
@@ -101,8 +102,8 @@ def sparse_attn_varlen_func(
     arrays = {"q": q, "k": k, "v": v, "alibi_slopes": alibi_slopes, "out": out}
     arrays.update(_lists(block_count, block_offset, column_count, column_index))
     arrays.update(q_offsets=cu_seqlens_q, kv_offsets=cu_seqlens_k)
-    options = _options(dropout_p, softmax_scale, softcap, causal, None)
-    return run_as(VARLEN_NAMES, plan_attention, arrays, _RAGGED, *options, return_softmax_lse)
+    options = score_options(softmax_scale, softcap, causal, None)
+    return _attend(arrays, _RAGGED, options, dropout_p, deterministic, return_softmax_lse)
 
 
 def get_scheduler_metadata(
@@ -159,10 +160,14 @@ def _descales(k: Array, k_descale: Array, v_descale: Array) -> dict[str, Array]:
     return {"k_scale": k_descale, "v_scale": v_descale} if is_float8 else {}
 
 
-def _options(dropout_p: float, *options: Any) -> tuple[Any, ...]:
+def _attend(
+    arrays: dict[str, Array], form: Form, options: tuple[Any, ...], dropout_p: float, deterministic: bool,
+    return_lse: bool,
+) -> Any:  # fmt: skip
     if dropout_p:
         refuse(dropout_p=dropout_p)
-    return score_options(*options)
+    extras = (Extras(deterministic=True),) if deterministic else ()
+    return run_as(VARLEN_NAMES, plan_attention, arrays, form, *options, return_lse, *extras)
 
 
 def _lists(*arrays: Array) -> dict[str, Array]:
