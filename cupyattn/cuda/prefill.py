@@ -18,6 +18,7 @@ from .wgmma import wgmma_functions
 
 CACHED_BYTES = 16 << 20  # of K and V that blocks running together may share through L2
 MAX_PACKED_HEADS = 16
+PAIRED_QUERIES = 512  # with fewer to a sequence, packing half as many heads would leave more rows empty
 
 
 def launch_prefill(program: Program, problem: Problem, lengths: Lengths) -> None:
@@ -46,22 +47,22 @@ def _hopper_tile(problem: Problem) -> tiles.HopperTile:
 
 def _launch_sm90(program: Program, problem: Problem, lengths: Lengths, q: View, k: View, v: View) -> None:
     widths, tile = params.widths(problem), _hopper_tile(problem)
-    packing = Packing.of(problem, tile.rows, _packed_heads(problem))
     shared_bytes, processors = tile.shared_bytes(widths), program.target.processors
-    paired = _can_pair(problem, packing, processors)
+    paired = _paired_packing(problem, tile.rows, processors)
+    packing = paired or Packing.of(problem, tile.rows, _packed_heads(problem))
     kernel = Kernel.of(
         "attention/prefill_sm90.cu",
         "prefill_sm90",
         **params.macros(problem, tile.rows, tile.keys, skips_tiles(problem)),
         STAGES=tile.stages,
         Q_IN_REGISTERS=tile.q_in_registers,
-        PAIRED=paired,
+        PAIRED=paired is not None,
         STAGED_OUTPUT=tile.stages_output(widths),
         STAGED_ENTRIES=bool(tile.staged_entries),
         SHARED_BYTES=shared_bytes,
         WGMMA_FUNCTIONS=wgmma_functions(q.dtype, tile.keys, widths.value_dim),
     )
-    box_keys = tile.keys // 2 if paired else _box_keys(problem, tile.keys)
+    box_keys = _box_keys(problem, tile.keys // 2 if paired else tile.keys)
     blocks, values = _scheduled(program, problem, packing, lengths, tile.keys, processors)
     values |= {
         "q_map": TensorMap(q, (1, 64 // packing.heads, packing.heads, PANEL)),
@@ -102,17 +103,11 @@ def _scheduled(
     resident_blocks: int,
 ) -> tuple[int, dict[str, Any]]:
     """The number of blocks, and the parameters that both kernels have."""
-    batch, widths = problem.batch, params.widths(problem)
+    widths = params.widths(problem)
     max_tiles = params.most_token_tiles(problem, packing) * packing.units
     if max_tiles >= MAX_LENGTH:
         raise ValueError(f"q has shape {problem.q.shape}, which makes {max_tiles} tiles; the limit is 2**30.")
-    varies = (
-        batch.q_offsets
-        or batch.kv_lens
-        or problem.sparse
-        or skips_tiles(problem)
-        or min(problem.left, problem.right) < batch.capacity
-    )
+    varies = _tiles_vary(problem)
     schedule = {
         "counter": program.scratch((1,), INT64) if varies and max_tiles > resident_blocks else None,
         "max_tiles": max_tiles,
@@ -127,15 +122,29 @@ def _scheduled(
     }
 
 
-def _can_pair(problem: Problem, packing: Packing, blocks: int) -> bool:
-    """Whether blocks that take tiles in rotation always meet, two by two, the very same keys."""
+def _paired_packing(problem: Problem, rows: int, blocks: int) -> Packing | None:
+    """One with which tiles 2i and 2i + 1 always meet the very same keys, if there are enough tiles to gain."""
+    batch, group = problem.batch, problem.group
+    if problem.sparse or skips_tiles(problem) or blocks % 2:
+        return None
+    packing = Packing.of(problem, rows, _packed_heads(problem))
+    if params.most_token_tiles(problem, packing) * packing.units <= blocks:
+        return None
+    if not _tiles_vary(problem) and -(-batch.q_rows // packing.tokens) * packing.units_per_kv_head % 2 == 0:
+        return packing
+    if group % 2 == 0 and batch.q_rows >= PAIRED_QUERIES * (batch.count if batch.q_offsets else 1):
+        return Packing.of(
+            problem, rows, math.gcd(group // 2, MAX_PACKED_HEADS)
+        )  # the same queries, other heads
+    return None
+
+
+def _tiles_vary(problem: Problem) -> bool:
+    """Whether some tiles of queries may meet other keys than the rest."""
     batch = problem.batch
-    if batch.q_offsets or batch.kv_lens or batch.kv_starts or batch.page_table or problem.sparse:
-        return False
-    if min(problem.left, problem.right) < MAX_LENGTH or skips_tiles(problem):
-        return False
-    per_kv_head = -(-batch.q_rows // packing.tokens) * packing.units_per_kv_head
-    return per_kv_head * problem.k.shape[2] * batch.count > blocks and per_kv_head % 2 == blocks % 2 == 0
+    if batch.q_offsets or batch.kv_lens or batch.kv_starts or problem.sparse or skips_tiles(problem):
+        return True
+    return min(problem.left, problem.right) < MAX_LENGTH
 
 
 def _box_keys(problem: Problem, tile_keys: int) -> int:

@@ -70,7 +70,7 @@ class Epilogue {
     }
   }
 
-  // Only whole rows of 16-bit values are staged.
+  // Only 16-bit values are staged.
   template <int N>
   DEVICE void store(const AttentionParams& p, Accumulator<N, Real>& sums, Staging* staging,
                     int first_column = 0) const {
@@ -82,7 +82,7 @@ class Epilogue {
     if constexpr (STAGED) {
       LeftOperand<N> values;
       values.template narrow_from<T>(sums);
-      store_staged(p, values, *staging);
+      store_staged(p, values, *staging, first_column);
     } else {
       store_directly(p, sums, first_column);
     }
@@ -90,7 +90,8 @@ class Epilogue {
 
  private:
   template <int N>
-  DEVICE void store_staged(const AttentionParams& p, const LeftOperand<N>& values, Staging& staging) const {
+  DEVICE void store_staged(const AttentionParams& p, const LeftOperand<N>& values, Staging& staging,
+                           int first_column) const {
     const int chunk = lane_id() % 8;
     T* targets[4];
     UNROLL
@@ -112,7 +113,7 @@ class Epilogue {
       UNROLL
       for (int i = 0; i < 4; i++) {
         const auto& values = reinterpret_cast<const Vector<T, CHUNK>&>(chunks[i]);
-        if (targets[i]) store_columns(p, targets[i], first + chunk * CHUNK, values);
+        if (targets[i]) store_columns(p, targets[i], first_column + first + chunk * CHUNK, values);
       }
     }
   }

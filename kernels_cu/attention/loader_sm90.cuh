@@ -1,7 +1,7 @@
 // The loading half of the Hopper prefill: one warp each schedules, and loads Q, K and V.
 //
-// With PAIRED, blocks 2i and 2i + 1 are a cluster that meets the same key tiles, all live to the array's end.
-// Each loads half of a tile for both, which halves the reads from L2 and leaves more power for the products.
+// With PAIRED, blocks 2i and 2i + 1 are a cluster that meets the same key tiles. Each loads half of a tile
+// for both, which halves the reads from L2 and leaves more power for the products.
 #include "attention/epilogue.cuh"
 #include "attention/schedule.cuh"
 #include "attention/score.cuh"
@@ -25,6 +25,29 @@ using QueryTile = Tile<64, DIM>;
 using KeyTile = Tile<KEYS, DIM>;
 using ValueTile = Tile<KEYS, VALUE_DIM>;
 
+// Passes a number from the first block of a pair to the second, which is never many rounds behind.
+class Relay {
+  static constexpr int SIZE = 8;
+  volatile u64 messages[SIZE];
+
+ public:
+  DEVICE void init() {
+    for (int i = 0; i < SIZE; i++) messages[i] = 0;
+  }
+  DEVICE void send(u32 round, int number) {
+    if (lane_id() > 0) return;
+    asm volatile(
+        "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, 1; st.relaxed.cluster.shared::cluster.u64 "
+        "[there], %1; }" ::"r"(shared_address(const_cast<u64*>(messages + round % SIZE))),
+        "l"(u64(round) << 32 | number)
+        : "memory");
+  }
+  DEVICE int receive(u32 round) const {
+    while (messages[round % SIZE] >> 32 != round) __nanosleep(100);
+    return uniform(messages[round % SIZE]);
+  }
+};
+
 struct Shared {
   QueryTile queries[TEAMS];
   KeyTile keys[STAGES];
@@ -43,6 +66,7 @@ struct Shared {
   Handoff<STAGES> key_handoff, value_handoff;
   Handoff<WORK_SLOTS> work_handoff;
   Barrier work_wanted;
+  Relay draws;
 
   DEVICE void init() {
     UNROLL
@@ -50,6 +74,7 @@ struct Shared {
     key_handoff.init(4 * TEAMS << PAIRED), value_handoff.init(4 * TEAMS << PAIRED);
     work_handoff.init(4 * TEAMS + 3);
     work_wanted.init(1);
+    if (PAIRED) draws.init();
     publish_barriers();
   }
 };
@@ -69,7 +94,14 @@ DEVICE void schedule_work(const HopperParams& params, Shared& shared) {
   // Where shapes alone decide the first tile, it is worked out while the prior kernel drains.
   if (!Scheduler::equal_sequences(params.attention) || SOURCE == SPARSE || SKIPS) await_prior_kernel();
   for (u32 round = 0;; round++) {
-    const bool more = scheduler.next(params.attention, params.schedule, works.claim());
+    if (PAIRED && params.schedule.counter && round > 0) {  // the first block draws for both
+      if (blockIdx.x % 2 == 0)
+        scheduler.draw(params.schedule, 2), shared.draws.send(round, scheduler.index + 1);
+      if (blockIdx.x % 2 == 1) scheduler.index = shared.draws.receive(round);
+    } else {
+      scheduler.draw(params.schedule);
+    }
+    const bool more = scheduler.describe(params.attention, params.schedule, works.claim());
     __syncwarp();
     works.filled().arrive();
     works.advance();
@@ -110,14 +142,17 @@ DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles
   const Strided& array = VALUES ? p.v : p.k;
   const int box_keys = SOURCE == CONTIGUOUS ? KEYS : params.box_keys;
   const int column = lane_id() * box_keys + (PAIRED ? blockIdx.x % 2 * KEYS / 2 : 0);
-  const bool has_box = column < KEYS;
+  const bool has_box = lane_id() * box_keys < KEYS >> PAIRED;
   Slot slot = {};
   if (SOURCE == CONTIGUOUS) {
     // Masks discard the scores of other keys, but in V, 0 * NaN would spread. Past the array, TMA reads 0.
     const int key = key_at(0);
     const bool ends_array = work.live.end && work.kv_begin + work.live.end == p.batch.capacity;
-    boxed = PAIRED || !VALUES || work.live.holds(key, ends_array ? 1 : KEYS);
+    boxed = !VALUES || work.live.holds(key, ends_array ? 1 : KEYS);
     slot = {work.sequence, work.kv_begin + key + column};
+  } else if (SOURCE == PAGED) {
+    boxed &= work.live.holds(key_at(0), KEYS);
+    if (boxed) slot = find_slot(p, work, has_box ? key_at(column) : NO_KEY);
   } else if (boxed) {
     const int first = has_box ? key_at(column) : NO_KEY,
               last = has_box ? key_at(column + box_keys - 1) : NO_KEY;

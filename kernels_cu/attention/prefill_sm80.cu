@@ -28,7 +28,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   while (true) {
     if (warp_id() == 0) {
       Scheduler scheduler = shared.scheduler_lanes[lane_id()];
-      scheduler.next(p, params.schedule, shared.work);
+      scheduler.draw(params.schedule);
+      scheduler.describe(p, params.schedule, shared.work);
       shared.scheduler_lanes[lane_id()] = scheduler;
     }
     __syncthreads();
@@ -38,13 +39,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     Stream::Result result;
     stream.start(work, stream.look_up(work, work.last_tile));
     stream.run(work, nullptr, result);
+    // Only V's tile is still being read.
+    constexpr bool STAGED = VECTORS && sizeof(T) == 2 && !LATENT &&
+                            WARPS * sizeof(Staging) <= sizeof(StreamTiles) - sizeof(ValueTile);
+    Staging* staging = reinterpret_cast<Staging*>(&shared.tiles) + warp_id();
     UNROLL
     for (int slab = 0; slab < SLABS; slab++) {
       const int row = stream.first_row + 16 * slab;
-      Staging* own_queries = reinterpret_cast<Staging*>(&shared.tiles.queries) + row / 16;
-      const Epilogue<VECTORS && sizeof(T) == 2 && COLUMN_WARPS == 1> epilogue(p, work, row,
-                                                                              result.softmax[slab]);
-      epilogue.store(p, result.sums[slab], own_queries, stream.first_column);
+      const Epilogue<STAGED> epilogue(p, work, row, result.softmax[slab]);
+      epilogue.store(p, result.sums[slab], staging, stream.first_column);
     }
     __syncthreads();
   }

@@ -11,17 +11,31 @@ struct Schedule {
 // One warp of each block runs this.
 class Scheduler {
   BatchCursor<int> cursor;
-  int index = -1;
   int checked_sequence = -1;  // whose pages were last found to exist
 
  public:
+  int index = -1;  // of the tile drawn
+
   static DEVICE bool equal_sequences(const AttentionParams& p) {
     return SOURCE != PAGED && !p.batch.q_offsets && !p.batch.kv_lens && !p.batch.kv_starts;
   }
 
-  // Describes the block's next tile, or sets `work.tokens` to 0.
-  DEVICE bool next(const AttentionParams& p, const Schedule& schedule, Work& work) {
-    draw(schedule);
+  // Takes the next `count` tiles, of which the first is this block's.
+  DEVICE void draw(const Schedule& schedule, int count = 1) {
+    if (index < 0 || !schedule.counter) {
+      index = index < 0 ? blockIdx.x : index + gridDim.x;
+      return;
+    }
+    if (lane_id() == 0) {
+      const Counter counter{schedule.counter};
+      if (index < gridDim.x) counter.open(counter.peek(), schedule.max_tiles);
+      index = gridDim.x + count * counter.increment();
+    }
+    index = uniform(index);
+  }
+
+  // Describes the tile drawn, or sets `work.tokens` to 0.
+  DEVICE bool describe(const AttentionParams& p, const Schedule& schedule, Work& work) {
     Sequence sequence;
     int token_tile, unit;
     const int tiles = locate(p, schedule, sequence, token_tile, unit);
@@ -70,19 +84,6 @@ class Scheduler {
     if (first <= last) work.first_tile = first;
     work.last_tile = first <= last ? last : work.first_tile;
     __syncwarp();
-  }
-
-  DEVICE void draw(const Schedule& schedule) {
-    if (index < 0 || !schedule.counter) {
-      index = index < 0 ? blockIdx.x : index + gridDim.x;
-      return;
-    }
-    if (lane_id() == 0) {
-      const Counter counter{schedule.counter};
-      if (index < gridDim.x) counter.open(counter.peek(), schedule.max_tiles);
-      index = gridDim.x + counter.increment();
-    }
-    index = uniform(index);
   }
 
   // Returns the number of tiles in all, or if tile `index` exists, any larger number than that.
