@@ -3,6 +3,7 @@
 import datetime
 import functools
 import time
+import weakref
 
 import pytest
 import torch
@@ -187,6 +188,34 @@ def transfers_are_under_way_during_attention(kind, group):
     assert events == ["start", "attend", "wait"] * (dist.get_world_size(group) - 1) + ["attend"]
 
 
+def blocks_are_dropped_once_used(kind, group):
+    """So a rank's memory depends on its own length alone. Autograd keeps no block either."""
+    received, held, wait = [], [], ca.ranks.Transfer.wait
+
+    def watched(transfer):
+        tensors = wait(transfer)
+        received.append(weakref.ref(tensors[0]))
+        held.append(sum(ref() is not None for ref in received))
+        return tensors
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ca.ranks.Transfer, "wait", watched)
+        out = ring_attention(*[x.requires_grad_() for x in random(kind, *[(4, 1, 8)] * 3)], group=group)
+    assert out.requires_grad and max(held) <= 2 and not any(ref() is not None for ref in received)
+
+
+def under_autocast(kind, group):
+    q, k, v = random(kind, *[(8, 2, 8)] * 3)
+    parts = [shard(x, group=group).requires_grad_() for x in (q, k, v.bfloat16())]
+    with torch.autocast("cpu", torch.bfloat16):
+        out = ring_attention(*parts, causal=True, group=group)
+    out.sum().backward()
+    reference.assert_attention(
+        unshard(out.detach(), group=group), *[x.bfloat16() for x in (q, k, v)], causal=True
+    )
+    assert [x.grad.dtype for x in parts] == [x.dtype for x in parts]
+
+
 def a_rank_that_hangs_or_dies(kind, group):
     """The last check, since it ends a rank."""
     impatient = dist.new_group()
@@ -199,8 +228,8 @@ def a_rank_that_hangs_or_dies(kind, group):
     with pytest.raises(RuntimeError):
         ring_attention(x, x, x, group=impatient)
     waited = time.monotonic() - start
-    dist.barrier()
     with pytest.raises(RuntimeError):
+        dist.barrier()  # which the death may cut short
         ring_attention(x, x, x, check=False)
     assert waited < 10
 
@@ -228,6 +257,8 @@ ON_HOST = {
     **case(mistakes, HOST[:1]),
     **case(subgroups, HOST[:1]),
     **case(transfers_are_under_way_during_attention, HOST[:1]),
+    **case(blocks_are_dropped_once_used, HOST[1:]),
+    **case(under_autocast, HOST[1:]),
     **case(a_rank_that_hangs_or_dies, HOST[:1]),
 }
 ON_GPU = {

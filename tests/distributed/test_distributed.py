@@ -34,35 +34,41 @@ def run_rank(rank, count, backend, on_gpu, folder):
             report = "passed"
         except (Exception, pytest.fail.Exception):
             report = traceback.format_exc()
-        (folder / f"{number}-{rank}").write_text(report)
-    os._exit(0)  # with no farewell to the other ranks, as in a crash
+        (folder / f"draft-{rank}").write_text(report)
+        (folder / f"draft-{rank}").rename(folder / f"{number}-{rank}")
+    if on_gpu:  # on the host, the last check is of ranks that end with no farewell
+        dist.barrier()
+        dist.destroy_process_group()
+    os._exit(0)
 
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    context = multiprocessing.get_context("forkserver")
+    context, started = multiprocessing.get_context("forkserver"), []
     context.set_forkserver_preload([__name__])  # imports torch once for all ranks
 
     @functools.cache
-    def run_group(count, backend, on_gpu):
+    def start_group(count, *setting):
         folder = tmp_path_factory.mktemp("ranks")
-        ranks = [
-            context.Process(target=run_rank, args=(r, count, backend, on_gpu, folder)) for r in range(count)
-        ]
-        deadline = time.monotonic() + 120
+        ranks = [context.Process(target=run_rank, args=(r, count, *setting, folder)) for r in range(count)]
         for process in ranks:
             process.start()
-        for process in ranks:
-            process.join(max(deadline - time.monotonic(), 0))
-            process.kill()
-        return folder
+            started.append(process)
+        return folder, ranks, time.monotonic() + 200
 
     def read(name, count, backend, on_gpu):
+        folder, ranks, deadline = start_group(count, backend, on_gpu)
         number = list(checks.ON_GPU if on_gpu else checks.ON_HOST).index(name)
-        paths = [run_group(count, backend, on_gpu) / f"{number}-{rank}" for rank in range(count)]
-        return [path.read_text() if path.exists() else "did not get this far" for path in paths]
+        for rank, process in enumerate(ranks):
+            path = folder / f"{number}-{rank}"
+            while not path.exists() and process.is_alive() and time.monotonic() < deadline:
+                time.sleep(0.02)
+            yield path.read_text() if path.exists() else "did not get this far"
 
-    return read
+    yield read
+    for process in started:
+        process.kill()
+        process.join()
 
 
 def assert_passed(reports):
