@@ -26,7 +26,7 @@ from .ranks import Ranks, Transfer, as_tensor, like, write
 
 __all__ = ["ring_attention", "shard", "sharded_paged_attention", "unshard"]
 
-_SWITCHED_OFF = {"causal": False, "dropout": 0}  # any other option is off when it is None
+_BY_POSITION = ("alibi_slopes", "bias", "mask", "dropout", "seed")
 
 
 def shard(x: Array, *, group: Any = None, axis: int | None = None) -> Array:
@@ -105,7 +105,7 @@ def ring_attention(
     lse : array
         For this rank's queries; `lse` with ``return_lse=True``.
     """
-    _refuse("ring_attention", refused, "is not supported over a ring")
+    _refuse("ring_attention", refused, (*_BY_POSITION, "kv_lens", "k_scale", "v_scale"), "is not supported")
     arrays = {"q": q, "k": k, "v": v, "sinks": sinks, "out": out}
     if isinstance(q, torch.Tensor):
         arrays = autocast("plan_attention", arrays)
@@ -165,7 +165,8 @@ def sharded_paged_attention(
     lse : array
         The whole result, on every rank; `lse` with ``return_lse=True``.
     """
-    _refuse("sharded_paged_attention", refused, "depends on positions, which a rank's part does not have")
+    reason = "depends on positions, which a rank's part does not have"
+    _refuse("sharded_paged_attention", refused, (*_BY_POSITION, "causal", "window"), reason)
     ranks, return_lse = Ranks(group), flag("return_lse", return_lse)
     with ranks.sharing_errors() if check else contextlib.nullcontext():
         state = paged_attention(
@@ -197,7 +198,7 @@ class _Ring(NamedTuple):
                 f"window is {self.window!r}, but over {count} ranks one that looks ahead must also look "
                 f"back by at least {count - 1}."
             )
-        block = arrays | self.common | {"return_lse": True}
+        block: dict[str, Any] = arrays | self.common | {"return_lse": True}
         left, right = (sides[0] + ahead) // count, (sides[1] - ahead) // count
         if left < 0 or right < 0:
             # Key i is hidden from query i. With one key fewer, query i lines up with key i - 1.
@@ -284,11 +285,12 @@ def _sequence_axis(x: torch.Tensor, axis: int | None) -> int:
     return axis % x.ndim
 
 
-def _refuse(function: str, options: dict[str, Any], reason: str) -> None:
+def _refuse(function: str, options: dict[str, Any], known: tuple[str, ...], reason: str) -> None:
+    """A known option may be given if it is switched off."""
     for name, value in options.items():
-        if name not in attention.__kwdefaults__:
+        if name not in known:
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}.")
-        if value is not None and not (name in _SWITCHED_OFF and value == _SWITCHED_OFF[name]):
+        if value is not None and (name not in ("causal", "dropout") or value):
             raise ValueError(f"{function} was given {name}, which {reason}.")
 
 

@@ -64,7 +64,7 @@ class Ranks:
         self.rank, self.count = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError("group does not include this process.")
-        self.group = dist.group.WORLD if group is None else group
+        self.group: Any = dist.group.WORLD if group is None else group
         self.backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
     def shift(self, tensors: Sequence[torch.Tensor], distance: int) -> Transfer:
