@@ -86,6 +86,54 @@ def test_every_option_compiles_at_once(queries, dim):
     assert_compiles(dense(dim, queries, 500, softcap=5.0, **terms), spills_allowed=True)
 
 
+def cached(dim, value_dim=None, dtype="bfloat16", stored=None, queries=1, **options):
+    """A paged call whose V has K's strides, as a view of it would."""
+    q, k = fake((64, queries, 16, dim), dtype), fake((999, 64, 1, dim), stored or dtype)
+    table, lens = fake((64, 64), "int32"), fake((64,), "int32")
+    return plan(ca.paged_attention, q, k, k[..., :value_dim], table, lens, **options)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_wide_types_compile(arch, dtype):
+    assert_compiles(dense(64, dtype=dtype, arch=arch), spills_allowed=True)
+    assert_compiles(cached(128, dtype=dtype, arch=arch), spills_allowed=True)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_float8_and_latent_caches_compile(arch):
+    dtype = "float16" if arch == 75 else "bfloat16"
+    assert_compiles(cached(128, dtype=dtype, stored="float8_e4m3fn", arch=arch), spills_allowed=arch != 90)
+    assert_compiles(cached(576, 512, dtype, arch=arch), spills_allowed=arch != 90)
+
+
+@pytest.mark.parametrize("arch", [75, 86, 90])
+def test_the_widest_rows_compile(arch):
+    assert_compiles(dense(512, dtype="float64", arch=arch), spills_allowed=True)
+
+
+@pytest.mark.parametrize("arch", [80, 90, 100])
+@pytest.mark.parametrize("queries", [1, 2, 1000])
+def test_latent_values_are_not_loaded(arch, queries):
+    assert dict(cached(576, 512, queries=queries, arch=arch).launches[0].kernel.macros)["LATENT"]
+
+
+def test_a_mask_is_summarised_once_for_all_that_share_it():
+    program = dense(mask=fake((4096, 4096), "bool"), bias=fake((4096,)))
+    assert entries(program) == ["summarize_mask", "prefill_sm90"]
+    assert program.launches[0].blocks == 4096 // 16 and program.scratch_bytes < 1 << 16
+    assert_compiles(program, spills_allowed=True)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 192, 256])
+def test_invariant_calls_all_take_the_same_keys_at_a_time(dim):
+    misaligned = fake((1, 300, 4, dim + 1))[..., 1:]
+    programs = [dense(dim, queries, invariant=True) for queries in (1, 300, 9999)]
+    programs += [paged(dim, invariant=True), plan(ca.attention, *[misaligned] * 3, invariant=True)]
+    assert [entries(program) for program in programs] == [["prefill_sm90"]] * 4 + [["prefill_sm80"]]
+    assert len({dict(program.launches[0].kernel.macros)["KEYS"] for program in programs}) == 1
+
+
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_some_tile_fits_each_card(arch):
     target, flags = Target.of(arch), (False, True)
@@ -126,7 +174,7 @@ def test_hopper_falls_back_where_the_copy_engine_cannot_read():
     assert entries(plan(ca.attention, *[x[:, ::-1, :, :128]] * 3)) == ["prefill_sm80"]
 
 
-@pytest.mark.parametrize(("page_size", "box_keys"), [(1, 0), (4, 0), (8, 8), (16, 16), (48, 16), (256, 128)])
+@pytest.mark.parametrize(("page_size", "box_keys"), [(1, 0), (4, 0), (8, 8), (16, 16), (48, 16), (256, 64)])
 def test_a_copy_never_crosses_a_page(page_size, box_keys):
     assert paged(queries=2048, page_size=page_size).launches[0].values["box_keys"] == box_keys
 
