@@ -52,7 +52,7 @@ def plan_estimate(call: Call, form: Form, verticals: Any, slashes: Any, scale: A
     }
     blocks = min(budgets["slashes"].capacity, count_blocks(kv_len))
     index = empty_index(call, (*heads, count_blocks(q_len)), blocks, budgets["verticals"].capacity)
-    if not index.block_count.size:
+    if not call.computes or not index.block_count.size:
         return index
 
     each = {view.name: view for view in index}

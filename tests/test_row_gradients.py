@@ -161,6 +161,13 @@ def test_rms_norm_with_float32_weights_repeats_and_picks(backend):
         assert torch.equal(*backend.call(ca.vjp(ca.rms_norm, *inputs, wrt=(name,))[1], incoming), expected)
 
 
+def test_plans_serve_changing_lengths(gpu_kind):
+    for n in (130, 200, 700, 4100, 75):
+        a, b = (states(gpu_kind, (n, 40)) for _ in "ab")
+        check(gpu_kind, ca.rms_norm, plain_norm, (a[0], b[0][0]), terms=n)
+        check(gpu_kind, ca.merge_state, plain_pair, (*a, b[0][:1], b[1][:1]), terms=40 * n)
+
+
 def test_rms_norm_in_several_launches(backend, monkeypatch):
     monkeypatch.setattr(rows, "MAX_ITEMS", 64)
     forget_plans()

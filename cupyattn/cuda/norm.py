@@ -12,8 +12,7 @@ from .rows import launch_teams, row_launches, team_size, vector_width
 THREADS = 256  # of a block that holds several short rows
 VECTORS = 4  # per thread; twice as many if they are narrower than VECTOR_BYTES
 BACKWARD_VECTORS = 2
-BUSY_THREADS = 512  # per multiprocessor, going backward, where each team takes many rows
-_MAX_THREADS = 512  # as in the kernel's launch bounds
+_MAX_THREADS = 512  # as in the kernels' launch bounds; going backward, all that a multiprocessor holds
 
 
 def rms_norm(program: Program, x: View, weight: View, eps: float, out: View) -> None:
@@ -39,7 +38,7 @@ def rms_norm_backward(
     kernel, size, threads = _choose("norm_backward.cu", "rms_norm_backward", views, BACKWARD_VECTORS)
 
     period, repeats = math.prod(weight.shape[:-1]), x.size // weight.size
-    busy = program.target.processors * -(-BUSY_THREADS // threads) * (threads // size)
+    busy = program.target.processors * (_MAX_THREADS // threads) * (threads // size)
     whole = len(list(row_launches(operands, x.ndim - 1, size))) == 1  # else the numbering of rows is lost
     parts = min(max(busy // period, 1), repeats) if whole else repeats
     partial = program.scratch((parts, *weight.shape), sum_dtype(x.dtype)) if for_weight else None
