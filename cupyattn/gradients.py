@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -71,6 +72,8 @@ def vjp(
     >>> pullback(np.ones(2))
     (array([1.5, 2. ]), array([ 0., 40.]))
     """
+    if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(vjp)(function, *args, wrt=wrt, **options)
     if not callable(function):
         raise TypeError(f"function must be one of cupyattn's functions, but is {type(function).__name__}.")
     label = getattr(function, "__qualname__", repr(function))
@@ -124,7 +127,7 @@ def _intercept(function: Function, args: Sequence[Any], options: dict[str, Any])
         return call.args
     finally:
         intercepting.reset(token)
-    raise NotImplementedError("vjp cannot run under torch.compile. Use torch's autograd there.")
+    raise AssertionError(f"{function.__qualname__} ran no planner")
 
 
 @functools.cache

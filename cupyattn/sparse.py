@@ -13,6 +13,7 @@ from .sequences import Form
 from .sparse_plan import gpu_first, plan_block_mask, plan_estimate, plan_lines, plan_mask
 
 _DENSE, _RAGGED = Form("dense"), Form("packed", packed=True)
+_ONE_VALUE = (int, float, str, np.generic)
 
 
 class SparseIndex(NamedTuple):
@@ -114,9 +115,9 @@ def vertical_slash_index(
         raise ValueError("kv_offsets was given without q_offsets, but a ragged batch needs both.")
     q, k = (x.detach() if getattr(x, "requires_grad", False) else x for x in (q, k))  # it has no gradient
     arrays = {"q": q, "k": k, "v": k, "q_offsets": q_offsets, "kv_offsets": kv_offsets}
-    if not np.isscalar(verticals):
+    if not isinstance(verticals, _ONE_VALUE):
         arrays["verticals"], verticals = verticals, None
-    if not np.isscalar(slashes):
+    if not isinstance(slashes, _ONE_VALUE):
         arrays["slashes"], slashes = slashes, None
     form = _DENSE if q_offsets is None else _RAGGED
     return SparseIndex(*run(plan_estimate, arrays, form, verticals, slashes, scale))

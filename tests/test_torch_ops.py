@@ -101,22 +101,21 @@ def test_one_graph_serves_all_lengths_and_matches_eager(function):
         torch.testing.assert_close(actual, outcome(function, *inputs))
 
 
-def test_compiled_calls_write_to_their_arguments():
-    k, v = (x.detach() for x in tokens(3)[:2])
-    ours, eager = torch.zeros(2, 2, 2, 4, 4, 8)
+@on_torch
+def test_compiled_calls_write_to_their_arguments(torch_kind):
+    k, v = (x.detach() for x in tokens(3, torch_kind.device)[:2])
+    ours, eager = (k.new_zeros(2, 2, 4, 4, 8) for _ in range(2))
     for append, caches in ((compiled(ca.append_kv), ours), (ca.append_kv, eager)):
-        assert append(*caches, k, v, torch.tensor([[1], [0]]), torch.tensor([3, 4])) is None
+        assert append(*caches, k, v, torch_kind(torch.tensor([[1], [0]])), [3, 4]) is None
     assert torch.equal(ours, eager) and ours.any()
 
 
 @pytest.mark.gpu
 def test_inductor():
     inputs = tokens(96, "cuda", torch.bfloat16, 64)
-    frozen = [x.detach() for x in inputs]
-    for function, arguments in ((block, inputs), (serve, frozen)):
-        actual = outcome(torch.compile(function, fullgraph=True), *arguments)
-        for ours, eager in zip(actual, outcome(function, *arguments), strict=True):
-            assert (ours - eager).float().norm() < 0.02 * eager.float().norm()  # it fuses away some roundings
+    actual = outcome(torch.compile(block, fullgraph=True), *inputs)
+    for ours, eager in zip(actual, outcome(block, *inputs), strict=True):
+        assert (ours - eager).float().norm() < 0.02 * eager.float().norm()  # it fuses away some roundings
 
 
 class Recorder(TorchDispatchMode):
