@@ -12,7 +12,7 @@ from .call import Call
 from .cpu import attention_backward as cpu
 from .dispatch import run
 from .gradients import RULES, Arrays, Function, Rule
-from .operands import as_seq_heads_dim, unpack
+from .operands import SPARSE_NAMES, as_seq_heads_dim, unpack
 from .options import NO_EXTRAS, Extras, flag
 from .problem import Gradients
 from .sequences import Form
@@ -103,9 +103,10 @@ def _differentiate(call: Call, attention: Attention, rows: Views, wanted: Views)
         return view
 
     leading = () if form.packed else attention.sequences
-    d_q, d_k, d_v = (
-        written(name, leading + view.shape[-3:], view)
-        for name, view in zip("qkv", (attention.q, attention.k, attention.v), strict=True)
+    d_q = written("q", leading + attention.q.shape[-3:], out)
+    d_k, d_v = (
+        clear(call, written(name, shape, lse)) if call.has(SPARSE_NAMES[0]) else written(name, shape, out)
+        for name, shape in (("k", leading + attention.k.shape[-3:]), ("v", leading + attention.v.shape[-3:]))
     )
     d_bias, d_sinks = (
         clear(call, written(name, targets[name].shape, lse)) if name in targets else None

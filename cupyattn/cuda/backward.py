@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 from ..problem import Gradients
-from . import backward_sm90
+from . import backward_sm80, backward_sm90
 from .program import Program
+
+MAX_HEAD_DIM = 256
 
 
 def differentiate(program: Program, gradients: Gradients) -> None:
-    if not backward_sm90.takes(program, gradients):
-        raise NotImplementedError("These arrays or options have no gradient on this GPU.")
-    backward_sm90.launch(program, gradients)
+    dims = gradients.d_k.shape[3], gradients.d_v.shape[3]
+    if max(dims) > MAX_HEAD_DIM:
+        raise NotImplementedError(
+            f"k and v have head dims {dims[0]} and {dims[1]}, but on a GPU attention has gradients only up "
+            f"to {MAX_HEAD_DIM}."
+        )
+    kernel = backward_sm90 if backward_sm90.takes(program, gradients) else backward_sm80
+    kernel.launch(program, gradients)

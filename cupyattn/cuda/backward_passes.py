@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..problem import MAX_LENGTH, Gradients, Problem
+from ..problem import MAX_LENGTH, SPARSE_BLOCK, Gradients, Problem
 from ..views import INT32, View, sum_dtype
 from . import attention_params as params
 from .attention_params import Lengths, Packing, strided
@@ -17,6 +17,7 @@ from .tensor_map import mappable
 _THREADS = 256
 _FEWEST_STEPS = 4  # of a part, or loading its keys and storing its gradients would take most of its time
 _MOST_PARTS = 32
+_MOST_SPARSE_PARTS = 512  # these share their sums, so they cost no memory
 _ABREAST = 4  # spaces out a unit's tiles in time, so that they seldom wait for each other's turn
 
 
@@ -34,8 +35,12 @@ class Passes:
         outer, length, heads, _ = problem.q.shape
         dims = params.widths(problem)
         self.sum_dim = -(-dims[0] // 32) * 32
-        tiles = _most_key_tiles(problem, keys) * problem.k.shape[2]
-        self.parts = _parts(problem, rows, tiles, resident_blocks)
+        self.span = _sparse_span(problem, resident_blocks) if problem.sparse else keys
+        tiles = _most_key_tiles(problem, self.span) * problem.k.shape[2]
+        self.parts = (
+            _sparse_parts(problem, rows) if problem.sparse else _parts(problem, rows, tiles, resident_blocks)
+        )
+        self.adds_parts = self.parts > 1 and not problem.sparse
         tiles *= self.parts
         steps = -(-length // rows) * problem.group
         if max(outer * length * heads, gradients.d_k.size // max(dims[0], 1), tiles, steps) >= MAX_LENGTH:
@@ -73,6 +78,7 @@ class Passes:
                 "counter": self.counter,
                 "group": divisor(problem.group),
                 "kv_heads": problem.k.shape[2],
+                "span": self.span,
                 "parts": self.parts,
                 "abreast": _ABREAST if problem.invariant else 1,
                 "triangular": _is_triangular(problem),
@@ -101,7 +107,7 @@ class Passes:
         d_q, totals = gradients.d_q, (gradients.d_k, gradients.d_v)
         values = {"d_q": strided(d_q), "rows": self.rows, "dim": d_q.shape[3], "scale": problem.scale}
         self._launch_on_rows("finish_rows", values, d_q)
-        if self.parts > 1:
+        if self.adds_parts:
             values = {
                 "parts": [strided(self.d_k), strided(self.d_v)],
                 "totals": [strided(view) for view in totals],
@@ -123,7 +129,7 @@ class Passes:
         outer, length, heads, dim = view.shape
         return (
             self.program.scratch((outer, length, heads * self.parts, dim), view.dtype)
-            if self.parts > 1
+            if self.adds_parts
             else view
         )
 
@@ -173,5 +179,23 @@ def _parts(problem: Problem, rows: int, tiles: int, blocks: int) -> int:
         rounds = 4 if batch.q_offsets else 2 if _is_triangular(problem) else -(-tiles * parts // blocks)
         if 10 * tiles * parts >= 9 * rounds * blocks:
             break
+        parts *= 2
+    return parts
+
+
+def _sparse_span(problem: Problem, blocks: int) -> int:
+    """A whole sequence, or for repeatable sums as many keys as give each block one span."""
+    outer, length, heads, _ = problem.k.shape
+    return (
+        min(outer * length * heads // blocks + SPARSE_BLOCK, MAX_LENGTH) if problem.invariant else MAX_LENGTH
+    )
+
+
+def _sparse_parts(problem: Problem, rows: int) -> int:
+    """About one for each step, even in a packed sequence that is longer than most."""
+    batch = problem.batch
+    queries = min(8 * batch.q_rows // max(batch.count, 1), batch.q_rows) if batch.q_offsets else batch.q_rows
+    parts = 1
+    while not problem.invariant and parts < min(queries * problem.group // rows, _MOST_SPARSE_PARTS):
         parts *= 2
     return parts

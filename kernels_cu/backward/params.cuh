@@ -10,6 +10,7 @@ struct Walk {
   int* counter;  // without one, blocks take tiles in rotation
   Divisor group;
   int kv_heads;
+  int span;        // the keys in a tile, if they are sparse
   int parts;       // a power of two
   int abreast;     // the units whose tiles are dealt in alternation
   int triangular;  // whether later keys meet fewer queries
@@ -17,7 +18,7 @@ struct Walk {
 
 struct BackwardParams {
   AttentionParams attention;
-  Strided d_out, d_k, d_v;  // d_k and d_v have `walk.parts` heads for each KV head
+  Strided d_out, d_k, d_v;  // d_k and d_v have `walk.parts` heads for each KV head, unless keys are sparse
   Strided d_bias;
   RowScratch rows;
   Walk walk;

@@ -30,6 +30,8 @@ struct alignas(16) KeyWork {
     return {query_tile * TILE_ROWS, number + (kv_head - query_tile) * g.walk.group.value};
   }
 
+  DEVICE int row_of(int position) const { return k_row - first_key + position; }
+
   // Of a step's first query, in RowScratch.
   DEVICE i64 row_index(const BackwardParams& g, Step step) const {
     return g.rows.index(sequence, step.head, q_begin + step.query);
@@ -74,6 +76,9 @@ class KeyWalk {
     Sequence sequence;
     KeyRange rows = {0, batch.capacity};
     int first, tile, unit;
+    auto tiles_of = [&](KeyRange rows) -> int {
+      return ceil_div<u32>(rows.end - rows.begin, span_of(g.walk));
+    };
     if (batch.q_offsets) {
       auto size = [&](const Sequence& s) { return tiles_of(claim_rows(batch, s)) * units; };
       if (!cursor.seek(batch, size, index, sequence, first)) return work.keys = 0;
@@ -91,8 +96,31 @@ class KeyWalk {
     return true;
   }
 
+  static DEVICE void describe(KeyWork& work, const BackwardParams& g, const Sequence& sequence, KeyRange rows,
+                              int tile, int unit) {
+    const AttentionParams& p = g.attention;
+    const int parts = g.walk.parts, group = g.walk.group.value, part_bits = __ffs(parts) - 1;
+    const int span = span_of(g.walk);
+    KeyWork w;
+    w.sequence = sequence.index, w.kv_head = unit >> part_bits, w.out_head = unit, w.tile = tile;
+    w.k_row = rows.begin + tile * span, w.keys = min(rows.end - w.k_row, span);
+    w.first_key = w.k_row - sequence.kv_begin, w.live = live_keys(p, sequence);
+    w.q_begin = sequence.q_begin, w.q_len = sequence.q_len, w.position = sequence.kv_len - sequence.q_len;
+    w.bad = sequence.bad;
+
+    const int first = max(w.first_key, w.live.begin), last = min(w.first_key + span, w.live.end) - 1;
+    const KeyRange queries = first <= last ? w.seeing_any(p, first, last) : KeyRange{0, 0};
+    w.clear = SOURCE != SPARSE && last - first == KEYS - 1 ? w.seeing_any(p, last, first) : KeyRange{0, 0};
+    w.followed = tile > 0 && first > w.live.begin && first <= last ? w.seeing_any(p, 0, first - 1).end : 0;
+    const int lowest = u32(queries.begin) / TILE_ROWS * group;
+    const int highest = ceil_div<u32>(queries.end, TILE_ROWS) * group - 1;
+    w.top = highest - (highest - unit & parts - 1);
+    w.steps = queries.begin < queries.end ? (w.top - lowest >> part_bits) + 1 : 0;
+    work = w;
+  }
+
  private:
-  static DEVICE int tiles_of(KeyRange rows) { return ceil_div<u32>(rows.end - rows.begin, KEYS); }
+  static DEVICE int span_of(const Walk& walk) { return SOURCE == SPARSE ? walk.span : KEYS; }
 
   DEVICE void draw(const Walk& walk) {
     if (index < 0 || !walk.counter) {
@@ -130,27 +158,5 @@ class KeyWalk {
     const u32 abreast = min(walk.abreast, units - first_unit);
     rank -= first_unit * run;
     tile = first + rank / abreast, unit = first_unit + rank % abreast;
-  }
-
-  static DEVICE void describe(KeyWork& work, const BackwardParams& g, const Sequence& sequence, KeyRange rows,
-                              int tile, int unit) {
-    const AttentionParams& p = g.attention;
-    const int parts = g.walk.parts, group = g.walk.group.value, part_bits = __ffs(parts) - 1;
-    KeyWork w;
-    w.sequence = sequence.index, w.kv_head = unit >> part_bits, w.out_head = unit, w.tile = tile;
-    w.k_row = rows.begin + tile * KEYS, w.keys = min(rows.end - w.k_row, KEYS);
-    w.first_key = w.k_row - sequence.kv_begin, w.live = live_keys(p, sequence);
-    w.q_begin = sequence.q_begin, w.q_len = sequence.q_len, w.position = sequence.kv_len - sequence.q_len;
-    w.bad = sequence.bad;
-
-    const int first = max(w.first_key, w.live.begin), last = min(w.first_key + KEYS, w.live.end) - 1;
-    const KeyRange queries = first <= last ? w.seeing_any(p, first, last) : KeyRange{0, 0};
-    w.clear = last - first == KEYS - 1 ? w.seeing_any(p, last, first) : KeyRange{0, 0};
-    w.followed = tile > 0 && first > w.live.begin && first <= last ? w.seeing_any(p, 0, first - 1).end : 0;
-    const int lowest = u32(queries.begin) / TILE_ROWS * group;
-    const int highest = ceil_div<u32>(queries.end, TILE_ROWS) * group - 1;
-    w.top = highest - (highest - unit & parts - 1);
-    w.steps = queries.begin < queries.end ? (w.top - lowest >> part_bits) + 1 : 0;
-    work = w;
   }
 };

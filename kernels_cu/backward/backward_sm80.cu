@@ -1,0 +1,80 @@
+// Attention's backward pass by mma.sync: for every other card, and on Hopper for what wgmma does not take.
+//
+// A block keeps dK and dV for a tile of keys. In each step it leaves P^T and dS^T in shared memory, so that
+// each of the five products can be shared out among the warps in the way that suits it.
+#include "backward/step_sm80.cuh"
+
+struct Shared {
+  KeyTiles keys;
+  QueryTiles queries[STAGES];
+  ScoreTile scores;
+  SharedWalk walk;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+template <int FEATURES>
+DEVICE void store(KeyGradient<FEATURES, KEPT>& gradient, Real factor, const Strided& array, int features,
+                  const KeyWork& work) {
+  T* const first = array.at<T>(work.sequence, work.k_row, work.out_head);
+  const int keys = work.keys;
+  if (work.bad) factor = NOT_A_NUMBER;
+  gradient.for_each([&](int key, int feature, Real x) {
+    if (key < keys && (!PADDED || feature < features))
+      first[key * array.strides[1] + feature] = narrow<T>(x * factor);
+  });
+}
+
+DEVICE void differentiate_tile(const BackwardParams& g, const KeyWork& work, Shared& shared) {
+  const AttentionParams& p = g.attention;
+  const int steps = uniform(work.steps);
+  auto position = [&](int row) { return work.first_key + row; };
+  KeyGradient<DIM, KEPT> d_k;
+  KeyGradient<VALUE_DIM, KEPT> d_v;
+  if (steps) shared.keys.load(p, work, position), shared.queries[0].load(g, work, work.step(g, 0));
+  await_copies();
+  __syncthreads();
+
+#pragma unroll 1
+  for (int n = 0; n < steps; n++) {
+    const Step step = work.step(g, n);
+    const QueryTiles& queries = shared.queries[u32(n) % STAGES];
+    auto load_next = [&] {
+      if (n + 1 < steps) shared.queries[u32(n + 1) % STAGES].load(g, work, work.step(g, n + 1));
+    };
+    auto add_d_q = [&] {
+      QueryGradient<FLEETING>::for_own_numbers([&](u32 number) {
+        QueryGradient<FLEETING> d_q(number);
+        d_q.add(shared.keys.k, shared.scores, D_SCORES);
+        add_to_sums(d_q, g, work, step);
+      });
+    };
+    if (STAGES > 1) load_next();
+    fill_scores(shared.scores, g, work, step, shared.keys, queries, position);
+    if (STAGES > 1 && g.rows.turns && threadIdx.x == THREADS - 1) work.await_turn(g, step);
+    __syncthreads();
+    const bool early = STAGES > 1 && (ORDER == 1 || (ORDER == 2 && warp_id() >= WARPS / 2));
+    if (early) add_d_q();
+    d_v.add(queries.d_out, shared.scores, WEIGHTS);
+    d_k.add(queries.q, shared.scores, D_SCORES);
+    if (STAGES == 1) {
+      if (g.rows.turns && threadIdx.x == THREADS - 1) work.await_turn(g, step);
+      __syncthreads();
+      load_next();
+    }
+    if (!early) add_d_q();
+    await_copies();
+    __syncthreads();
+    if (g.rows.turns && threadIdx.x == 0) work.pass_turn(g, step);
+    __syncwarp();
+  }
+  store(d_k, g.scale, g.d_k, p.dim, work);
+  store(d_v, p.value_scale, g.d_v, p.value_dim, work);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    backward_sm80(const __grid_constant__ BackwardParams g) {
+  Shared& shared = shared_memory<Shared>();
+  shared.walk.init();
+  await_prior_kernel();
+  while (shared.walk.next(g)) differentiate_tile(g, shared.walk.work, shared);
+}

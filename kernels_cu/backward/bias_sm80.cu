@@ -1,0 +1,86 @@
+// The gradient of the bias. A block has one tile of it, and works out dS again for every tile of scores that
+// the tile is broadcast to. So its sums have a fixed order, and need no atomics.
+#include "backward/step_sm80.cuh"
+
+struct Shared {
+  KeyTiles keys;
+  QueryTiles queries;
+  Real totals[TILE_ROWS][KEYS + 4];  // padded against bank conflicts
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// Takes this block's index on one axis out of `number`. Where the bias is broadcast, the block has them all.
+DEVICE KeyRange own_indices(u32& number, int count, i64 stride) {
+  if (stride == 0) return {0, count};
+  const int index = number % count;
+  number /= count;
+  return {index, index + 1};
+}
+
+DEVICE void add_steps(const BackwardParams& g, const KeyWork& work, int head, KeyRange query_tiles,
+                      Shared& shared) {
+  auto position = [&](int row) { return work.first_key + row; };
+  auto add = [&](const auto& scores, const auto& terms, auto& s, auto& d_p, u32 row, u32 column) {
+    scores.differentiate(s, d_p, terms, [&](int half, int i, Real x) {
+      shared.totals[column + s.first_column() + s.column_step(i)][row + s.row(half)] += x;
+    });
+  };
+  const KeyRange seeing = work.seeing_any(g.attention, work.first_key, work.first_key + KEYS - 1);
+  const int first = max(query_tiles.begin, seeing.begin / TILE_ROWS);
+  for (int tile = first; tile < query_tiles.end && tile * TILE_ROWS < seeing.end; tile++) {
+    const Step step = {tile * TILE_ROWS, head};
+    if (tile == first) shared.keys.load(g.attention, work, position);
+    shared.queries.load(g, work, step);
+    await_copies();
+    __syncthreads();
+    weigh_scores(g, work, step, shared.keys, shared.queries, position, add);
+    __syncthreads();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    bias_backward(const __grid_constant__ BackwardParams g) {
+  const Batch& batch = g.attention.batch;
+  const i64* strides = g.d_bias.strides;
+  Shared& shared = shared_memory<Shared>();
+  u32 number = blockIdx.x;
+  const KeyRange key_tiles = own_indices(number, ceil_div(batch.capacity, KEYS), strides[3]);
+  const KeyRange query_tiles = own_indices(number, ceil_div(batch.q_rows, TILE_ROWS), strides[2]);
+  const KeyRange heads = own_indices(number, g.walk.kv_heads * g.walk.group.value, strides[1]);
+  const KeyRange sequences = own_indices(number, batch.count, strides[0]);
+  for (int i = threadIdx.x; i < TILE_ROWS * KEYS; i += THREADS) shared.totals[i / KEYS][i % KEYS] = 0;
+  await_prior_kernel();
+
+  bool bad = false;
+  for (int index = sequences.begin; index < sequences.end; index++) {
+    const Sequence sequence = with_keys(batch, index, 0, batch.q_rows);
+    bad |= sequence.bad;
+    for (int head = heads.begin; head < heads.end; head++) {
+      for (int tile = key_tiles.begin; tile < key_tiles.end; tile++) {
+        KeyWork work;
+        KeyWalk::describe(work, g, sequence, {sequence.kv_begin, batch.capacity}, tile,
+                          g.walk.group.quotient(head));
+        if (work.steps) add_steps(g, work, head, query_tiles, shared);
+      }
+    }
+  }
+  __syncthreads();
+
+  // Each entry of d_bias is the sum of `rows` x `columns` totals.
+  const int rows = strides[2] ? 1 : TILE_ROWS, columns = strides[3] ? 1 : KEYS;
+  for (int i = threadIdx.x; i < TILE_ROWS * KEYS; i += THREADS) {
+    const int row = i / KEYS, query = query_tiles.begin * TILE_ROWS + row;
+    const int column = i % KEYS, key = key_tiles.begin * KEYS + column;
+    if (row + rows > TILE_ROWS || column + columns > KEYS) continue;
+    if (query >= batch.q_rows || key >= batch.capacity) continue;
+    Real total = bad ? NOT_A_NUMBER : 0;
+#pragma unroll 1
+    for (int r = row; r < row + rows; r++) {
+      Real part = 0;
+#pragma unroll 1
+      for (int c = column; c < column + columns; c++) part += shared.totals[r][c];
+      total += part;
+    }
+    g.d_bias.at<Real>(sequences.begin, heads.begin, query)[key * strides[3]] += total;
+  }
+}

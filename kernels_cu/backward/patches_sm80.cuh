@@ -1,0 +1,150 @@
+// Shares out a block's matrix products among its WARPS warps, each of which takes a patch of the result.
+#include "attention/params.cuh"
+#include "common/products.cuh"
+
+constexpr int THREADS = 32 * WARPS;
+
+// The keys are its rows. Its columns are the queries twice over: first for P^T, then for dS^T.
+using ScoreTile = Tile<KEYS, 2 * TILE_ROWS, T>;
+[[maybe_unused]] constexpr int WEIGHTS = 0, D_SCORES = TILE_ROWS;
+
+// A warp takes its patches in turn, each of at most FLEETING blocks of 16 x 16, unless it has only one, KEPT.
+[[maybe_unused]] constexpr int KEPT = 0, FLEETING = !ON_TENSOR_CORES<T> ? 1 : 8 / sizeof(T);
+
+struct PatchShape {
+  int height, width;
+
+  // Keeps the most warps busy, and then loads the fewest operands. All sizes count blocks.
+  static DEVICE constexpr PatchShape best(int rows, int columns, int most) {
+    PatchShape shape = {};
+    int lowest_cost = 1 << 30;
+    for (int height = 1; height <= rows; height++) {
+      for (int width = 1; width <= columns; width++) {
+        if (rows % height || columns % width) continue;
+        const int turns = ceil_div(rows / height * columns / width, WARPS);
+        const int cost = turns * (4 * height * width + height + width);
+        if (cost < lowest_cost && (most == KEPT ? turns == 1 : height * width <= most))
+          shape = {height, width}, lowest_cost = cost;
+      }
+    }
+    return shape;
+  }
+};
+
+// One of the COUNT patches of a result of ROWS x COLUMNS.
+template <int ROWS, int COLUMNS, int MOST>
+struct Patch {
+  static constexpr PatchShape SHAPE = PatchShape::best(ROWS / 16, COLUMNS / 16, MOST);
+  static constexpr int SLABS = SHAPE.height, WIDTH = 16 * SHAPE.width, ABREAST = COLUMNS / WIDTH;
+  static constexpr int COUNT = ROWS / 16 / SLABS * ABREAST;
+  Accumulator<WIDTH, Real> slabs[SLABS];
+  u32 row, column;  // the first
+  bool exists;
+
+  DEVICE explicit Patch(u32 number = threadIdx.x / 32)
+      : row(number % COUNT / ABREAST * 16 * SLABS),
+        column(number % ABREAST * WIDTH),
+        exists(COUNT % WARPS == 0 || number < COUNT) {
+    UNROLL
+    for (int slab = 0; slab < SLABS; slab++) slabs[slab].clear();
+  }
+
+  template <class Visit>
+  static DEVICE void for_own_numbers(Visit visit) {
+#pragma unroll 1
+    for (u32 first = 0; first < COUNT; first += WARPS) {
+      const u32 number = first + threadIdx.x / 32 % WARPS;
+      if (COUNT % WARPS == 0 || number < COUNT) visit(number);
+    }
+  }
+};
+
+// A patch of the gradient of TOKENS queries or keys, transposed. That way the lanes of a warp hold runs of
+// eight features, so their additions to memory fill whole sectors.
+template <int FEATURES, int TOKENS, int MOST, bool OF_KEYS>
+struct Gradient : Patch<FEATURES, TOKENS, MOST> {
+  using Base = Patch<FEATURES, TOKENS, MOST>;
+  using Base::Base, Base::slabs, Base::row, Base::column, Base::exists, Base::SLABS, Base::WIDTH;
+  using Kind = Operands<T, T>;
+  static constexpr int DEPTH = OF_KEYS ? TILE_ROWS : KEYS;
+
+  // Each token gets the rows of `other`, which has the other kind of token, under its WEIGHTS or D_SCORES.
+  template <class AnyTile>
+  DEVICE void add(const AnyTile& other, const ScoreTile& scores, u32 part) {
+    constexpr int UNROLLED = ON_TENSOR_CORES<T> && sizeof(T) == 2 ? DEPTH / 16 : 1;
+    if (!exists) return;
+#pragma unroll UNROLLED
+    for (u32 depth = 0; depth < DEPTH; depth += ON_TENSOR_CORES<T> ? 16 : 1) {
+      if constexpr (ON_TENSOR_CORES<T>) {
+        typename Kind::Operand lefts[SLABS];
+        UNROLL
+        for (int slab = 0; slab < SLABS; slab++) lefts[slab] = load_left(other, depth, row / 16 + slab);
+        UNROLL
+        for (int n = 0; n < WIDTH / 16; n++) {
+          const auto right =
+              OF_KEYS ? load_right(scores, column + 16 * n, (part + depth) / 16)
+                      : Kind::template load<Role::RIGHT>(scores, depth, part / 16 + column / 16 + n);
+          UNROLL
+          for (int slab = 0; slab < SLABS; slab++) multiply_add<T>(slabs[slab], n, lefts[slab], right);
+        }
+      } else {
+        for_each([&](int token, int feature, Real& sum) {
+          const auto score = scores.read<1>(OF_KEYS ? token : depth, part + (OF_KEYS ? depth : token));
+          sum += widen(other.template read<1>(depth, feature)[0]) * widen(score[0]);
+        });
+      }
+    }
+  }
+
+  // Calls `visit(token, feature, sum)`.
+  template <class Visit>
+  DEVICE void for_each(Visit visit) {
+    if (!exists) return;
+    UNROLL
+    for (int i = 0; i < WIDTH / 4; i++) {
+      const int token = int(column) + slabs[0].first_column() + slabs[0].column_step(i);
+      UNROLL
+      for (int j = 0; j < 2 * SLABS; j++) visit(token, int(row) + slabs[0].row(j), slabs[j / 2].at(j % 2, i));
+    }
+  }
+
+ private:
+  // A of A^T B. A wide block is the same on either side of a product.
+  template <class AnyTile>
+  static DEVICE auto load_left(const AnyTile& tile, u32 row, u32 step) {
+    if constexpr (sizeof(T) > 2) {
+      return Kind::template load<Role::RIGHT>(tile, row, step);
+    } else {
+      const u32 lane = lane_id(), own = swizzled(lane / 16 * 8 + lane % 8, lane / 8 % 2);
+      Block block;
+      u32* q = block.quarters;
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
+                   : "r"(tile.address(row, step / 4) + (own ^ step % 4 * 32))
+                   : "memory");
+      return block;
+    }
+  }
+
+  // B of A^T B^T. A wide A is summed over in the order of an accumulator's columns, so B must be too.
+  template <class AnyTile>
+  static DEVICE typename Kind::Operand load_right(const AnyTile& tile, u32 row, u32 step) {
+    if constexpr (sizeof(T) > 2) {
+      Accumulator<16, Real> block;
+      UNROLL
+      for (int i = 0; i < 4; i++) {
+        const u32 column = 16 * step + block.first_column() + i / 2 * 8;
+        const auto pair = tile.template read<2>(row + block.row(i % 2), column);
+        block.values[2 * i] = widen(pair[0]), block.values[2 * i + 1] = widen(pair[1]);
+      }
+      return Kind::from(block, 0);
+    } else {
+      return load_block<Role::RIGHT_TRANSPOSED>(tile, row, step);
+    }
+  }
+};
+
+template <int FEATURES, int MOST>
+using KeyGradient = Gradient<FEATURES, KEYS, MOST, true>;
+template <int MOST>
+using QueryGradient = Gradient<DIM, TILE_ROWS, MOST, false>;

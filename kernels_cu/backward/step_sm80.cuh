@@ -1,0 +1,144 @@
+// What the mma.sync backward kernels have in common: the tiles of one step, and the way to its P and dS.
+#include "backward/patches_sm80.cuh"
+#include "backward/scores.cuh"
+
+template <int ROWS, int COLUMNS>
+using InputTile = Choose<REMOTE, RemoteTile<ROWS, COLUMNS, T>, Tile<ROWS, COLUMNS, T>>;
+using ScorePatch = Patch<KEYS, TILE_ROWS, SCORE_BLOCKS ? SCORE_BLOCKS : FLEETING>;
+
+// `address(row)` is null for a row of zeros.
+template <int ROWS, class AnyTile, class Address>
+DEVICE void load_rows(AnyTile& tile, const Strided& array, int columns, Address address) {
+  constexpr int COUNT = ROWS / WARPS < 8 ? 8 : ROWS / WARPS;
+  const int first = threadIdx.x / 32 * COUNT;
+  if (COUNT * WARPS > ROWS && first >= ROWS) return;
+  gather_rows<COUNT, VECTORS>(tile, first, columns, array.strides[3], address(first + lane_id() % COUNT));
+}
+
+// `position(row)` gives the position of the key in each row.
+struct KeyTiles {
+  InputTile<KEYS, DIM> k;
+  InputTile<KEYS, VALUE_DIM> v;
+
+  template <class Position>
+  DEVICE void load(const AttentionParams& p, const KeyWork& work, Position position) {
+    auto fill = [&](auto& tile, const Strided& array, int columns) {
+      load_rows<KEYS>(tile, array, columns, [&](int row) {
+        const int key = position(row);
+        return work.live.holds(key) ? array.at<T>(work.sequence, work.row_of(key), work.kv_head) : nullptr;
+      });
+    };
+    fill(k, p.k, p.key_columns()), fill(v, p.v, p.value_columns());
+  }
+};
+
+struct QueryTiles {
+  InputTile<TILE_ROWS, DIM> q;
+  InputTile<TILE_ROWS, VALUE_DIM> d_out;
+  RowTerms<ScorePatch::WIDTH> terms[ScorePatch::ABREAST];
+
+  DEVICE void load(const BackwardParams& g, const KeyWork& work, Step step) {
+    const AttentionParams& p = g.attention;
+    auto fill = [&](auto& tile, const Strided& array, int columns) {
+      load_rows<TILE_ROWS>(tile, array, columns, [&](int row) {
+        const int query = step.query + row;
+        return query < work.q_len ? array.at<T>(work.sequence, work.q_begin + query, step.head) : nullptr;
+      });
+    };
+    fill(q, p.q, p.key_columns()), fill(d_out, g.d_out, p.value_columns());
+    const int warp = threadIdx.x / 32;
+    if (warp < ScorePatch::ABREAST)
+      terms[warp].fetch(g, work, {step.query + warp * ScorePatch::WIDTH, step.head});
+  }
+};
+
+// Once the tiles have loaded, calls `use(scores, terms, s, d_p, row, column)` for each slab of this warp's,
+// where `scores` has weighed `s` and is ready to differentiate.
+template <class Position, class Use>
+DEVICE void weigh_scores(const BackwardParams& g, const KeyWork& work, Step step, const KeyTiles& keys,
+                         const QueryTiles& queries, Position position, Use use) {
+  ScorePatch::for_own_numbers([&](u32 number) {
+    ScorePatch s(number), d_p(number);
+    multiply_transposed<T>(s.slabs, keys.k, s.row, queries.q, s.column);
+    multiply_transposed<T>(d_p.slabs, keys.v, s.row, queries.d_out, s.column);
+    const auto& terms = queries.terms[s.column / s.WIDTH];
+    UNROLL
+    for (int slab = 0; slab < s.SLABS; slab++) {
+      const int row = s.row + 16 * slab, own = row + s.slabs[0].row(0);
+      Scores<ScorePatch::WIDTH> scores(g, work, {step.query + int(s.column), step.head}, position(own),
+                                       position(own + 8));
+      scores.weigh(s.slabs[slab], terms);
+      use(scores, terms, s.slabs[slab], d_p.slabs[slab], row, s.column);
+    }
+  });
+}
+
+template <int N>
+DEVICE void store_slab(ScoreTile& tile, Accumulator<N, Real>& slab, u32 first_row, u32 first_column) {
+  UNROLL
+  for (int i = 0; i < N / 4; i++) {
+    const u32 at = (first_column + i / 2 * 8) * sizeof(T), own = slab.first_column() * sizeof(T);
+    char* const row = tile.bytes + at / 128 * tile.PANEL_BYTES + (first_row + slab.row(i % 2)) * 128;
+    *reinterpret_cast<Vector<T, 2>*>(row + (at % 128 ^ own ^ slab.row(0) * 16)) =
+        Vector<T, 2>::narrowed({slab.values[2 * i], slab.values[2 * i + 1]});
+  }
+}
+
+template <class Position>
+DEVICE void fill_scores(ScoreTile& tile, const BackwardParams& g, const KeyWork& work, Step step,
+                        const KeyTiles& keys, const QueryTiles& queries, Position position) {
+  auto store = [&](const auto& scores, const auto& terms, auto& s, auto& d_p, u32 row, u32 column) {
+    scores.differentiate(s, d_p, terms);
+    store_slab(tile, s, row, WEIGHTS + column), store_slab(tile, d_p, row, D_SCORES + column);
+  };
+  weigh_scores(g, work, step, keys, queries, position, store);
+}
+
+// The walk is kept in shared memory, since the main loops have no registers to spare.
+struct SharedWalk {
+  KeyWork work;
+  KeyWalk lanes[32];
+
+  DEVICE void init() {
+    if (threadIdx.x < 32) lanes[lane_id()] = KeyWalk();
+  }
+
+  // The whole block calls this.
+  DEVICE bool next(const BackwardParams& g) {
+    __syncthreads();
+    if (warp_id() == 0) {
+      KeyWalk walk = lanes[lane_id()];
+      walk.next(g, work);
+      lanes[lane_id()] = walk;
+    }
+    __syncthreads();
+    return uniform(work.keys);
+  }
+};
+
+DEVICE void add_atomically(float* to, float x) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(x) : "memory");
+}
+DEVICE void add_atomically(double* to, double x) {
+  asm volatile("red.global.add.f64 [%0], %1;" ::"l"(to), "d"(x) : "memory");
+}
+
+template <int MOST>
+DEVICE void add_to_sums(QueryGradient<MOST>& d_q, const BackwardParams& g, const KeyWork& work, Step step) {
+  const i64 index = work.row_index(g, step);
+  const int queries = work.q_len - step.query;
+  Real* const sums = g.rows.sum_row(index);
+#if COALESCED == 1
+  int n = 0;
+  Real* const own = sums + (d_q.row * TILE_ROWS + d_q.column * 16 * d_q.SLABS + lane_id());
+  d_q.for_each([&](int query, int feature, Real x) { add_atomically(own + 32 * n++, x); });
+#elif COALESCED == 2
+  d_q.for_each([&](int query, int feature, Real x) {
+    if (x == 123.456f) add_atomically(sums, x);
+  });
+#else
+  d_q.for_each([&](int query, int feature, Real x) {
+    if (query < queries) add_atomically(sums + query * SUM_DIM + sum_column(index + query, feature), x);
+  });
+#endif
+}
