@@ -10,6 +10,7 @@ from .arrays import Array
 from .attention_plan import Attention, Views, plan_attention
 from .call import Call
 from .cpu import attention_backward as cpu
+from .cuda import backward as cuda
 from .dispatch import run
 from .gradients import RULES, Arrays, Function, Rule
 from .operands import SPARSE_NAMES, as_seq_heads_dim, unpack
@@ -118,12 +119,6 @@ def _differentiate(call: Call, attention: Attention, rows: Views, wanted: Views)
     for problem, part in attention.problems(rows | {"d_q": d_q}, {"d_k": d_k, "d_v": d_v}, each):
         incoming, outgoing = (part["d_out"], part.get("d_lse")), (part["d_q"], part["d_k"], part["d_v"])
         gradients = Gradients(problem, *incoming, *outgoing, part.get("d_bias"), d_sinks)
-        call.compute(cpu.differentiate, _on_gpu, gradients)
+        call.compute(cpu.differentiate, cuda.differentiate, gradients)
     for source, target in sums:
         sum_into(call, source, target)
-
-
-def _on_gpu(program: Any, gradients: Gradients) -> None:
-    from .cuda import backward
-
-    backward.differentiate(program, gradients)

@@ -75,5 +75,5 @@ def _add_to_bias(d_bias: View, queries: Queries, keys: Keys, d_scores: np.ndarra
     rows, columns = (slice(span[0], span[-1] + 1) for span in (queries.rows, keys.positions))
     shared = tuple(axis for axis, stride in enumerate(d_bias.strides) if stride == 0)
     block = queries.sequences.ids, slice(None), rows, columns
-    where = tuple(slice(1) if axis in shared else index for axis, index in enumerate(block))
+    where: tuple = tuple(slice(1) if axis in shared else index for axis, index in enumerate(block))
     d_bias.numpy()[where] += d_scores.sum(axis=shared, keepdims=True)
