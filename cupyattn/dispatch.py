@@ -36,11 +36,11 @@ def run(planner: Planner, arrays: dict[str, Any], *options: Any) -> Any:
     Every public function ends here, so this is the one place that answers to torch's compiler, its dispatch
     modes, autocast and autograd. The compiler traces this function, and whatever leads to it.
     """
-    torch = sys.modules.get("torch")
-    if torch is not None and (
-        torch.compiler.is_dynamo_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_any_autocast_enabled()
+    compiler = sys.modules.get("torch.compiler")  # quicker than any attribute of torch itself
+    if compiler is not None and (
+        compiler.is_dynamo_compiling()
+        or (native := sys.modules["torch._C"])._len_torch_dispatch_stack()
+        or native._is_any_autocast_enabled()
     ):
         from .torch_ops import divert
 

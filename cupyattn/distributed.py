@@ -18,7 +18,7 @@ from .attend import Window, attention, paged_attention
 from .autocast import autocast
 from .autograd import record
 from .dispatch import needs_autograd
-from .gradients import RULES, Arrays, Intercepted, Rule, _intercept, intercepting
+from .gradients import RULES, Arrays, Intercepted, Rule, intercept, intercepting
 from .merge import merge_state, merge_states
 from .options import flag, window_sides
 from .problem import MAX_LENGTH
@@ -250,7 +250,7 @@ def _ring_backward(
     names = ("q", "k", "v", "sinks") if "sinks" in wrt else ("q", "k", "v")
 
     def share(block: dict[str, Any], names: tuple[str, ...], *rows: Array) -> tuple[Array, ...]:
-        planner, arrays, options = _intercept(attention, (), block)
+        planner, arrays, options = intercept(attention, (), block)
         return RULES[planner].backward(arrays, options, names, rows[:2], *rows[2:])
 
     def collect(transfer: Transfer | None) -> None:

@@ -49,7 +49,7 @@ def vjp(
     ----------
     function : callable
         `attention`, `varlen_attention`, `sparse_attention`, `merge_state`, `merge_states`, `rotary`,
-        `swiglu`, `geglu` or `rms_norm`. The cache functions have no gradient.
+        `swiglu`, `geglu`, `rms_norm` or `distributed.ring_attention`. The cache functions have no gradient.
     *args, **options
         Its arguments, except for `out`. Leave the arrays unchanged until the pullback has run.
     wrt : sequence of str, optional
@@ -83,7 +83,7 @@ def vjp(
         raise NotImplementedError(f"{label} has no gradient. These have one: {labels}.")
     if options.get("out") is not None:
         refuse_out()
-    planner, arrays, plain = _intercept(function, args, options)
+    planner, arrays, plain = intercept(function, args, options)
     rule = RULES[planner]
     available = [n for n in arrays if parameter_of(n) in rule.parameters and arrays[n] is not None]
     names = _chosen(function, tuple(available), wrt)
@@ -119,7 +119,8 @@ def refuse_out() -> NoReturn:
     )
 
 
-def _intercept(function: Function, args: Sequence[Any], options: dict[str, Any]) -> tuple[Any, ...]:
+def intercept(function: Function, args: Sequence[Any], options: dict[str, Any]) -> tuple[Any, ...]:
+    """The planner, the arrays and the options that a call would run."""
     token = intercepting.set(True)
     try:
         function(*args, **options)

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from .arrays import Array, Library, torch_library
 from .autocast import autocast
@@ -49,6 +50,8 @@ def call_planner(path: str, arrays: Arrays, options: tuple) -> Any:
     described = [path, list(arrays), plain, _encode("an option", options)]
     call, result = _dry_run(planner, arrays | _constants(described) | tensors, _decode(described[3]))
     written = {view.name: tensors.pop(view.name) for view in call.written}
+    for tensor in written.values():
+        _fix_offset(tensor)
     recipe = json.dumps([*described, [*tensors, *written]])
     name = planner.__name__.removeprefix("plan_") if planner.__name__ in _PLANNERS else "call"
     if not written:
@@ -60,6 +63,16 @@ def call_planner(path: str, arrays: Arrays, options: tuple) -> Any:
     fresh = iter(new)
     answer = tuple(next(fresh) if view.buffer.slot < 0 else written[view.name] for view in _members(result))
     return answer[0] if isinstance(result, View) else result and answer
+
+
+def _fix_offset(tensor: torch.Tensor) -> None:
+    """Inductor takes a written view's offset for 0 if it is symbolic, so guard on the sizes in it."""
+    offset = tensor.storage_offset()
+    if not isinstance(tensor, FunctionalTensor) or not isinstance(offset, torch.SymInt):
+        return
+    if tensor._base is not None or getattr(tensor, "_inference_mode_base", None) is not None:
+        for symbol in offset.node.expr.free_symbols:
+            offset.node.shape_env.evaluate_expr(symbol)
 
 
 class ShapeCall(Call):

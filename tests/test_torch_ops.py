@@ -118,6 +118,13 @@ def test_inductor():
         assert (ours - eager).float().norm() < 0.02 * eager.float().norm()  # it fuses away some roundings
 
 
+@pytest.mark.gpu
+def test_inductor_writes_to_a_slice_at_a_symbolic_offset():
+    x, both = tokens(device="cuda")[0].detach(), torch.zeros(2, 2, 9, 4, 8, device="cuda")
+    torch.compile(lambda x, both: ca.swiglu(x, x, out=both[1]), dynamic=True, fullgraph=True)(x, both)
+    assert torch.equal(both[1], ca.swiglu(x, x)) and not both[0].any()
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -173,6 +180,15 @@ torch.compile(lambda x: ca.attention(x, x, x), backend="aot_eager", fullgraph=Tr
 assert torch.allclose(x.grad, x)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_vjp_runs_outside_the_graph():
+    x = torch.randn(8)
+
+    def gradients(x):
+        return ca.vjp(ca.swiglu, x, x)[1](x)
+
+    torch.testing.assert_close(torch.compile(gradients, backend="eager")(x), gradients(x))
 
 
 def test_compiling_detaches_nothing_and_keeps_errors():
