@@ -30,7 +30,7 @@ def autocast(planner: str, arrays: Arrays) -> Arrays:
     if planner in ("plan_attention", "plan_append"):
         if all(arrays.get(name) is None for name in _OWNERS):
             return _cast(arrays, ("q", "k", "v", "qkv", "kv"), lower)
-        cache = arrays.get("k_cache", arrays.get("k"))
+        cache: Any = arrays.get("k_cache", arrays.get("k"))
         return _cast(
             arrays, ("q",) if "q" in arrays else ("k", "v"), cache.dtype if _eligible(cache) else lower
         )

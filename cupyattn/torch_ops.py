@@ -29,6 +29,7 @@ from .views import Buffer, Shape, View, contiguous_strides
 Tensors = Sequence[torch.Tensor]
 
 _NEW_RESULTS = 2  # of an op that writes: torch cannot make one functional if it returns a list
+_NUMBERS: Any = (torch.SymBool, bool), (torch.SymInt, int), (torch.SymFloat, float)
 _library = torch.library.Library("cupyattn", "DEF")
 
 
@@ -127,7 +128,7 @@ def _encode(name: str, value: Any) -> Any:
     if isinstance(value, tuple):
         kind = f"{type(value).__module__}:{type(value).__name__}"
         return {kind if kind.startswith("cupyattn.") else "tuple": _encode(name, list(value))}
-    for symbolic, plain in ((torch.SymBool, bool), (torch.SymInt, int), (torch.SymFloat, float)):
+    for symbolic, plain in _NUMBERS:
         if isinstance(value, symbolic | plain):
             return plain(value)
     if value is None or isinstance(value, str):

@@ -68,7 +68,8 @@ def _weigh(outs: np.ndarray, lses: np.ndarray, base2: bool) -> tuple[np.ndarray,
 @np.errstate(all="ignore")
 def pair_backward(a: Side, b: Side, incoming: Incoming) -> None:
     for block in row_blocks(a[1].shape, 2 * a[0].shape[-1]):
-        outs, lses = (np.stack([side[i].numpy()[block] for side in (a, b)], axis=i - 2) for i in (0, 1))
+        outs = np.stack([side[0].numpy()[block] for side in (a, b)], axis=-2)
+        lses = np.stack([side[1].numpy()[block] for side in (a, b)], axis=-1)
         d_outs, d_lses = _spread(outs, lses, *(view and view.numpy()[block] for view in incoming))
         for i, (_, _, d_out, d_lse) in enumerate((a, b)):
             _store(d_out, block, d_outs[..., i, :])
