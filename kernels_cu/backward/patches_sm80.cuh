@@ -11,6 +11,13 @@ using ScoreTile = Tile<KEYS, 2 * TILE_ROWS, T>;
 // A warp takes its patches in turn, each of at most FLEETING blocks of 16 x 16, unless it has only one, KEPT.
 [[maybe_unused]] constexpr int KEPT = 0, FLEETING = !ON_TENSOR_CORES<T> ? 1 : 8 / sizeof(T);
 
+// Hides the low bits of a first row. The compiler would turn additions to it into ORs, which addresses cannot
+// absorb as offsets.
+DEVICE int opaque(int x) {
+  asm("" : "+r"(x));
+  return x;
+}
+
 struct PatchShape {
   int height, width;
 
@@ -82,7 +89,7 @@ struct Gradient : Patch<FEATURES, TOKENS, MOST> {
         UNROLL
         for (int n = 0; n < WIDTH / 16; n++) {
           const auto right =
-              OF_KEYS ? load_right(scores, column + 16 * n, (part + depth) / 16)
+              OF_KEYS ? load_right(scores, opaque(column) + 16 * n, (part + depth) / 16)
                       : Kind::template load<Role::RIGHT>(scores, depth, part / 16 + column / 16 + n);
           UNROLL
           for (int slab = 0; slab < SLABS; slab++) multiply_add<T>(slabs[slab], n, lefts[slab], right);
@@ -102,9 +109,9 @@ struct Gradient : Patch<FEATURES, TOKENS, MOST> {
     if (!exists) return;
     UNROLL
     for (int i = 0; i < WIDTH / 4; i++) {
-      const int token = int(column) + slabs[0].first_column() + slabs[0].column_step(i);
+      const int token = opaque(column + slabs[0].first_column()) + slabs[0].column_step(i);
       UNROLL
-      for (int j = 0; j < 2 * SLABS; j++) visit(token, int(row) + slabs[0].row(j), slabs[j / 2].at(j % 2, i));
+      for (int j = 0; j < 2 * SLABS; j++) visit(token, opaque(row + slabs[0].row(0)) + 8 * j, slabs[j / 2].at(j % 2, i));
     }
   }
 

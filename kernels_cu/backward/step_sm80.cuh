@@ -42,7 +42,8 @@ struct QueryTiles {
     auto fill = [&](auto& tile, const Strided& array, int columns) {
       load_rows<TILE_ROWS>(tile, array, columns, [&](int row) {
         const int query = step.query + row;
-        return query < work.q_len ? array.at<T>(work.sequence, work.q_begin + query, step.head) : nullptr;
+        const T* address = array.at<T>(work.sequence, work.q_begin + query, step.head);
+        return query < work.q_len ? address : nullptr;
       });
     };
     fill(q, p.q, p.key_columns()), fill(d_out, g.d_out, p.value_columns());
@@ -59,8 +60,8 @@ DEVICE void weigh_scores(const BackwardParams& g, const KeyWork& work, Step step
                          const QueryTiles& queries, Position position, Use use) {
   ScorePatch::for_own_numbers([&](u32 number) {
     ScorePatch s(number), d_p(number);
-    multiply_transposed<T>(s.slabs, keys.k, s.row, queries.q, s.column);
-    multiply_transposed<T>(d_p.slabs, keys.v, s.row, queries.d_out, s.column);
+    multiply_transposed<T>(s.slabs, keys.k, opaque(s.row), queries.q, opaque(s.column));
+    multiply_transposed<T>(d_p.slabs, keys.v, opaque(s.row), queries.d_out, opaque(s.column));
     const auto& terms = queries.terms[s.column / s.WIDTH];
     UNROLL
     for (int slab = 0; slab < s.SLABS; slab++) {
@@ -78,8 +79,8 @@ DEVICE void store_slab(ScoreTile& tile, Accumulator<N, Real>& slab, u32 first_ro
   UNROLL
   for (int i = 0; i < N / 4; i++) {
     const u32 at = (first_column + i / 2 * 8) * sizeof(T), own = slab.first_column() * sizeof(T);
-    char* const row = tile.bytes + at / 128 * tile.PANEL_BYTES + (first_row + slab.row(i % 2)) * 128;
-    *reinterpret_cast<Vector<T, 2>*>(row + (at % 128 ^ own ^ slab.row(0) * 16)) =
+    const int place = opaque((first_row + slab.row(0)) * 128 + (at % 128 ^ own ^ slab.row(0) * 16));
+    *reinterpret_cast<Vector<T, 2>*>(tile.bytes + at / 128 * tile.PANEL_BYTES + i % 2 * 8 * 128 + place) =
         Vector<T, 2>::narrowed({slab.values[2 * i], slab.values[2 * i + 1]});
   }
 }
@@ -132,13 +133,21 @@ DEVICE void add_to_sums(QueryGradient<MOST>& d_q, const BackwardParams& g, const
   int n = 0;
   Real* const own = sums + (d_q.row * TILE_ROWS + d_q.column * 16 * d_q.SLABS + lane_id());
   d_q.for_each([&](int query, int feature, Real x) { add_atomically(own + 32 * n++, x); });
+#elif COALESCED == 3
+  Real* const own = sums + ((d_q.column + lane_id() % 4 * 2) * SUM_DIM + d_q.row + lane_id() / 4);
+  int n = 0;
+  d_q.for_each([&](int query, int feature, Real x) { int i = n / (2 * d_q.SLABS), j = n++ % (2 * d_q.SLABS); add_atomically(own + (i / 2 * 8 + i % 2) * SUM_DIM + 8 * j, x); });
 #elif COALESCED == 2
   d_q.for_each([&](int query, int feature, Real x) {
     if (x == 123.456f) add_atomically(sums, x);
   });
 #else
+  auto add = [&](int query, int feature, Real x) {
+    add_atomically(sums + sum_column(index + query % 4u, feature) + i64(query) * SUM_DIM, x);
+  };
+  if (uniform(queries) >= TILE_ROWS) return d_q.for_each(add);
   d_q.for_each([&](int query, int feature, Real x) {
-    if (query < queries) add_atomically(sums + query * SUM_DIM + sum_column(index + query, feature), x);
+    if (query < queries) add(query, feature, x);
   });
 #endif
 }
