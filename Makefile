@@ -2,13 +2,17 @@
 PYTHON ?= python3
 PYTEST_ARGS ?= -n auto --maxprocesses 12
 
-.PHONY: demo test lint clean
+.PHONY: demo test sanitize lint clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python -m cupyattn
 
 test: .venv-test/ready
 	.venv-test/bin/python -m pytest $(PYTEST_ARGS)
+
+# Needs a GPU, and the CUDA toolkit's compute-sanitizer.
+sanitize: .venv-demo/ready
+	.venv-demo/bin/python -m tools.sanitize
 
 lint: .venv-test/ready
 	.venv-test/bin/python -m pip install --quiet -e '.[dev]'

@@ -12,6 +12,7 @@ import cupyattn as ca
 from cupyattn import dispatch
 
 from ..kinds import KINDS
+from ..streams import capture, new_stream
 from .cases import MEDIUM, Case, Inputs
 from .probes import assert_rows, ints, ramp, zeros
 from .sparse_lists import Lists
@@ -32,40 +33,6 @@ def variation(case, seed):
     """Arrays of the same shapes, with other lengths, tables and values in them."""
     turn = seed % len(case.lengths)
     return replace(case, lengths=case.lengths[turn:] + case.lengths[:turn], seed=seed)
-
-
-def new_stream(kind):
-    """A context manager that makes a new stream current, one that does not wait for the default stream."""
-    if kind.name == "cupy":
-        import cupy
-
-        return cupy.cuda.Stream(non_blocking=True)
-    return torch.cuda.stream(torch.cuda.Stream())
-
-
-def capture(kind, call):
-    """After a warm-up, returns the captured call's results as tensors, and a function that replays it."""
-    torch.cuda.synchronize()
-    with new_stream(kind) as stream:
-        call()
-        torch.cuda.synchronize()
-        if kind.name == "cupy":
-            stream.begin_capture()
-            try:
-                result = call()
-            finally:
-                graph = stream.end_capture()
-        else:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                result = call()
-
-    def replay():
-        torch.cuda.synchronize()
-        graph.launch(stream) if kind.name == "cupy" else graph.replay()
-        torch.cuda.synchronize()
-
-    return tuple(map(kind.tensor, result)), replay
 
 
 @each_case

@@ -1,0 +1,171 @@
+"""Small calls that between them launch every kernel, on each of its paths through memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+import cupyattn as ca
+
+WILD = 2**31 - 1
+
+
+class Data:
+    """Makes arrays on the host and hands them to `upload`, so that the only kernels that run are ours."""
+
+    def __init__(self, upload: Callable[[np.ndarray], Any]) -> None:
+        self.upload, self.random = upload, np.random.default_rng(0)
+
+    def normal(self, *shape: int, dtype: Any = np.float16) -> Any:
+        return self.upload(self.random.standard_normal(shape).astype(dtype))
+
+    def ints(self, values: Any) -> Any:
+        return self.upload(np.array(values, np.int32))
+
+    def mask(self, *shape: int) -> Any:
+        return self.upload(self.random.random(shape) < 0.5)
+
+    def with_gradients(self, function: Callable[..., Any], *args: Any, **options: Any) -> tuple[Any, ...]:
+        result, pullback = ca.vjp(function, *args, **options)
+        results = result if isinstance(result, tuple) else (result,)
+        return *results, *pullback(*[self.normal(*x.shape, dtype=x.dtype) for x in results])
+
+
+class Case(NamedTuple):
+    run: Callable[[Data], Any]
+    arch: int | None = None  # whose kernels to use, if not the card's
+    processors: int = 4  # so few that in a small call each block takes several tiles
+
+
+def dense(
+    queries: int, keys: int, heads: tuple[int, int] = (2, 2), dim: int = 128, dtype: Any = np.float16,
+    skip: int = 0, trains: bool = False, **options: Any,
+) -> Callable[[Data], Any]:  # fmt: skip
+    """`skip` misaligns the rows."""
+
+    def run(data: Data) -> Any:
+        shapes = (queries, heads[0]), (keys, heads[1]), (keys, heads[1])
+        q, k, v = (data.normal(1, *shape, skip + dim, dtype=dtype)[..., skip:] for shape in shapes)
+        if trains:
+            return data.with_gradients(ca.attention, q, k, v, **options)
+        return ca.attention(q, k, v, return_lse=True, **options)
+
+    return run
+
+
+def bias_and_mask(data: Data) -> Any:
+    q, k = data.normal(1, 150, 3, 128), data.normal(1, 528, 3, 128)
+    mask = data.upload(np.arange(528) % 300 <= np.arange(150)[:, None])
+    return data.with_gradients(
+        ca.attention, q, k, k, bias=data.normal(3, 150, 528), mask=mask, wrt=("q", "bias")
+    )
+
+
+def ragged(data: Data) -> Any:
+    """The fourth sequence has a bad offset, and the last rows belong to none."""
+    q, k, v = data.normal(300, 2, 64), data.normal(500, 1, 64), data.normal(500, 1, 64)
+    offsets = data.ints([0, 150, 151, 280, 290]), data.ints([0, 170, 400, 480, WILD])
+    options = {"causal": True, "sinks": data.normal(2), "wrt": ("q", "k", "v", "sinks")}
+    return [
+        data.with_gradients(ca.varlen_attention, q, k, v, *offsets, invariant=invariant, **options)
+        for invariant in (False, True)
+    ]
+
+
+def paged(page_size: int, dtype: Any = np.float16, dim: int = 128) -> Callable[[Data], Any]:
+    """Appends, then attends. The last two sequences have a bad page and a bad length."""
+
+    def run(data: Data) -> Any:
+        table = data.random.permutation(4 * (320 // page_size)).reshape(4, -1)
+        k_cache = data.normal(table.size, page_size, 2, dim, dtype=dtype)
+        v_cache = k_cache[..., :512] if dim > 512 else data.normal(*k_cache.shape, dtype=dtype)
+        table[2, 1] = WILD
+        where = data.ints(table), data.ints([300, 320, 90, WILD])
+        q_offsets = data.ints([0, 140, 141, 221, 222])
+        k, v = (data.normal(222, *cache.shape[2:]) for cache in (k_cache, v_cache))
+        ca.append_kv(k_cache, v_cache, k, v, *where, q_offsets=q_offsets)
+        q = data.normal(222, 4, dim)
+        return ca.paged_attention(q, k_cache, v_cache, *where, q_offsets=q_offsets, causal=True)
+
+    return run
+
+
+def tokens(data: Data) -> Any:
+    """On enough processors, the long sequence is merged in two stages."""
+    k, table = data.normal(9000, 1, 128), data.ints(data.random.integers(9000, size=(2, 9000)))
+    return ca.token_attention(data.normal(2, 4, 128), k, k, table, data.ints([9000, 3]), return_lse=True)
+
+
+def sparse(data: Data) -> Any:
+    q, k = data.normal(1, 300, 2, 128), data.normal(1, 330, 1, 128)
+    index = ca.vertical_slash_index(q, k, verticals=40, slashes=50)
+    return (
+        index,
+        index.to_mask(300, 330),
+        data.with_gradients(ca.sparse_attention, q, k, k, index, causal=True),
+    )
+
+
+def index_builders(data: Data) -> Any:
+    x = data.normal(1, 1100, 1, 72, dtype=np.float32)
+    lines = data.ints(data.random.integers(-50, 3000, size=(1, 2, 150)))
+    return (
+        ca.vertical_slash_index(x, x, verticals=40, slashes=60),
+        ca.lines_to_index(lines, lines, 2200, 2500),
+        ca.block_mask_to_index(data.mask(1, 2, 3, 37)),
+    )
+
+
+def merges(data: Data) -> Any:
+    outs, lses = data.normal(40, 3, 72), data.normal(40, 3, dtype=np.float32)
+    return (
+        data.with_gradients(ca.merge_state, outs[:20], lses[:20], outs[20:], lses[20:]),
+        data.with_gradients(ca.merge_states, outs, lses, offsets=data.ints([1, 30, 30, 37, WILD])),
+    )
+
+
+def rows(data: Data) -> Any:
+    """Short ones, and ones too long for a block's registers."""
+    return [
+        (
+            data.with_gradients(ca.rms_norm, data.normal(count, width), data.normal(width)),
+            data.with_gradients(ca.swiglu, data.normal(count, width), data.normal(width)),
+        )
+        for count, width in ((77, 72), (9, 17000))
+    ]
+
+
+def rotary(data: Data) -> Any:
+    q, k, positions = data.normal(5, 7, 80), data.normal(5, 1, 80), data.ints([0, 20, 3, 21, -1])
+    cos, sin = ca.rotary_table(21, 64, like=q)
+    return cos, sin, data.with_gradients(ca.rotary, (q, k), cos, sin, positions=positions)
+
+
+CASES = {
+    "merges": Case(merges),
+    "rows": Case(rows),
+    "rotary": Case(rotary),
+    "index builders": Case(index_builders),
+    "tokens": Case(tokens, processors=48),
+    "float8 pages": Case(paged(16, ml_dtypes.float8_e4m3fn)),
+    "latent pages": Case(paged(16, dim=576)),
+    "misaligned": Case(dense(150, 170, skip=1, causal=True)),
+    "float32": Case(dense(150, 170, dim=64, dtype=np.float32, causal=True, trains=True)),
+    "float64 decode": Case(dense(1, 700, dim=64, dtype=np.float64)),
+    "Ampere's pages": Case(paged(5), arch=80),
+    "Ampere's sparse": Case(sparse, arch=80),
+    "Ampere's training": Case(dense(150, 170, causal=True, trains=True, invariant=True), arch=80),
+    "Turing": Case(dense(150, 170, causal=True), arch=75),
+    "training": Case(dense(300, 330, causal=True, trains=True)),
+    "training with split queries": Case(dense(500, 100, (2, 1), causal=True, trains=True, invariant=True)),
+    "ragged training": Case(ragged),
+    "pages": Case(paged(16)),
+    "small pages": Case(paged(5)),
+    "sparse": Case(sparse),
+    "bias and mask": Case(bias_and_mask),
+    "three teams": Case(dense(530, 200, (4, 1), dim=64)),
+    "pairs of blocks": Case(dense(520, 530, (2, 1), causal=True)),
+}
