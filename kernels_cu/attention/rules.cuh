@@ -36,10 +36,10 @@ DEVICE Real alibi_slope(const AttentionParams& p, int sequence, int head) {
   return ALIBI ? p.alibi_slopes.at<Real>(sequence, head) : 0;
 }
 
-// `distance` is from the key to the query's position.
-DEVICE Real with_terms(Real prescaled, Real slope, int distance, Entry entry) {
-  Real x = prescaled;
-  if (ALIBI) x -= slope * abs(distance);
-  if (HAS_BIAS) x += entry.bias;
+// Prescales too. `distance` is from the key to the query's position. The fused operations are spelt out,
+// since the compiler would pick other ones from kernel to kernel, and with them other bits.
+DEVICE Real with_terms(const AttentionParams& p, Real capped, Real slope, int distance, Entry entry) {
+  const Real term = ALIBI ? fma(-slope, Real(abs(distance)), entry.bias) : entry.bias;
+  const Real x = ALIBI || HAS_BIAS ? fma(capped, Real(p.prescale), term) : prescaled(p, capped);
   return entry.visible ? x : -INF;
 }

@@ -76,7 +76,7 @@ DEVICE void add_terms(const AttentionParams& p, const Work& work, int first_row,
     for (int i = 0; i < s.PER_ROW; i++) {
       const int key = keys.position(i);
       s.at(half, i) =
-          with_terms(s.at(half, i), slope, u32(position) - key, entries(p, work, row, key, half, i));
+          with_terms(p, s.at(half, i), slope, u32(position) - key, entries(p, work, row, key, half, i));
     }
   }
 }
@@ -102,7 +102,10 @@ template <int N, class Keys, class Entries = DirectEntries>
 DEVICE void score(const AttentionParams& p, const Work& work, KeyRange clear, int first_row,
                   Accumulator<N, Real>& s, const Keys& keys, const Entries& entries = {}) {
   UNROLL
-  for (int i = 0; i < N / 2; i++) s.values[i] = prescaled(p, capped(p, s.values[i]));
+  for (int i = 0; i < N / 2; i++) {
+    const Real x = capped(p, s.values[i]);
+    s.values[i] = HAS_TERMS ? x : prescaled(p, x);
+  }
   if (HAS_TERMS) add_terms(p, work, first_row, s, keys, entries);
   // The vote tells the compiler that the warp cannot diverge here.
   if (__builtin_expect(!__all_sync(ALL_LANES, keys.all_in(clear, N)), false))

@@ -127,7 +127,7 @@ class Scores {
       const int query = ConsecutiveKeys{step.query}.position(i),
                 key = min(max(keys[half], 0), work.live.end - 1);
       const Entry entry = Entry::read(p, work.sequence, step.head, min(query, work.q_len - 1), key);
-      x = with_terms(x, slope, work.position + query - key, entry);
+      x = with_terms(p, capped, slope, work.position + query - key, entry);
     }
     return pow2(PRESCALE ? (x - shift) * Real(LOG2_E) : fma(x, Real(p.log2_unit), -shift));
   }
