@@ -24,14 +24,22 @@ _ABREAST = 4  # spaces out a unit's tiles in time, so that they seldom wait for 
 class Passes:
     """For a main kernel whose tiles of scores are `rows` queries by `keys` keys.
 
+    It adds to the sums of dQ in the order of `woven_sum` if `woven`, and otherwise row by row.
     Call `before`, launch that kernel on `blocks` blocks with `values()`, and call `after`.
     """
 
     def __init__(
-        self, program: Program, gradients: Gradients, rows: int, keys: int, resident_blocks: int
+        self,
+        program: Program,
+        gradients: Gradients,
+        rows: int,
+        keys: int,
+        resident_blocks: int,
+        woven: bool = False,
     ) -> None:
         problem = gradients.problem
         self.program, self.gradients, self.problem, self.tile_rows = program, gradients, problem, rows
+        self.woven = woven
         outer, length, heads, _ = problem.q.shape
         dims = params.widths(problem)
         self.sum_dim = -(-dims[0] // 32) * 32
@@ -56,7 +64,7 @@ class Passes:
         self.rows = {
             "shifts": program.scratch(shape, real),
             "deltas": program.scratch(shape, real),
-            "sums": program.scratch((*shape, self.sum_dim), real),
+            "sums": program.scratch((math.prod(shape) + 7, self.sum_dim), real),
             "turns": program.scratch(shape, INT32) if problem.invariant else None,
             "sequence_rows": 0 if problem.batch.q_offsets else heads * length,
             "head_rows": length,
@@ -150,6 +158,7 @@ class Passes:
             DIM=widths.dim,
             VALUE_DIM=widths.value_dim,
             VECTORS=vectors,
+            WOVEN=self.woven,
         )
 
 

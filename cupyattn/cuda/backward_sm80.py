@@ -25,7 +25,6 @@ class Tile(NamedTuple):
     keys: int
     blocks: int = 1  # on a multiprocessor
     remote: bool = False  # q, k, v and d_out stay in global memory
-    stages: int = 1
 
     def shared_bytes(self, widths: Widths) -> int:
         def size(rows: int, row_bytes: int) -> int:
@@ -38,7 +37,7 @@ class Tile(NamedTuple):
             return sum(size(rows, 32) if self.remote else tile(rows, dim) for dim in widths[:2])
 
         queries = inputs(self.rows) + size(self.rows + 4, 2 * widths.sum_size + 8)
-        return inputs(self.keys) + self.stages * queries + tile(self.keys, 2 * self.rows) + _BOOKKEEPING_BYTES
+        return inputs(self.keys) + queries + tile(self.keys, 2 * self.rows) + _BOOKKEEPING_BYTES
 
     def fits(self, widths: Widths, target: Target) -> bool:
         kept = self.keys * (widths.dim + widths.value_dim) * widths.sum_size
@@ -59,7 +58,7 @@ def choose_tile(widths: Widths, target: Target, prefetches: bool) -> Tile:
 def launch(program: Program, gradients: Gradients) -> None:
     problem, target = gradients.problem, program.target
     tile = choose_tile(params.widths(problem), target, not problem.sparse)
-    passes = Passes(program, gradients, tile.rows, tile.keys, tile.blocks * target.processors)
+    passes = Passes(program, gradients, tile.rows, tile.keys, tile.blocks * target.processors, woven=True)
     passes.before()
     kernel = (
         ("sparse_sm80.cu", "sparse_backward") if problem.sparse else ("backward_sm80.cu", "backward_sm80")
@@ -92,9 +91,5 @@ def _launch(passes: Passes, file: str, entry: str, tile: Tile, blocks: int, valu
         BLOCKS_PER_SM=tile.blocks,
         REMOTE=tile.remote,
         SHARED_BYTES=shared_bytes,
-        STAGES=tile.stages,
-        SCORE_BLOCKS=0,
-        COALESCED=0,
-        ORDER=0,
     )
     passes.program.launch(kernel, blocks, 32 * warps, values, shared_bytes)

@@ -6,7 +6,7 @@
 
 struct Shared {
   KeyTiles keys;
-  QueryTiles queries[STAGES];
+  QueryTiles queries;
   ScoreTile scores;
   SharedWalk walk;
 };
@@ -15,12 +15,14 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 template <int FEATURES>
 DEVICE void store(KeyGradient<FEATURES, KEPT>& gradient, Real factor, const Strided& array, int features,
                   const KeyWork& work) {
-  T* const first = array.at<T>(work.sequence, work.k_row, work.out_head);
-  const int keys = work.keys;
+  T* const first = array.at<T>(work.sequence, work.k_row + gradient.first_token(), work.out_head) +
+                   gradient.first_feature();
+  const int keys = work.keys - gradient.first_token();
+  features -= gradient.first_feature();
   if (work.bad) factor = NOT_A_NUMBER;
   gradient.for_each([&](int key, int feature, Real x) {
-    if (key < keys && (!PADDED || feature < features))
-      first[key * array.strides[1] + feature] = narrow<T>(x * factor);
+    T* const row = first + key * array.strides[1];
+    if (key < keys && (!PADDED || feature < features)) row[feature] = narrow<T>(x * factor);
   });
 }
 
@@ -30,38 +32,27 @@ DEVICE void differentiate_tile(const BackwardParams& g, const KeyWork& work, Sha
   auto position = [&](int row) { return work.first_key + row; };
   KeyGradient<DIM, KEPT> d_k;
   KeyGradient<VALUE_DIM, KEPT> d_v;
-  if (steps) shared.keys.load(p, work, position), shared.queries[0].load(g, work, work.step(g, 0));
+  if (steps) shared.keys.load(p, work, position), shared.queries.load(g, work, work.step(g, 0));
   await_copies();
   __syncthreads();
 
 #pragma unroll 1
   for (int n = 0; n < steps; n++) {
     const Step step = work.step(g, n);
-    const QueryTiles& queries = shared.queries[u32(n) % STAGES];
-    auto load_next = [&] {
-      if (n + 1 < steps) shared.queries[u32(n + 1) % STAGES].load(g, work, work.step(g, n + 1));
-    };
-    auto add_d_q = [&] {
-      QueryGradient<FLEETING>::for_own_numbers([&](u32 number) {
-        QueryGradient<FLEETING> d_q(number);
-        d_q.add(shared.keys.k, shared.scores, D_SCORES);
-        add_to_sums(d_q, g, work, step);
-      });
-    };
-    if (STAGES > 1) load_next();
-    fill_scores(shared.scores, g, work, step, shared.keys, queries, position);
-    if (STAGES > 1 && g.rows.turns && threadIdx.x == THREADS - 1) work.await_turn(g, step);
+    fill_scores(shared.scores, g, work, step, shared.keys, shared.queries, position);
     __syncthreads();
-    const bool early = STAGES > 1 && (ORDER == 1 || (ORDER == 2 && warp_id() >= WARPS / 2));
-    if (early) add_d_q();
-    d_v.add(queries.d_out, shared.scores, WEIGHTS);
-    d_k.add(queries.q, shared.scores, D_SCORES);
-    if (STAGES == 1) {
-      if (g.rows.turns && threadIdx.x == THREADS - 1) work.await_turn(g, step);
-      __syncthreads();
-      load_next();
-    }
-    if (!early) add_d_q();
+    d_v.add(shared.queries.d_out, shared.scores, WEIGHTS);
+    d_k.add(shared.queries.q, shared.scores, D_SCORES);
+    if (g.rows.turns && threadIdx.x == THREADS - 1) work.await_turn(g, step);
+    __syncthreads();
+
+    // dQ needs neither Q nor dO, so it hides the next ones' loads.
+    if (n + 1 < steps) shared.queries.load(g, work, work.step(g, n + 1));
+    QueryGradient<FLEETING>::for_own_numbers([&](u32 number) {
+      QueryGradient<FLEETING> d_q(number);
+      d_q.add(shared.keys.k, shared.scores, D_SCORES);
+      add_to_sums(d_q, g, work, step);
+    });
     await_copies();
     __syncthreads();
     if (g.rows.turns && threadIdx.x == 0) work.pass_turn(g, step);

@@ -55,6 +55,13 @@ DEVICE void store_piece(const Piece& values, T* row, int column, int columns) {
   }
 }
 
+// Where the main kernel keeps a run of up to eight sums.
+template <int COUNT>
+DEVICE Vector<Real, COUNT>& sums_at(const RowScratch& rows, i64 index, int column) {
+  Real* sums = WOVEN ? rows.woven_sum(index, column) : rows.sum_row(index) + sum_column(index, column);
+  return *reinterpret_cast<Vector<Real, COUNT>*>(sums);
+}
+
 struct PrepareParams {
   RowGrid grid;
   Strided out, d_out, lse, d_lse;
@@ -90,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_rows(const __grid_
   UNROLL
   for (int i = 0; i < SUMS; i++) start.items[i] = lse != lse ? lse : 0;
   for (int column = seat.lane * SUMS; column < SUM_DIM; column += LANES * SUMS) {
-    *reinterpret_cast<Vector<Real, SUMS>*>(p.rows.sum_row(index) + column) = start;
+    sums_at<SUMS>(p.rows, index, column) = start;
   }
   if (seat.lane) return;
   *p.rows.shift(index) = lse == -INF ? INF : lse * Real(p.shift_per_lse);
@@ -112,8 +119,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) finish_rows(const __grid_c
   const i64 index = p.rows.index(seat.sequence, seat.head, seat.row);
   await_prior_kernel();
   for (int column = seat.lane * PIECE; seat.exists && column < p.dim; column += LANES * PIECE) {
-    const auto sums =
-        *reinterpret_cast<Vector<Real, PIECE>*>(p.rows.sum_row(index) + sum_column(index, column));
+    const auto sums = sums_at<PIECE>(p.rows, index, column);
     Piece d_q;
     UNROLL
     for (int i = 0; i < PIECE; i++) d_q[i] = sums[i] * Real(p.scale);

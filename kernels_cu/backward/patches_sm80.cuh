@@ -96,6 +96,7 @@ struct Gradient : Patch<FEATURES, TOKENS, MOST> {
         }
       } else {
         for_each([&](int token, int feature, Real& sum) {
+          token += first_token(), feature += first_feature();
           const auto score = scores.read<1>(OF_KEYS ? token : depth, part + (OF_KEYS ? depth : token));
           sum += widen(other.template read<1>(depth, feature)[0]) * widen(score[0]);
         });
@@ -103,15 +104,17 @@ struct Gradient : Patch<FEATURES, TOKENS, MOST> {
     }
   }
 
-  // Calls `visit(token, feature, sum)`.
+  DEVICE int first_token() const { return column + slabs[0].first_column(); }
+  DEVICE int first_feature() const { return row + slabs[0].row(0); }
+
+  // Calls `visit(token, feature, sum)`. Both count from this thread's first, and so are constants.
   template <class Visit>
   DEVICE void for_each(Visit visit) {
     if (!exists) return;
     UNROLL
     for (int i = 0; i < WIDTH / 4; i++) {
-      const int token = opaque(column + slabs[0].first_column()) + slabs[0].column_step(i);
       UNROLL
-      for (int j = 0; j < 2 * SLABS; j++) visit(token, opaque(row + slabs[0].row(0)) + 8 * j, slabs[j / 2].at(j % 2, i));
+      for (int j = 0; j < 2 * SLABS; j++) visit(slabs[0].column_step(i), 8 * j, slabs[j / 2].at(j % 2, i));
     }
   }
 

@@ -9,7 +9,7 @@ constexpr int SUM_DIM = (DIM + 31) / 32 * 32;
 struct RowScratch {
   void* shifts;       // the lse as scores.cuh wants it; +inf if the row has no key
   void* deltas;       // dO.O - d_lse
-  void* sums;         // SUM_DIM columns of dQ / scale, in the order of sum_column()
+  void* sums;         // SUM_DIM columns of dQ / scale, in the order of sum_column() or of woven_sum()
   int* turns;         // for repeatable sums: at a tile's first row, the number of the key tile that adds next
   i64 sequence_rows;  // 0 if the rows are packed
   int head_rows;
@@ -20,6 +20,11 @@ struct RowScratch {
   DEVICE Real* shift(i64 index) const { return static_cast<Real*>(shifts) + index; }
   DEVICE Real* delta(i64 index) const { return static_cast<Real*>(deltas) + index; }
   DEVICE Real* sum_row(i64 index) const { return static_cast<Real*>(sums) + index * SUM_DIM; }
+
+  // The mma.sync kernels add to eight columns of four alternate rows at once, so there those share a line.
+  DEVICE Real* woven_sum(u64 index, u32 column) const {
+    return sum_row(index / 8 * 8) + (column / 8 * 64 + index % 2 * 32 + index % 8 / 2 * 8 + column % 8);
+  }
 };
 
 // Where a row of sums keeps a column. Runs of eight move with the row's index, so that a copy of some rows in

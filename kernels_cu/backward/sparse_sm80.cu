@@ -69,10 +69,12 @@ DEVICE void add_to_keys(const Strided& sums, int features, Real factor, const An
   KeyGradient<FEATURES, FLEETING>::for_own_numbers([&](u32 number) {
     KeyGradient<FEATURES, FLEETING> gradient(number);
     gradient.add(queries, shared.scores, part);
+    const int own = gradient.first_feature();
+    const int* positions = shared.positions + gradient.first_token();
     gradient.for_each([&](int row, int feature, Real x) {
-      const int key = shared.positions[row];
-      if (key != NO_KEY && (!PADDED || feature < features))
-        add_atomically(first + key * sums.strides[1] + feature, x * factor);
+      const int key = positions[row];
+      if (key != NO_KEY && (!PADDED || feature < features - own))
+        add_atomically(first + own + key * sums.strides[1] + feature, x * factor);
     });
   });
 }

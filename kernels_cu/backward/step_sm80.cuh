@@ -4,7 +4,10 @@
 
 template <int ROWS, int COLUMNS>
 using InputTile = Choose<REMOTE, RemoteTile<ROWS, COLUMNS, T>, Tile<ROWS, COLUMNS, T>>;
-using ScorePatch = Patch<KEYS, TILE_ROWS, SCORE_BLOCKS ? SCORE_BLOCKS : FLEETING>;
+
+// Whether dK, dV and the options leave registers for larger patches of scores.
+constexpr bool ROOMY = sizeof(T) == 2 && KEYS * (DIM + VALUE_DIM) <= 64 * THREADS && !HAS_TERMS && !DROPOUT;
+using ScorePatch = Patch<KEYS, TILE_ROWS, (ROOMY ? 2 : 1) * FLEETING>;
 
 // `address(row)` is null for a row of zeros.
 template <int ROWS, class AnyTile, class Address>
@@ -118,36 +121,19 @@ struct SharedWalk {
 };
 
 DEVICE void add_atomically(float* to, float x) {
-  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(x) : "memory");
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(x));
 }
 DEVICE void add_atomically(double* to, double x) {
-  asm volatile("red.global.add.f64 [%0], %1;" ::"l"(to), "d"(x) : "memory");
+  asm volatile("red.global.add.f64 [%0], %1;" ::"l"(to), "d"(x));
 }
 
 template <int MOST>
 DEVICE void add_to_sums(QueryGradient<MOST>& d_q, const BackwardParams& g, const KeyWork& work, Step step) {
-  const i64 index = work.row_index(g, step);
-  const int queries = work.q_len - step.query;
-  Real* const sums = g.rows.sum_row(index);
-#if COALESCED == 1
-  int n = 0;
-  Real* const own = sums + (d_q.row * TILE_ROWS + d_q.column * 16 * d_q.SLABS + lane_id());
-  d_q.for_each([&](int query, int feature, Real x) { add_atomically(own + 32 * n++, x); });
-#elif COALESCED == 3
-  Real* const own = sums + ((d_q.column + lane_id() % 4 * 2) * SUM_DIM + d_q.row + lane_id() / 4);
-  int n = 0;
-  d_q.for_each([&](int query, int feature, Real x) { int i = n / (2 * d_q.SLABS), j = n++ % (2 * d_q.SLABS); add_atomically(own + (i / 2 * 8 + i % 2) * SUM_DIM + 8 * j, x); });
-#elif COALESCED == 2
+  const i64 index = work.row_index(g, step) + d_q.first_token();
+  const int queries = work.q_len - step.query - d_q.first_token();
+  Real* const sums[2] = {g.rows.woven_sum(index, d_q.first_feature()),
+                         g.rows.woven_sum(index + 1, d_q.first_feature())};
   d_q.for_each([&](int query, int feature, Real x) {
-    if (x == 123.456f) add_atomically(sums, x);
+    if (query < queries) add_atomically(sums[query % 2] + query / 8 * 8 * SUM_DIM + feature * 8, x);
   });
-#else
-  auto add = [&](int query, int feature, Real x) {
-    add_atomically(sums + sum_column(index + query % 4u, feature) + i64(query) * SUM_DIM, x);
-  };
-  if (uniform(queries) >= TILE_ROWS) return d_q.for_each(add);
-  d_q.for_each([&](int query, int feature, Real x) {
-    if (query < queries) add(query, feature, x);
-  });
-#endif
 }
