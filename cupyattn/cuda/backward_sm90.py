@@ -17,25 +17,31 @@ KEYS, THREADS = 128, 384
 
 
 class Tile(NamedTuple):
-    rows: int
-    stages: int  # of Q and dO
+    rows: int  # the queries of a step
+    strip: int  # as many of them as have their scores in registers at one time
+    d_q_columns: int  # likewise
     key_stages: int
 
 
 def choose_tile(problem: Problem) -> Tile:
+    """A thread has room for 192 sums: those of dK and dV, and then either S and dP, or dQ."""
+    dim, value_dim = params.widths(problem)[:2]
+    if max(dim, value_dim) > 128:
+        return Tile(64, 64 if dim + value_dim <= 256 else 32, dim if 2 * dim + value_dim <= 384 else PANEL, 1)
+    if max(dim, value_dim) > 64:
+        return Tile(64, 64, dim, 2)
     plain = problem.softcap is None and problem.alibi_slopes is None and problem.dropout is None
-    if params.widths(problem).widest <= 64:
-        return Tile(128, 2, 2) if plain else Tile(64, 4, 2)
-    return Tile(64, 2, 2)
+    return Tile(128, 128 if plain else 64, dim, 2)
 
 
 def takes(program: Program, gradients: Gradients) -> bool:
-    problem = gradients.problem
+    problem, widths = gradients.problem, params.widths(gradients.problem)
     return (
         program.target.arch == 90
         and problem.q.dtype.itemsize == 2
         and not (problem.bias or problem.mask or problem.sparse)
-        and max(problem.q.shape[3], problem.v.shape[3]) <= 128
+        and widths.widest <= 192
+        and widths.dim + widths.value_dim <= 320
         and all(map(mappable, _mapped(problem)))
         and gradients.d_k.vectorizes()
         and gradients.d_v.vectorizes()
@@ -50,15 +56,13 @@ def launch(program: Program, gradients: Gradients) -> None:
         "backward/backward_sm90.cu",
         "backward_sm90",
         **params.macros(problem, tile.rows, KEYS) | {"VECTORS": True},
-        STAGES=tile.stages,
+        STRIP=tile.strip,
+        D_Q_COLUMNS=tile.d_q_columns,
         KEY_STAGES=tile.key_stages,
         SHARED_BYTES=target.shared_bytes,
-        WGMMA_FUNCTIONS=wgmma_functions(problem.q.dtype, tile.rows, *params.widths(problem)[:2]),
-        EARLY=0,
-        PUBLISH=0,
-        DIRECT=0,
-        IN_REGISTERS=0,
-        PREFETCH=0,
+        WGMMA_FUNCTIONS=wgmma_functions(
+            problem.q.dtype, tile.strip, tile.d_q_columns, *params.widths(problem)[:2]
+        ),
     )
     q, k, v = _mapped(problem)
     query_box, key_box = (1, tile.rows, 1, PANEL), (1, KEYS, 1, PANEL)

@@ -6,6 +6,8 @@
 #include "backward/movers_sm90.cuh"
 #include "hopper/wgmma.cuh"
 
+using Staging = Tile<16, PANEL>;
+
 // Scales and stores a warp's 16 rows of dK or dV, turning them into whole 16-byte chunks on the way.
 template <int COLUMNS>
 DEVICE void store_rows(Accumulator<COLUMNS>& sums, float factor, const Strided& array, int columns,
@@ -38,7 +40,7 @@ DEVICE void store_rows(Accumulator<COLUMNS>& sums, float factor, const Strided& 
   }
 }
 
-// A team's end of the path from dS to the sums of dQ. All its barriers complete once a step.
+// A team's end of the path from dS to the sums of dQ. Each of its barriers completes once a step.
 class QueryGradient {
   static constexpr int SLABS = TILE_ROWS / 64;
   Shared& shared;
@@ -48,72 +50,54 @@ class QueryGradient {
  public:
   DEVICE QueryGradient(Shared& shared, int warp) : shared(shared), warp(warp) {}
 
-  DEVICE void await_room() { shared.d_scores_emptied.wait(parity ^ 1); }
+  // The warp's own rows in the first panel of dS, once the last step's dQ has read them.
+  DEVICE Staging* await_room() {
+    shared.d_scores_emptied.wait(parity ^ 1);
+    return reinterpret_cast<Staging*>(&shared.d_scores) + warp;
+  }
 
-  DEVICE void share(const LeftOperand<TILE_ROWS>& d_scores) {
+  static DEVICE void share(Staging* room, const LeftOperand<STRIP>& d_scores, int first_column) {
     UNROLL
-    for (int step = 0; step < TILE_ROWS / 16; step++) {
-      Staging* panel = reinterpret_cast<Staging*>(&shared.d_scores) + step / 4 * (KEYS / 16);
-      store_block(panel[warp], step % 4, d_scores.blocks[step]);
+    for (int i = 0; i < STRIP / 16; i++) {
+      const int column = first_column + 16 * i;
+      store_block(room[column / PANEL * (KEYS / 16)], column % PANEL / 16, d_scores.blocks[i]);
     }
   }
-  DEVICE void publish() {
-    publish_stores();
-    __syncwarp();
-    shared.d_scores_filled.arrive();
-  }
 
-  // `index` is that of the step's first row in the sums.
+  DEVICE void finish_sharing() { publish_stores(), __syncwarp(), shared.d_scores_filled.arrive(); }
+
   DEVICE void finish_step(const BackwardParams& g, const KeyWork& work, Step step, const KeyTile& keys) {
     if (parity == warp / 4) {
-      Accumulator<DIM> d_q[SLABS];
       shared.d_scores_filled.wait(parity);
       UNROLL
-      for (int slab = 0; slab < SLABS; slab++) issue_left_transposed(d_q[slab], shared.d_scores, slab, keys);
-      const i64 index = work.row_index(g, step);
-      const int rows = work.q_len - step.query;
-      if (!DIRECT) shared.d_q_emptied.wait(parity ^ 1);
-      UNROLL
-      for (int slab = 0; slab < SLABS; slab++) await_product<0>(d_q[slab]);
-      shared.d_scores_emptied.arrive();
-      UNROLL
-      for (int slab = 0; slab < SLABS; slab++) {
-        if (DIRECT) {
-          add_directly(d_q[slab], 64 * slab + warp % 4 * 16, g.rows.sum_row(index), index, rows);
-        } else {
-          stage(d_q[slab], 64 * slab + warp % 4 * 16, index);
-        }
+      for (int column = 0; column < DIM; column += D_Q_COLUMNS) {
+        Accumulator<D_Q_COLUMNS> d_q[SLABS];
+        UNROLL
+        for (int slab = 0; slab < SLABS; slab++)
+          issue_left_transposed(d_q[slab], shared.d_scores, keys, 64 * slab, column);
+        const int index = work.row_index(g, step);  // only its last bits matter
+        if (column == 0) shared.d_q_emptied.wait(parity ^ 1);
+        UNROLL
+        for (int slab = 0; slab < SLABS; slab++) await_product<0>(d_q[slab]);
+        if (column + D_Q_COLUMNS == DIM) shared.d_scores_emptied.arrive();
+        UNROLL
+        for (int slab = 0; slab < SLABS; slab++) store(d_q[slab], 64 * slab + warp % 4 * 16, column, index);
       }
-      if (!DIRECT) {
-        publish_stores();
-        __syncwarp();
-        shared.d_q_filled[warp / 4].arrive();
-      }
+      publish_stores(), __syncwarp(), shared.d_q_filled[parity].arrive();
     }
     parity ^= 1;
   }
 
  private:
-  DEVICE void stage(Accumulator<DIM>& d_q, int first_row, int index) {
+  // In the order of the sums, whose first row has `index`.
+  DEVICE void store(Accumulator<D_Q_COLUMNS>& d_q, int first_row, int first_column, int index) {
     const int row = first_row + d_q.row(0);
-    const u32 own =
-        shared_address(shared.d_q) + 4 * (row * SUM_DIM + sum_column(index + row, d_q.first_column()));
+    const u32 own = shared_address(shared.d_q + row * SUM_DIM + sum_column(index + row, d_q.first_column()));
     UNROLL
-    for (int i = 0; i < DIM / 4; i++) {
-      const int column = i / 2 * 8, skip = i % 2 * 8 * SUM_DIM + column / 32 * 32;
+    for (int i = 0; i < D_Q_COLUMNS / 4; i++) {
+      const int column = first_column + i / 2 * 8, skip = i % 2 * 8 * SUM_DIM + column / 32 * 32;
       asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"((own ^ column % 32 * 4) + 4 * skip),
                    "f"(d_q.values[2 * i]), "f"(d_q.values[2 * i + 1])
-                   : "memory");
-    }
-  }
-  // Timing only: the layout is the registers'.
-  DEVICE void add_directly(Accumulator<DIM>& d_q, int first_row, float* sums, int index, int rows) {
-    float* own = sums + first_row * SUM_DIM + lane_id() * 4;
-    UNROLL
-    for (int i = 0; i < DIM / 8; i++) {
-      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(own + 128 * i),
-                   "f"(d_q.values[4 * i]), "f"(d_q.values[4 * i + 1]), "f"(d_q.values[4 * i + 2]),
-                   "f"(d_q.values[4 * i + 3])
                    : "memory");
     }
   }
@@ -128,69 +112,56 @@ DEVICE void multiply(const BackwardParams& g, Shared& shared, int warp) {
   Pipeline values(shared.values, shared.value_handoff);
   Pipeline queries(shared.queries, shared.query_handoff);
   QueryGradient d_q(shared, warp);
+  Accumulator<DIM> d_k;
+  Accumulator<VALUE_DIM> d_v;
+
+  // The strip of a step's queries from `first`.
+  auto add_strip = [&](const KeyWork& work, Step step, int first, bool last_step) {
+    const QueryTiles& tiles = queries.current();
+    const RowTerms<STRIP>& terms = shared.terms[queries.index()][first / STRIP];
+    const bool last_strip = first + STRIP == TILE_ROWS;
+    Accumulator<STRIP> s, d_p;
+    issue_transposed(s, keys.current(), tiles.q, team_row, first);
+    issue_transposed(d_p, values.current(), tiles.d_out, team_row, first);
+    const int key = work.first_key + first_row + s.row(0);
+    Scores<STRIP> scores(g, work, {step.query + first, step.head}, key, key + 8);
+    await_product<1>(s);
+    scores.weigh(s, terms);
+    Staging* const room = d_q.await_room();
+    await_product<0>(d_p);
+    values.emptied().arrive(1, last_step && last_strip);
+    scores.differentiate(s, d_p, terms);
+
+    LeftOperand<STRIP> weights, d_scores;
+    weights.narrow_from<T>(s), d_scores.narrow_from<T>(d_p);
+    d_q.share(room, d_scores, first);
+    issue_add(d_v, weights, tiles.d_out, first);
+    if (last_strip) d_q.finish_sharing();
+    issue_add(d_k, d_scores, tiles.q, first);
+    await_product<0>(d_k), pin(d_v);
+  };
 
   for (;; works.release()) {
     const KeyWork& work = works.wait();
     if (uniform(work.keys) == 0) return;
     const int steps = uniform(work.steps);
-    Accumulator<DIM> d_k;
-    Accumulator<VALUE_DIM> d_v;
     d_k.clear(), d_v.clear();
     if (steps) keys.wait(), values.wait();
-    LeftOperand<DIM> k_registers;
-    LeftOperand<VALUE_DIM> v_registers;
-    if constexpr (IN_REGISTERS) {
-      UNROLL
-      for (int i = 0; i < DIM / 16; i++)
-        k_registers.blocks[i] = load_block<Role::LEFT>(keys.current(), first_row, i);
-      UNROLL
-      for (int i = 0; i < VALUE_DIM / 16; i++)
-        v_registers.blocks[i] = load_block<Role::LEFT>(values.current(), first_row, i);
-    }
-
 #pragma unroll 1
     for (int n = 0; n < steps; n++) {
-      Accumulator<TILE_ROWS> s, d_p;
-      LeftOperand<TILE_ROWS> weights, d_scores;
-      const QueryTiles& tiles = queries.wait();
-      const RowTerms<TILE_ROWS>& terms = shared.terms[queries.index()];
-      if constexpr (IN_REGISTERS) {
-        issue_transposed(s, k_registers, tiles.q);
-        issue_transposed(d_p, v_registers, tiles.d_out);
-      } else {
-        issue_transposed(s, keys.current(), tiles.q, team_row);
-        issue_transposed(d_p, values.current(), tiles.d_out, team_row);
-      }
       const Step step = work.step(g, n);
-      const int key = work.first_key + first_row + s.row(0);
-      Scores<TILE_ROWS> scores(g, work, step, key, key + 8);
-      await_product<1>(s);
-      scores.weigh(s, terms);
-      if (EARLY) {
-        weights.narrow_from<T>(s);
-        issue_add(d_v, weights, tiles.d_out);
-      }
-      d_q.await_room();
-      await_product<EARLY>(d_p);
-      values.emptied().arrive(1, n == steps - 1);
-      scores.differentiate(s, d_p, terms);
-      if (!EARLY) weights.narrow_from<T>(s);
-      d_scores.narrow_from<T>(d_p);
-      d_q.share(d_scores);
-      if (PUBLISH == 0) d_q.publish();
-      if (!EARLY) issue_add(d_v, weights, tiles.d_out);
-      if (PUBLISH == 1) d_q.publish();
-      issue_add(d_k, d_scores, tiles.q);
-      if (PUBLISH == 2) d_q.publish();
-      await_product<0>(d_k), pin(d_v);
+      queries.wait();
+      UNROLL
+      for (int first = 0; first < TILE_ROWS; first += STRIP) add_strip(work, step, first, n == steps - 1);
       queries.release();
       d_q.finish_step(g, work, step, keys.current());
     }
     if (steps) keys.release(), values.advance();
 
     const float one = work.bad ? NOT_A_NUMBER : 1;
-    store_rows(d_v, one * p.value_scale, g.d_v, p.value_columns(), work, first_row, shared.staging[warp]);
-    store_rows(d_k, one * g.scale, g.d_k, p.key_columns(), work, first_row, shared.staging[warp]);
+    Staging& staging = *d_q.await_room();
+    store_rows(d_v, one * p.value_scale, g.d_v, p.value_columns(), work, first_row, staging);
+    store_rows(d_k, one * g.scale, g.d_k, p.key_columns(), work, first_row, staging);
     __syncwarp();
   }
 }

@@ -3,8 +3,9 @@
 #include "backward/scores.cuh"
 #include "hopper/tma.cuh"
 
-constexpr int TEAMS = KEYS / 64;  // warpgroups that multiply, each with 64 keys
-constexpr int WORK_SLOTS = 4;
+constexpr int TEAMS = KEYS / 64;           // warpgroups that multiply, each with 64 keys
+constexpr int STRIPS = TILE_ROWS / STRIP;  // of queries, whose scores a team has in registers at one time
+constexpr int STAGES = 2, WORK_SLOTS = 4;
 static_assert(TEAMS == 2);
 
 struct HopperBackwardParams {
@@ -14,7 +15,6 @@ struct HopperBackwardParams {
 
 using KeyTile = Tile<KEYS, DIM>;
 using ValueTile = Tile<KEYS, VALUE_DIM>;
-using Staging = Tile<16, PANEL>;
 
 struct QueryTiles {
   Tile<TILE_ROWS, DIM> q;
@@ -26,9 +26,8 @@ struct Shared {
   ValueTile values[1];
   QueryTiles queries[STAGES];
   Tile<KEYS, TILE_ROWS> d_scores;
-  Staging staging[4 * TEAMS];  // for dK and dV
   float d_q[TILE_ROWS * SUM_DIM];
-  RowTerms<TILE_ROWS> terms[STAGES];  // go with the queries
+  RowTerms<STRIP> terms[STAGES][STRIPS];  // go with the queries
   KeyWork works[WORK_SLOTS];
   Handoff<KEY_STAGES> key_handoff;
   Handoff<1> value_handoff;
@@ -107,13 +106,12 @@ DEVICE void walk_keys(const HopperBackwardParams& params, Shared& shared) {
     works.advance();
     if (!more) return;
     if (work.steps) {
+      if (lane_id() == 0) prefetch_box<KeyTile>(k.map, k.corner(work.sequence, work.k_row, work.kv_head));
       if (lane_id() == 0) prefetch_box<ValueTile>(v.map, v.corner(work.sequence, work.k_row, work.kv_head));
-      if (KEY_STAGES == 1) {
-        if (lane_id() == 0) prefetch_box<KeyTile>(k.map, k.corner(work.sequence, work.k_row, work.kv_head));
-        load_key_rows(v, work, values), load_key_rows(k, work, keys);
-      } else {
-        load_key_rows(k, work, keys), load_key_rows(v, work, values);
-      }
+      // In the order in which they find room.
+      if (KEY_STAGES > 1) load_key_rows(k, work, keys);
+      load_key_rows(v, work, values);
+      if (KEY_STAGES == 1) load_key_rows(k, work, keys);
     }
     // A tile drawn early might wait here while another block has nothing to do.
     shared.work_wanted.wait(round % 2);
@@ -137,15 +135,14 @@ DEVICE void load_queries(const HopperBackwardParams& params, Shared& shared) {
       const Step step = work.step(g, n);
       const int row = work.q_begin + step.query;
       const KeyRange live = {0, work.q_len - step.query};
-      if (PREFETCH && lane_id() == 0) {
-        prefetch_box<Tile<TILE_ROWS, DIM>>(q.map, q.corner(work.sequence, row, step.head));
-        prefetch_box<Tile<TILE_ROWS, VALUE_DIM>>(d_out.map, d_out.corner(work.sequence, row, step.head));
-      }
       QueryTiles& tiles = queries.claim();
       q.load(tiles.q, work.sequence, row, step.head, live, queries.filled());
       d_out.load(tiles.d_out, work.sequence, row, step.head, live, queries.filled());
       __syncwarp();
-      shared.terms[queries.index()].fetch(g, work, step);
+      UNROLL
+      for (int strip = 0; strip < STRIPS; strip++) {
+        shared.terms[queries.index()][strip].fetch(g, work, {step.query + strip * STRIP, step.head});
+      }
       queries.filled().arrive_after_copies();
     }
     __syncwarp();
@@ -159,7 +156,7 @@ DEVICE void add_d_q(const BackwardParams& g, Shared& shared, int team) {
     const KeyWork& work = works.wait();
     if (work.keys == 0) return;
     for (; n < work.steps; n += TEAMS, round++) {
-      if (lane_id() > 0 || DIRECT) continue;
+      if (lane_id() > 0) continue;
       const Step step = work.step(g, n);
       float* const sums = g.rows.sum_row(work.row_index(g, step));
       if (g.rows.turns) work.await_turn(g, step), fence_global_copies();

@@ -1,5 +1,4 @@
-// From the products K Q^T and V dO^T to the weights P^T and the gradient dS^T: keys are rows, queries
-// columns.
+// From K Q^T and V dO^T to the weights P^T and the gradient dS^T. Keys are rows, and queries columns.
 #include "attention/score.cuh"
 #include "backward/walk.cuh"
 
@@ -25,13 +24,18 @@ struct RowTerms {
     }
   }
 
-  // The terms of a thread's columns from the i-th, a multiple of 4.
-  template <class Item, int COUNT>
-  static DEVICE Vector<Item, 4> own(const Vector<Item, 4> (&terms)[COUNT], int i) {
-    return terms[i + lane_id() % 4];
-  }
+  // Those of a thread's i-th column.
+  DEVICE Real shift(int i) const { return own(shifts, i); }
+  DEVICE Real delta(int i) const { return own(deltas, i); }
+  DEVICE DropoutRow pattern(int i) const { return own(patterns, i); }
 
  private:
+  template <class Item>
+  static DEVICE Item own(const Vector<Item, 4>* terms, int i) {
+    const Vector<Item, 4> run = terms[i / 4 * 4 + lane_id() % 4];
+    return run[i % 4];
+  }
+
   static DEVICE void copy_term(Real& to, const Real* from, bool zero) {
 #if ARCH >= 80
     asm volatile(
@@ -71,7 +75,7 @@ class Scores {
   DEVICE void weigh(Products& s, const RowTerms<N>& terms) {
     UNROLL
     for (int i = 0; i < s.PER_ROW; i++) {
-      const Real shift = terms.own(terms.shifts, i / 4 * 4)[i % 4];
+      const Real shift = terms.shift(i);
       UNROLL
       for (int half = 0; half < 2; half++) {
         Real& x = s.at(half, i);
@@ -99,14 +103,14 @@ class Scores {
                             OnGradient on_gradient) const {
     UNROLL
     for (int i = 0; i < s.PER_ROW; i++) {
-      const Real delta = terms.own(terms.deltas, i / 4 * 4)[i % 4];
-      const Real shift = SOFTCAP ? terms.own(terms.shifts, i / 4 * 4)[i % 4] : 0;
+      const Real delta = terms.delta(i);
+      const Real shift = SOFTCAP ? terms.shift(i) : 0;
       UNROLL
       for (int half = 0; half < 2; half++) {
         Real &x = s.at(half, i), &d_x = d_p.at(half, i);
         const Real cap_slope = SOFTCAP ? 1 - x * x : 1;
         if (SOFTCAP) x = weight(x, shift, half, i), x = visible[half] & 1u << i ? x : 0;
-        const bool kept = !DROPOUT || terms.own(terms.patterns, i / 4 * 4)[i % 4].keeps(p, keys[half]);
+        const bool kept = !DROPOUT || terms.pattern(i).keeps(p, keys[half]);
         d_x = x * ((!DROPOUT ? d_x : kept ? d_x * p.value_scale : 0) - delta);
         on_gradient(half, i, d_x);
         d_x *= cap_slope;

@@ -123,11 +123,12 @@ class KeyWalk {
   static DEVICE int span_of(const Walk& walk) { return SOURCE == SPARSE ? walk.span : KEYS; }
 
   DEVICE void draw(const Walk& walk) {
-    if (index < 0 || !walk.counter) {
+    if (!walk.counter) {
       index = index < 0 ? blockIdx.x : index + gridDim.x;
       return;
     }
-    if (lane_id() == 0) index = gridDim.x + atomicAdd(walk.counter, 1);
+    // Even the first tile is drawn, so that no block waits for the turn of one that has yet to start.
+    if (lane_id() == 0) index = atomicAdd(walk.counter, 1);
     index = uniform(index);
   }
 

@@ -6,8 +6,8 @@ struct Descriptor {
   u32 low;
 
   template <class AnyTile>
-  DEVICE explicit Descriptor(const AnyTile& tile, int first_row = 0)
-      : low((tile.address(first_row) & 0x3ffff) >> 4 | AnyTile::PANEL_BYTES >> 4 << 16) {}
+  DEVICE explicit Descriptor(const AnyTile& tile, int row = 0, int panel = 0)
+      : low((tile.address(row, panel) & 0x3ffff) >> 4 | AnyTile::PANEL_BYTES >> 4 << 16) {}
 
   // The upper half says: 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle.
   DEVICE u64 plus(int bytes) const {
@@ -45,16 +45,16 @@ DEVICE constexpr int column_bytes(int step) {
   return step / 4 * AnyTile::PANEL_BYTES + step % 4 * 32;
 }
 
-// Starts result = left right^T, for the 64 rows of `left` from `first_row`.
-template <int M, int N, int K>
-DEVICE void issue_transposed(Accumulator<N>& result, const Tile<M, K>& left, const Tile<N, K>& right,
-                             int first_row = 0) {
-  const Descriptor a(left, first_row), b(right);
+// Starts result = left right^T, for 64 rows of `left` and N of `right`.
+template <int N, int K, int LEFT_ROWS, int RIGHT_ROWS>
+DEVICE void issue_transposed(Accumulator<N>& result, const Tile<LEFT_ROWS, K>& left,
+                             const Tile<RIGHT_ROWS, K>& right, int left_row = 0, int right_row = 0) {
+  const Descriptor a(left, left_row), b(right, right_row);
   begin_product();
   UNROLL
   for (int step = 0; step < K / 16; step++) {
-    wgmma_transposed(result, a.plus(column_bytes<Tile<M, K>>(step)), b.plus(column_bytes<Tile<N, K>>(step)),
-                     step > 0);
+    wgmma_transposed(result, a.plus(column_bytes<Tile<LEFT_ROWS, K>>(step)),
+                     b.plus(column_bytes<Tile<RIGHT_ROWS, K>>(step)), step > 0);
   }
   commit_product();
 }
@@ -70,10 +70,11 @@ DEVICE void issue_transposed(Accumulator<N>& result, const LeftOperand<K>& left,
   commit_product();
 }
 
-// Starts sum += left right.
-template <int N, int K>
-DEVICE void issue_add(Accumulator<N>& sum, const LeftOperand<K>& left, const Tile<K, N>& right) {
-  const Descriptor b(right);
+// Starts sum += left right, for K rows of `right`.
+template <int N, int K, int ROWS>
+DEVICE void issue_add(Accumulator<N>& sum, const LeftOperand<K>& left, const Tile<ROWS, N>& right,
+                      int right_row = 0) {
+  const Descriptor b(right, right_row);
   pin(sum);
   begin_product();
   UNROLL
@@ -81,15 +82,15 @@ DEVICE void issue_add(Accumulator<N>& sum, const LeftOperand<K>& left, const Til
   commit_product();
 }
 
-// Starts result = left^T right, for the 64 columns in one panel of `left`.
-template <int M, int N, int K>
-DEVICE void issue_left_transposed(Accumulator<N>& result, const Tile<K, M>& left, int panel,
-                                  const Tile<K, N>& right) {
-  const Descriptor a(left), b(right);
+// Starts result = left^T right, for 64 columns of `left` and N of `right`, each from the start of a panel.
+template <int N, int K, int LEFT_COLUMNS, int RIGHT_COLUMNS>
+DEVICE void issue_left_transposed(Accumulator<N>& result, const Tile<K, LEFT_COLUMNS>& left,
+                                  const Tile<K, RIGHT_COLUMNS>& right, int left_column, int right_column) {
+  const Descriptor a(left, 0, left_column / PANEL), b(right, 0, right_column / PANEL);
   begin_product();
   UNROLL
   for (int step = 0; step < K / 16; step++) {
-    wgmma_add(result, a.plus(panel * left.PANEL_BYTES + step * 16 * 128), b.plus(step * 16 * 128), step > 0);
+    wgmma_add(result, a.plus(step * 16 * 128), b.plus(step * 16 * 128), step > 0);
   }
   commit_product();
 }

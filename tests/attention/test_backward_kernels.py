@@ -53,7 +53,8 @@ def on_hopper(gradients):
         {"dim": 128},
         {"dim": 64, "dtype": FLOAT16},
         {"dim": 72, "value_dim": 32},
-        {"dim": 128, "softcap": 30.0, "alibi_slopes": True, "dropout": True},
+        {"dim": 192, "value_dim": 128},
+        {"dim": 64, "softcap": 30.0, "alibi_slopes": True, "dropout": True},
     ],
     ids=str,
 )
@@ -143,7 +144,8 @@ def test_fewer_tiles_than_blocks(invariant):
         {"dropout": 0.25, **SMALL},
         {"softcap": 4.0, "alibi_slopes": "h", "dropout": 0.5, **MEDIUM},
         {"dim": 72, "value_dim": 24},
-        {"dim": 32, "value_dim": 96},
+        {"dim": 96, "value_dim": 160},
+        {"dim": 192, "value_dim": 128, "invariant": True},
     ],
     ids=str,
 )
