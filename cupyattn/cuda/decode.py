@@ -37,14 +37,16 @@ def launch_decode(
     team_units = packing.units // team_size
     resident_teams = tile.blocks_per_processor(widths, target) * target.processors // team_size
     teams = _team_count(min(max(resident_teams, 1), _MAX_PIECES), max(batch.count, 1) * team_units)
-    most_cost = params.most_token_tiles(problem, packing) * team_units * (-(-batch.capacity // tile.keys) + 2)
-    teams = min(teams, most_cost)
+    most_tiles = (
+        params.most_token_tiles(problem, packing) * team_units * (-(-batch.capacity // tile.keys) + 2)
+    )
+    teams = min(teams, most_tiles)
     kernel = Kernel.of(
         "attention/decode.cu",
         "decode",
         **params.macros(problem, tile.rows, tile.keys),
         **tile.macros(widths, target),
-        COST="int" if most_cost < 2**31 else "i64",
+        COST="int" if most_tiles < 2**29 else "i64",
     )
     blocks, rows = teams * team_size, min(packing.tokens, batch.q_rows) * packing.heads
     values = {

@@ -158,7 +158,9 @@ def prefill_tile(widths: Widths, target: Target, sparse: bool, latent: bool) -> 
         columns = widths.fewest_column_warps
         if widths.itemsize == 2 and widths.widest <= 128 and not sparse and target.arch >= 80:
             yield WarpTile(128, 128 if widths.widest <= 64 else 64, 4)
-        most_keys = 32 if widths.itemsize == 8 or target.arch < 80 else 64
+        if widths.itemsize == 4 and widths.widest <= 128 and not sparse and target.arch >= 80:
+            yield WarpTile(128, 32, 4)  # with 32 rows to a warp, each value of K and V is split half as often
+        most_keys = 32 if widths.itemsize > 2 or target.arch < 80 else 64
         for rows, keys in ((128, 64), (128, 32), (64, 64), (64, 32), (32, 32), (32, 16), (16, 16)):
             if rows * columns <= 128 and keys <= most_keys and (rows <= 64 or not sparse):
                 yield WarpTile(
@@ -178,11 +180,15 @@ def decode_tile(widths: Widths, target: Target, rows: int, long: bool, latent: b
     columns = widths.fewest_column_warps
     row_warps = min(1 if rows <= 16 else 2 if rows <= 32 else 4, 4 // columns)
     key_warps = 4 // row_warps // columns
-    row_bytes = widths.widest * widths.itemsize
+    row_bytes = widths.widest * (widths.stored_size if widths.itemsize == 2 else widths.itemsize)
     keys = max(128 if row_bytes <= 256 else 64 if row_bytes <= 512 else 32, 16 * key_warps)
+    if (
+        widths.stored_size == 1 and row_bytes == 128 and key_warps == 4
+    ):  # as many bytes at a time as in 16 bits
+        keys = 256
     if target.arch < 80:
         keys = min(keys, 32 * key_warps)
-    most_threads = 512 if row_bytes <= 128 and widths.itemsize == 2 and row_warps == 1 else 256
+    most_threads = 512 if widths.widest <= 64 and widths.itemsize == 2 and row_warps == 1 else 256
     usual = WarpTile(16 * row_warps, keys, row_warps, key_warps, columns, True, most_threads)
     doubled = usual._replace(keys=2 * keys, key_warps=2 * key_warps)
     choices = [doubled, usual] if long or row_bytes > 384 else [usual]

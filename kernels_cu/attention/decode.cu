@@ -20,6 +20,7 @@ struct Shared {
     StreamTiles tiles;
     char room[sizeof(StreamTiles) - sizeof(StreamTiles::values) + sizeof(WarpStates)];
   };
+  StreamNotes notes;
   Segment segments[2];  // the current one and the next
   Split split;          // of the current one
   LengthsCopy lengths;
@@ -62,7 +63,7 @@ DEVICE void start(const DecodeParams& params, Shared& shared, Stream& stream) {
   }
   shared.lengths.init(p.batch);
 
-  SlotLookup lookup;
+  Stream::Lookup lookup;
   for (;; guessing = false) {
     if (warp_id() == 0) {
       Share share;
@@ -82,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     decode(const __grid_constant__ DecodeParams params) {
   const AttentionParams& p = params.attention;
   Shared& shared = shared_memory<Shared>();
-  Stream stream(p, shared.tiles);
+  Stream stream(p, shared.tiles, shared.notes);
   start(params, shared, stream);
 
   for (int current = 0; uniform(shared.segments[current].work.tokens); current ^= 1) {

@@ -83,8 +83,10 @@ struct Split {
       if (threadIdx.x == 0) arrivals.open(level ? arrivals.peek() : seen, FAN_IN);
       if (!arrives_last(arrivals, count)) return;
       left = ceil_div(left, FAN_IN);
-      merge_rows<64 / sizeof(Real)>(p, work, state(partials, level, group * FAN_IN), count, partials.rows,
-                                    left == 1 ? nullptr : state(partials, level + 1, group));
+      const StateRow* states = state(partials, level, group * FAN_IN);
+      StateRow* destination = left == 1 ? nullptr : state(partials, level + 1, group);
+      if (count <= 4) merge_rows<4>(p, work, states, count, partials.rows, destination);
+      if (count > 4) merge_rows<64 / sizeof(Real)>(p, work, states, count, partials.rows, destination);
     }
   }
 

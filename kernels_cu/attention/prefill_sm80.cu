@@ -11,7 +11,7 @@ struct PrefillParams {
 
 struct Shared {
   StreamTiles tiles;
-  ListedKeys notes;
+  StreamNotes notes;
   Work work;
   Scheduler scheduler_lanes[32];  // the main loop has no registers to spare for it
 };
@@ -35,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     __syncthreads();
     if (uniform(work.tokens) == 0) return;
 
-    Stream stream(p, shared.tiles, &shared.notes);
+    Stream stream(p, shared.tiles, shared.notes);
     Stream::Result result;
     stream.start(work, stream.look_up(work, work.last_tile));
     stream.run(work, nullptr, result);

@@ -27,7 +27,7 @@ struct ConsecutiveKeys {
 
 // What a loader notes about a tile of listed keys.
 struct ListedKeys {
-  int positions[KEYS];
+  int positions[SOURCE == SPARSE ? KEYS : 1];
   int lowest, highest;
 
   DEVICE int position(int i) const { return positions[ConsecutiveKeys{0}.position(i)]; }

@@ -1,7 +1,7 @@
 // Cuts a decode batch into equal shares, whatever its lengths.
 //
 // The key tiles of all the queries are laid end to end. Each share of them goes to a team of blocks, which
-// read neighbouring KV heads of the same keys. COST is an integer type that can count the tiles.
+// read neighbouring KV heads of the same keys. COST is an integer type that can count their cost.
 #include "attention/partial_states.cuh"
 
 struct Sharing {
@@ -12,7 +12,7 @@ struct Sharing {
 // The part of a share that lies within one tile of queries.
 struct Segment {
   Work work;
-  COST first, end;  // of all the key tiles that these queries meet
+  COST first, last;  // of all the key tiles that these queries meet
 };
 
 // The batch, with its offsets and lengths copied to shared memory if they fit. There they can be read in no
@@ -57,7 +57,7 @@ struct LengthsCopy {
 
 // One warp of each block runs this.
 class Share {
-  static constexpr int START_COST = 1;  // of turning to other queries, in key tiles
+  static constexpr int TILE_COST = 2, START_COST = 1;  // of a key tile, and of turning to other queries
 
   BatchCursor<COST> cursor;
   COST total, index, end;
@@ -68,7 +68,8 @@ class Share {
     cursor.read_more(batch, Cost{p, sharing});
     BatchCursor<COST> ahead = cursor;
     while (ahead.read_more(batch, Cost{p, sharing})) continue;
-    total = max(ahead.passed, COST(sharing.teams.value));  // so that no share is empty
+    total =
+        max(ahead.passed, COST(TILE_COST * sharing.teams.value));  // so that no share falls between two tiles
     index = begin(sharing, team(sharing)), end = begin(sharing, team(sharing) + 1);
   }
 
@@ -78,10 +79,12 @@ class Share {
     COST first;
     while (index < end && cursor.seek(batch, Cost{p, sharing}, index, sequence, first)) {
       const int tiles = key_tiles(p, sequence);
-      const int team_unit = index - first < tiles ? 0 : (index - first) / (tiles + START_COST);
-      first += COST(team_unit) * (tiles + START_COST);
-      const int from = index - first, to = min(end - first, COST(tiles));
-      index = first + tiles + START_COST;
+      const int cost = TILE_COST * tiles + START_COST;
+      const int team_unit = index - first < cost ? 0 : (index - first) / cost;
+      first += COST(team_unit) * cost;
+      const int from = ceil_div(int(index - first), TILE_COST);
+      const int to = min(ceil_div(end - first, COST(TILE_COST)), COST(tiles));
+      index = first + cost;
       if (from >= to) continue;
 
       Work work;
@@ -91,7 +94,7 @@ class Share {
       work.cover(work.live);
       work.last_tile = work.first_tile + to - 1, work.first_tile += from;
       work.find_clear_keys(p);
-      if (lane_id() == 0) segment = {work, first, first + tiles};
+      if (lane_id() == 0) segment = {work, first, first + TILE_COST * (tiles - 1)};
       return;
     }
     if (lane_id() == 0) segment = {};
@@ -100,7 +103,7 @@ class Share {
   // A split starts no earlier than the team in which the one before it ends, so their places never meet.
   DEVICE Split split(const Sharing& sharing, const Segment& segment) const {
     auto team_of = [&](u64 index) { return int(((index + 1) * sharing.teams.value - 1) / u64(total)); };
-    const int first = team_of(segment.first), last = team_of(segment.end - 1);
+    const int first = team_of(segment.first), last = team_of(segment.last);
     return {team(sharing) - first, last - first + 1, 2 * (member(sharing) * sharing.teams.value + first)};
   }
 
@@ -116,7 +119,7 @@ class Share {
     const Sharing& sharing;
 
     DEVICE COST operator()(const Sequence& s) const {
-      return COST(token_tiles(p, s)) * sharing.team_units * (key_tiles(p, s) + START_COST);
+      return COST(token_tiles(p, s)) * sharing.team_units * (TILE_COST * key_tiles(p, s) + START_COST);
     }
   };
 

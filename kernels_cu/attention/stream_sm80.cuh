@@ -10,6 +10,9 @@ constexpr int WARPS = ROW_WARPS * KEY_WARPS * COLUMN_WARPS, THREADS = 32 * WARPS
 constexpr int WARP_ROWS = TILE_ROWS / ROW_WARPS, WARP_KEYS = KEYS / KEY_WARPS;
 constexpr int SLABS = WARP_ROWS / 16;  // more rows to a warp reuse each block of K and V that it loads
 constexpr int LOADED_KEYS = KEYS / WARPS < 8 ? 8 : KEYS / WARPS;  // by each warp, as far as they go
+constexpr int ROUNDS = ceil_div(LOADED_KEYS, 32), ROUND_KEYS = LOADED_KEYS / ROUNDS;  // a key to a lane
+constexpr bool PREPARES_QUERIES = FLOAT8 && sizeof(T) == 2;
+using Factor = Choose<PREPARES_QUERIES, f16, T>;  // the type of the products
 static_assert(SOURCE != SPARSE || (KEY_WARPS == 1 && LISTS == 1 && !LATENT));
 static_assert(!LATENT || COLUMN_WARPS > 1);  // whose barrier frees the queries
 
@@ -31,15 +34,20 @@ struct StreamTiles {
   Choose<LATENT, KeyTile, ValueTile> values;
 };
 
+union StreamNotes {
+  ListedKeys keys;  // on the K tile, if the keys are sparse
+  float query_scales[PREPARES_QUERIES ? TILE_ROWS : 1];
+};
+
 class Stream {
   const AttentionParams& p;
   StreamTiles& tiles;
-  ListedKeys* notes;  // on the K tile, if the keys are sparse
+  StreamNotes& notes;
   const u32 warp = warp_id();
   const bool latent = LATENT && p.k.data == p.v.data;
   bool swapped = false;  // then the other tile has the keys
   bool just_started;     // then V is loading too
-  Slot slot;             // of the key that this lane last loaded
+  Slot slots[ROUNDS];    // of the keys that this lane last loaded
 
  public:
   const int key_warp = warp / COLUMN_WARPS % KEY_WARPS, first_key = key_warp * WARP_KEYS;
@@ -53,18 +61,27 @@ class Stream {
     bool met_bad_page = false;
   };
 
-  DEVICE Stream(const AttentionParams& p, StreamTiles& tiles, ListedKeys* notes = nullptr)
+  DEVICE Stream(const AttentionParams& p, StreamTiles& tiles, StreamNotes& notes)
       : p(p), tiles(tiles), notes(notes) {}
 
-  // Each lane finds one of the keys that its warp loads.
-  DEVICE SlotLookup look_up(const Work& work, int tile, bool wanted = true) const {
-    const int column = warp * LOADED_KEYS + lane_id() % LOADED_KEYS;
-    wanted &= LOADED_KEYS * WARPS == KEYS || column < KEYS;
-    return {p, work, wanted ? key_at(work, tile, column) : NO_KEY};
+  struct Lookup {
+    SlotLookup rounds[ROUNDS];
+  };
+
+  // Finds the keys that this warp loads.
+  DEVICE Lookup look_up(const Work& work, int tile, bool wanted = true) const {
+    Lookup lookup;
+    UNROLL
+    for (int i = 0; i < ROUNDS; i++) {
+      const int column = warp * LOADED_KEYS + i * ROUND_KEYS + lane_id() % ROUND_KEYS;
+      wanted &= LOADED_KEYS * WARPS == KEYS || column < KEYS;
+      lookup.rounds[i] = {p, work, wanted ? key_at(work, tile, column) : NO_KEY};
+    }
+    return lookup;
   }
 
   // Starts the first loads, given the lookup of the last tile.
-  DEVICE void start(const Work& work, const SlotLookup& lookup) {
+  DEVICE void start(const Work& work, const Lookup& lookup) {
     load_queries(work);
     load_keys(work, work.last_tile, lookup);
     end_group();
@@ -78,8 +95,7 @@ class Stream {
     const KeyRange clear = work.clear;
     const bool has_next = next && uniform(next->tokens);
     const int first_tile = uniform(work.first_tile), last_tile = uniform(work.last_tile);
-    const Real key_scale =
-        FLOAT8 && p.k_scales && work.sequence >= 0 ? p.k_scales.at<Real>(work.sequence, work.kv_head) : 1;
+    Real scales[SLABS][2];
     UNROLL
     for (int slab = 0; slab < SLABS; slab++) result.sums[slab].clear();
 
@@ -91,7 +107,7 @@ class Stream {
       following = work.tile_before(tile);
       const int upcoming_tile = switches ? next->last_tile : following;
       const bool continues = tile > first_tile || switches;
-      const SlotLookup lookup = look_up(upcoming, upcoming_tile, continues);
+      const Lookup lookup = look_up(upcoming, upcoming_tile, continues);
 
       if (just_started) {
         await_all_but_last_group();
@@ -101,18 +117,20 @@ class Stream {
         if (!latent) load(value_tile(), p.v, p.value_columns(), work);
       }
       just_started = false;
-      result.met_bad_page |= slot.outer == Slot::BAD_PAGE;
+      if (FLOAT8 && tile == last_tile) find_scales(work, scales);
+      UNROLL
+      for (int i = 0; i < ROUNDS; i++) result.met_bad_page |= slots[i].outer == Slot::BAD_PAGE;
       const KeyTile& keys = key_tile();
       swapped ^= latent;
       if (latent && continues) load_keys(upcoming, upcoming_tile, lookup);
 
       Scores scores[SLABS];
       const ConsecutiveKeys positions = {tile * KEYS + first_key};
-      multiply_keys(scores, keys, key_scale);
+      multiply_keys(scores, keys, scales);
       UNROLL
       for (int slab = 0; slab < SLABS; slab++) {
         if constexpr (SOURCE == SPARSE) {
-          score(p, work, clear, first_row + 16 * slab, scores[slab], *notes);
+          score(p, work, clear, first_row + 16 * slab, scores[slab], notes.keys);
         } else {
           score(p, work, clear, first_row + 16 * slab, scores[slab], positions);
         }
@@ -129,10 +147,10 @@ class Stream {
         result.softmax[slab].absorb(p, scores[slab]).apply(result.sums[slab]);
         drop_weights(p, work, first_row + 16 * slab, scores[slab], positions);
       }
-      multiply_weights<T>(result.sums, scores, value_tile(), first_key, first_column);
+      multiply_weights<Factor>(result.sums, scores, value_tile(), first_key, first_column);
     } while ((tile = following) >= first_tile);
     UNROLL
-    for (int slab = 0; slab < SLABS; slab++) settle<T, Stored>(result.sums[slab]);
+    for (int slab = 0; slab < SLABS; slab++) settle<Factor, Stored>(result.sums[slab]);
   }
 
   // Between runs, nothing is loading into this one.
@@ -163,28 +181,56 @@ class Stream {
     gather_rows<COUNT, VECTORS>(tiles.queries, warp * COUNT, p.key_columns(), p.q.strides[3], address);
   }
 
-  DEVICE void load_keys(const Work& work, int tile, const SlotLookup& lookup) {
-    slot = lookup.slot(p);
+  DEVICE void load_keys(const Work& work, int tile, const Lookup& lookup) {
+    UNROLL
+    for (int i = 0; i < ROUNDS; i++) slots[i] = lookup.rounds[i].slot(p);
     load(key_tile(), p.k, p.key_columns(), work);
-    if (SOURCE == SPARSE && warp == 0) notes->note([&](int column) { return key_at(work, tile, column); });
+    if constexpr (SOURCE == SPARSE) {
+      if (warp == 0) notes.keys.note([&](int column) { return key_at(work, tile, column); });
+    }
   }
 
   template <class AnyTile>
   DEVICE void load(AnyTile& to, const Strided& array, int columns, const Work& work) const {
     if (LOADED_KEYS * WARPS > KEYS && warp * LOADED_KEYS >= KEYS) return;
-    gather_rows<LOADED_KEYS, VECTORS>(to, warp * LOADED_KEYS, columns, array.strides[3],
-                                      slot.in(array, work));
+    UNROLL
+    for (int i = 0; i < ROUNDS; i++) {
+      gather_rows<ROUND_KEYS, VECTORS>(to, warp * LOADED_KEYS + i * ROUND_KEYS, columns, array.strides[3],
+                                       slots[i].in(array, work));
+    }
   }
 
-  DEVICE void multiply_keys(Scores (&scores)[SLABS], const KeyTile& keys, Real key_scale) const {
+  DEVICE void multiply_keys(Scores (&scores)[SLABS], const KeyTile& keys,
+                            const Real (&scales)[SLABS][2]) const {
     UNROLL
     for (int slab = 0; slab < SLABS; slab++) scores[slab].clear();
-    multiply_transposed<T, COLUMN_WARPS>(scores, tiles.queries, first_row, keys, first_key, warp);
+    multiply_transposed<Factor, COLUMN_WARPS>(scores, tiles.queries, first_row, keys, first_key, warp);
 #if COLUMN_WARPS > 1
     add_partial_scores(reinterpret_cast<Vector<Real, 4>*>(scores));
 #endif
     UNROLL
-    for (int i = 0; i < SLABS * WARP_KEYS / 2 * FLOAT8; i++) scores[i % SLABS].values[i / SLABS] *= key_scale;
+    for (int i = 0; i < SLABS * WARP_KEYS / 2 * FLOAT8; i++) {
+      scores[i % SLABS].values[i / SLABS] *= scales[i % SLABS][i / SLABS / 2 % 2];
+    }
+  }
+
+  // What each of the thread's rows of products with float8 keys is multiplied by. The queries have landed.
+  template <class Queries = decltype(tiles.queries)>
+  DEVICE void find_scales(const Work& work, Real (&scales)[SLABS][2]) const {
+    const Real key_scale =
+        p.k_scales && work.sequence >= 0 ? p.k_scales.at<Real>(work.sequence, work.kv_head) : 1;
+    if constexpr (PREPARES_QUERIES) {
+      for (int row = warp; row < TILE_ROWS; row += WARPS) {
+        const float scale = Float8Operands::prepare_left(static_cast<Queries&>(tiles.queries), row);
+        if (lane_id() == 0) notes.query_scales[row] = scale;
+      }
+      __syncthreads();
+    }
+    UNROLL
+    for (int i = 0; i < 2 * SLABS; i++) {
+      scales[i / 2][i % 2] =
+          key_scale * (PREPARES_QUERIES ? notes.query_scales[first_row + 8 * i + lane_id() / 4] : 1);
+    }
   }
 
 #if COLUMN_WARPS > 1

@@ -1,27 +1,47 @@
-// The operands of 16-bit products whose right side is stored as float8, and widened in registers.
+// The operands of products whose right side is stored as float8. They are float16, to which float8 widens in
+// one instruction.
 #include "common/mma.cuh"
 
-template <class T>
 struct Float8Operands {
   using Operand = Block;
-  using WeightType = f16;  // float8 widens to it in one instruction
 
-  // In A B^T a thread sums over four neighbouring columns, as they come from ldmatrix. In A B it gets two
-  // neighbouring columns of B, which `settle` makes up for.
+  // One warp makes a row of a 16-bit tile fit to be the left side of A B^T, and returns what the products
+  // must be multiplied by. The row is scaled by a power of two into float16's range, and its columns are put
+  // in the order in which ldmatrix deals out bytes: four neighbours to a thread.
+  template <int ROWS, int COLUMNS, class T>
+  static DEVICE float prepare_left(Tile<ROWS, COLUMNS, T>& tile, int row) {
+    constexpr int PANELS = Tile<ROWS, COLUMNS, T>::PANELS;
+    const int lane = lane_id();
+    float pairs[PANELS][2];
+    int largest = 0;
+    UNROLL
+    for (int i = 0; i < PANELS; i++) {
+      tile.template read<2>(row, PANEL * i + lane / 8 * 16 + lane % 4 * 4 + lane / 4 % 2 * 2)
+          .widen_to(pairs[i]);
+      largest = max(largest, __float_as_int(fmaxf(fabsf(pairs[i][0]), fabsf(pairs[i][1]))));
+    }
+    const int exponent = min(127 + 14 + 127 - (warp_max(largest) >> 23), 253);
+    const float scale = __int_as_float(exponent << 23);
+    __syncwarp();
+    UNROLL
+    for (int i = 0; i < PANELS; i++) {
+      reinterpret_cast<u32*>(tile.bytes + i * tile.PANEL_BYTES + swizzled(row, lane / 4))[lane % 4] =
+          narrow_pair<f16>(pairs[i][0] * scale, pairs[i][1] * scale);
+    }
+    return __int_as_float((254 - exponent) << 23);
+  }
+
+  // In A B a thread gets two neighbouring columns of B, which `settle` makes up for.
   template <Role ROLE, class AnyTile>
   static DEVICE Block load(const AnyTile& tile, u32 row, u32 step) {
+    return ROLE == Role::LEFT ? load_block<ROLE>(tile, row, step) : load_right<ROLE>(tile, row, step);
+  }
+
+  template <Role ROLE, class AnyTile>
+  static DEVICE Block load_right(const AnyTile& tile, u32 row, u32 step) {
     const u32 lane = threadIdx.x % 32;
     Block block;
     u32 *q = block.quarters, bytes[2];
-    if constexpr (ROLE == Role::LEFT) {
-      UNROLL
-      for (int half = 0; half < 2; half++) {
-        const auto four = tile.template read<4>(row + 8 * half + lane / 4, 16 * step + lane % 4 * 4);
-        q[half] = reinterpret_cast<const u32*>(&four)[0],
-        q[half + 2] = reinterpret_cast<const u32*>(&four)[1];
-      }
-      return block;
-    }
     const u32 address = tile.address(row, step / 8) + (swizzled(lane % 16, 0) ^ step % 8 * 16);
 #define LOAD(TRANSPOSE)                                                                \
   asm volatile("ldmatrix.sync.aligned.m8n8.x2" TRANSPOSE ".shared.b16 {%0, %1}, [%2];" \
@@ -33,12 +53,9 @@ struct Float8Operands {
 #undef LOAD
     UNROLL
     for (int i = 0; i < 4; i++) {
-      if constexpr (ROLE == Role::RIGHT) {
-        q[i] = widen_float8_pair(__byte_perm(bytes[i % 2], 0, 0x3120) >> i / 2 * 16);
-      } else {
-        q[i] = widen_float8_pair(bytes[i / 2] >> i % 2 * 16);
-        if (SAME<T, bf16>) q[i] = narrow_pair<bf16>(widen(f16{u16(q[i])}), widen(f16{u16(q[i] >> 16)}));
-      }
+      const u32 pair = ROLE == Role::RIGHT ? __byte_perm(bytes[i % 2], 0, 0x3120) >> i / 2 * 16
+                                           : bytes[i / 2] >> i % 2 * 16;
+      q[i] = widen_float8_pair(pair);
     }
     return block;
   }

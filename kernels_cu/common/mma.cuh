@@ -125,7 +125,6 @@ DEVICE void multiply_add(Accumulator<COLUMNS>& sum, int step, const Block& left,
 template <class T>
 struct HalfOperands {
   using Operand = Block;
-  using WeightType = T;
 
   template <Role ROLE, class AnyTile>
   static DEVICE Block load(const AnyTile& tile, u32 row, u32 step) {

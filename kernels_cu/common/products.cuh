@@ -2,10 +2,10 @@
 #include "common/float8_mma.cuh"
 #include "common/wide_mma.cuh"
 
-// T is the type of the left operand, and Stored that of the right.
+// T is the type of the left operand, and Stored that of the right. Beside float8, a 16-bit T is float16.
 template <class T, class Stored>
 using Operands = Choose<(sizeof(T) > 2), WideOperands<SumType<T>>,
-                        Choose<SAME<Stored, e4m3>, Float8Operands<T>, HalfOperands<T>>>;
+                        Choose<SAME<Stored, e4m3>, Float8Operands, HalfOperands<T>>>;
 
 // Turing's tensor cores take only float16.
 template <class T>
@@ -73,7 +73,7 @@ DEVICE void multiply_weights(Accumulator<N, SumType<T>> (&sums)[SLABS],
             Kind::template load<Role::RIGHT>(right, right_row + 16 * step, right_column / 16 + n);
         UNROLL
         for (int slab = 0; slab < SLABS; slab++) {
-          multiply_add<typename Kind::WeightType>(sums[slab], n, lefts[slab], block);
+          multiply_add<T>(sums[slab], n, lefts[slab], block);
         }
       }
     }

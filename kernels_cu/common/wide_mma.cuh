@@ -77,7 +77,6 @@ DEVICE void multiply_add(Accumulator<COLUMNS, double>& sum, int step, const Wide
 template <class Real>
 struct WideOperands {
   using Operand = Choose<SAME<Real, float>, SplitBlock, WideBlock<Real>>;
-  using WeightType = Real;
 
   template <Role ROLE, class AnyTile>
   static DEVICE Operand load(const AnyTile& tile, u32 row, u32 step) {
