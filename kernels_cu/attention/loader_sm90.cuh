@@ -141,7 +141,8 @@ DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles
   const AttentionParams& p = params.attention;
   const Strided& array = VALUES ? p.v : p.k;
   const int box_keys = SOURCE == CONTIGUOUS ? KEYS : params.box_keys;
-  const int column = lane_id() * box_keys + (PAIRED ? blockIdx.x % 2 * KEYS / 2 : 0);
+  const int first_column = PAIRED ? blockIdx.x % 2 * KEYS / 2 : 0,
+            column = first_column + lane_id() * box_keys;
   const bool has_box = lane_id() * box_keys < KEYS >> PAIRED;
   Slot slot = {};
   if (SOURCE == CONTIGUOUS) {
@@ -149,7 +150,7 @@ DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles
     const int key = key_at(0);
     const bool ends_array = work.live.end && work.kv_begin + work.live.end == p.batch.capacity;
     boxed = !VALUES || work.live.holds(key, ends_array ? 1 : KEYS);
-    slot = {work.sequence, work.kv_begin + key + column};
+    slot = {work.sequence, work.kv_begin + key + first_column};
   } else if (SOURCE == PAGED) {
     boxed &= work.live.holds(key_at(0), KEYS);
     if (boxed) slot = find_slot(p, work, has_box ? key_at(column) : NO_KEY);
@@ -166,7 +167,16 @@ DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles
     tiles.filled().arrive_expecting(sizeof(tile));
     __syncwarp();
     const BoxCorner corner = corner_in(array, slot.outer, slot.row, work.kv_head);
-    if (has_box) copy_box<PAIRED>(tile, column, VALUES ? params.v_map : params.k_map, corner, tiles.filled());
+    // TMA takes its operands from uniform registers. Left to itself, the compiler loops over the lanes once
+    // for each panel, which takes longer than a tile can wait.
+#pragma unroll 2
+    for (int box = 0; box * box_keys < KEYS >> PAIRED; box++) {
+      auto of_box = [&](int own) { return SOURCE == CONTIGUOUS ? own : __shfl_sync(ALL_LANES, own, box); };
+      const BoxCorner at = {of_box(corner.outer), of_box(corner.row), corner.head};
+      if (elected())
+        copy_box<PAIRED>(tile, first_column + box * box_keys, VALUES ? params.v_map : params.k_map, at,
+                         tiles.filled());
+    }
   } else {
     constexpr int STEP = KEYS % 32 || TEAMS > 2 ? 16 : 32;
     slot = find_slot(p, work, key_at(lane_id() % STEP));

@@ -29,6 +29,13 @@ DEVICE void await_additions() { asm volatile("cp.async.bulk.wait_group 0;" ::: "
 // Orders this thread's accesses to global memory with those of the accelerator.
 DEVICE void fence_global_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
+// True in one lane, in a way that tells the compiler so.
+DEVICE bool elected() {
+  int is_first;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(is_first));
+  return is_first;
+}
+
 struct BoxCorner {
   int outer, row, head;
 };
