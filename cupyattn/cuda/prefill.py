@@ -123,7 +123,7 @@ def _scheduled(
 
 
 def _paired_packing(problem: Problem, rows: int, blocks: int) -> Packing | None:
-    """One with which tiles 2i and 2i + 1 always meet the very same keys, if there are enough tiles to gain."""
+    """One with which tiles 2i and 2i + 1 always meet the very same keys, if there are enough to gain."""
     batch, group = problem.batch, problem.group
     if problem.sparse or skips_tiles(problem) or blocks % 2:
         return None
