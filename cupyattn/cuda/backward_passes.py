@@ -64,7 +64,7 @@ class Passes:
         self.rows = {
             "shifts": program.scratch(shape, real),
             "deltas": program.scratch(shape, real),
-            "sums": program.scratch((math.prod(shape) + 7, self.sum_dim), real),
+            "sums": program.scratch((-(-math.prod(shape) // 8) * 8, self.sum_dim), real),
             "turns": program.scratch(shape, INT32) if problem.invariant else None,
             "sequence_rows": 0 if problem.batch.q_offsets else heads * length,
             "head_rows": length,

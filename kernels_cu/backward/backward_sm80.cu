@@ -20,10 +20,10 @@ DEVICE void store(KeyGradient<FEATURES, KEPT>& gradient, Real factor, const Stri
   const int keys = work.keys - gradient.first_token();
   features -= gradient.first_feature();
   if (work.bad) factor = NOT_A_NUMBER;
-  gradient.for_each([&](int key, int feature, Real x) {
-    T* const row = first + key * array.strides[1];
-    if (key < keys && (!PADDED || feature < features)) row[feature] = narrow<T>(x * factor);
-  });
+  auto put = [&](int key, int feature, Real x) {
+    if (!PADDED || feature < features) (first + key * array.strides[1])[feature] = narrow<T>(x * factor);
+  };
+  gradient.for_each([&](int key) { return key < keys; }, put);
 }
 
 DEVICE void differentiate_tile(const BackwardParams& g, const KeyWork& work, Shared& shared) {

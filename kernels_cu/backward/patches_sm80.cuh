@@ -107,15 +107,23 @@ struct Gradient : Patch<FEATURES, TOKENS, MOST> {
   DEVICE int first_token() const { return column + slabs[0].first_column(); }
   DEVICE int first_feature() const { return row + slabs[0].row(0); }
 
-  // Calls `visit(token, feature, sum)`. Both count from this thread's first, and so are constants.
-  template <class Visit>
-  DEVICE void for_each(Visit visit) {
+  // For each token that is `wanted`, calls `visit(token, feature, sum)`. Both count from this thread's first,
+  // and so are constants.
+  template <class Wanted, class Visit>
+  DEVICE void for_each(Wanted wanted, Visit visit) {
     if (!exists) return;
     UNROLL
     for (int i = 0; i < WIDTH / 4; i++) {
+      const int token = slabs[0].column_step(i);
+      if (!wanted(token)) continue;
       UNROLL
-      for (int j = 0; j < 2 * SLABS; j++) visit(slabs[0].column_step(i), 8 * j, slabs[j / 2].at(j % 2, i));
+      for (int j = 0; j < 2 * SLABS; j++) visit(token, 8 * j, slabs[j / 2].at(j % 2, i));
     }
+  }
+
+  template <class Visit>
+  DEVICE void for_each(Visit visit) {
+    for_each([](int) { return true; }, visit);
   }
 
  private:

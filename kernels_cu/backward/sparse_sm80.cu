@@ -71,10 +71,13 @@ DEVICE void add_to_keys(const Strided& sums, int features, Real factor, const An
     gradient.add(queries, shared.scores, part);
     const int own = gradient.first_feature();
     const int* positions = shared.positions + gradient.first_token();
-    gradient.for_each([&](int row, int feature, Real x) {
-      const int key = positions[row];
-      if (key != NO_KEY && (!PADDED || feature < features - own))
-        add_atomically(first + own + key * sums.strides[1] + feature, x * factor);
+    Real* to;
+    auto find = [&](int row) {
+      to = first + own + positions[row] * sums.strides[1];
+      return positions[row] != NO_KEY;
+    };
+    gradient.for_each(find, [&](int, int feature, Real x) {
+      if (!PADDED || feature < features - own) add_atomically(to + feature, x * factor);
     });
   });
 }

@@ -133,7 +133,9 @@ DEVICE void add_to_sums(QueryGradient<MOST>& d_q, const BackwardParams& g, const
   const int queries = work.q_len - step.query - d_q.first_token();
   Real* const sums[2] = {g.rows.woven_sum(index, d_q.first_feature()),
                          g.rows.woven_sum(index + 1, d_q.first_feature())};
-  d_q.for_each([&](int query, int feature, Real x) {
-    if (query < queries) add_atomically(sums[query % 2] + query / 8 * 8 * SUM_DIM + feature * 8, x);
-  });
+  auto add = [&](int query, int feature, Real x) {
+    add_atomically(sums[query % 2] + query / 8 * 8 * SUM_DIM + feature * 8, x);
+  };
+  if (step.query + TILE_ROWS <= work.q_len) return d_q.for_each(add);
+  d_q.for_each([&](int query) { return query < queries; }, add);
 }
