@@ -69,11 +69,11 @@ def describe_batch(call: Call, form: Form, leading: Shape, q: View, k: View) -> 
     elif form.keys == "dense" and form.packed:
         one_per_sequence(k)
 
-    for view, length in ((q, batch.q_rows), (q, batch.count), (k, k.shape[-3]), (k, batch.pages // 2)):
-        if length >= MAX_LENGTH:
+    for view, lengths in ((q, (batch.count, *q.shape[-3:-1])), (k, (k.shape[-3], batch.pages // 2))):
+        if any(length >= MAX_LENGTH for length in lengths):
             raise ValueError(
                 f"{view.name} has shape {view.shape}, but the limits are 2**30 - 1 rows, "
-                "as many sequences, and 2**31 - 1 pages."
+                "as many sequences and heads, and 2**31 - 1 pages."
             )
     return batch
 

@@ -42,10 +42,10 @@ def plan_estimate(call: Call, form: Form, verticals: Any, slashes: Any, scale: A
     sequences = (batch.count,) if form.packed else leading or (1,)
     heads = (*sequences, q.shape[-2])
 
-    columns = index_checks.key_columns(batch)
-    q_lens = index_checks.query_lengths(batch)
-    q_len = int(q_lens.max(initial=0)) if form.packed and q_lens is not None else batch.q_rows
-    kv_len = int((columns[1] - columns[0]).max(initial=0)) if form.packed and columns else batch.capacity
+    columns = index_checks.key_columns(batch) if form.packed else None
+    q_lens = index_checks.query_lengths(batch) if form.packed else None
+    q_len = batch.q_rows if q_lens is None else int(q_lens.max(initial=0))
+    kv_len = batch.capacity if columns is None else int((columns[1] - columns[0]).max(initial=0))
     budgets = {
         name: _budget(call, name, count, heads, kv_len)
         for name, count in (("verticals", verticals), ("slashes", slashes))

@@ -26,7 +26,7 @@ def append(program: Program, batch: Batch, copies: Sequence[tuple[View, View, Vi
     slices = -(-max(copy["pieces"] for copy in described) // (32 * DEPTH))
     source, cache, _ = copies[0]
     tokens = source.shape[0] * source.shape[1]
-    if tokens * slices >= MAX_LENGTH:
+    if tokens * slices >= MAX_LENGTH or slices * 32 * DEPTH >= MAX_LENGTH:
         raise ValueError(f"{source.name} has shape {source.shape}, which is too much for one call. Split it.")
     share = 1
     if batch.q_offsets is not None:  # each warp scans the offsets, so in a large call it takes several tokens

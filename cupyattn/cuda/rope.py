@@ -10,7 +10,7 @@ import numpy as np
 from ..views import INT64, View
 from .compiler import Kernel
 from .program import Program
-from .rows import launch_teams, vector_width
+from .rows import MAX_COLUMNS, launch_teams, vector_width
 
 THREADS = 128
 MAX_HEADS = 4  # that one thread rotates, with two loads in flight for each
@@ -30,6 +30,11 @@ def rotate(
     if len(members) > _MEMBERS:
         rotate(program, members[_MEMBERS:], cos, sin, positions, interleaved, inverse)
         members = members[:_MEMBERS]
+    for x, _ in members:
+        if x.shape[-2] * x.shape[-1] > MAX_COLUMNS:
+            raise ValueError(
+                f"{x.name} has shape {x.shape}, but on a GPU a token has at most 2**30 elements."
+            )
     tokens, (table_rows, pairs) = cos.shape[:-2], cos.shape[-2:]
     width = vector_width([*(view for member in members for view in member), cos, sin])
     columns = [2 * pairs if out is x else x.shape[-1] for x, out in members]

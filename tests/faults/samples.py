@@ -152,9 +152,9 @@ def append_packed_float8(seed):
 
 def vertical_slash_index(seed):
     def function(q, k):
-        return tuple(ca.vertical_slash_index(q, k, verticals=40, slashes=110))
+        return tuple(ca.vertical_slash_index(q, k, verticals=50, slashes=110))
 
-    return all_batched(function, q=normal(BATCH, 70, 4, 128), k=normal(BATCH, 400, 2, 128))
+    return all_batched(function, q=normal(BATCH, 1000, 2, 128), k=normal(BATCH, 1000, 1, 128))
 
 
 def lines_to_index(seed, shape=(BATCH, 4, 9)):
