@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -126,14 +127,22 @@ class Llama:
         cache.lens += 1
         return self.forward(cache, tokens[:, None], cache.lens[:, None] - 1)
 
+    def likeliest(self, logits: Array, out: Array | None = None) -> Array:
+        """Each row's argmax, in two rounds, because CuPy gives a whole row to one block of threads."""
+        size = math.gcd(logits.shape[1], 256)
+        groups = logits.reshape(-1, size)
+        best = groups.max(axis=1).reshape(len(logits), -1).argmax(axis=1)
+        winners = groups.take(best + self.xp.arange(0, len(groups), logits.shape[1] // size), axis=0)
+        return self.xp.add(best * size, winners.argmax(axis=1), out=out)
+
     def decode(self, cache: Cache, tokens: Array) -> Iterator[list[int]]:
         """Yields `tokens`, then each step's. Tokens and lengths stay on the device, so a step can replay."""
-        return repeat(lambda: self.step(cache, tokens).argmax(axis=-1, out=tokens), tokens)
+        return repeat(lambda: self.likeliest(self.step(cache, tokens), out=tokens), tokens)
 
     def generate(self, prompts: Sequence[Sequence[int]], steps: int) -> Iterator[list[int]]:
         """Yields one token for each prompt, `steps` times."""
         cache = Cache(self, [len(prompt) + steps for prompt in prompts])
-        stream = self.decode(cache, self.prefill(cache, prompts).argmax(axis=-1))
+        stream = self.decode(cache, self.likeliest(self.prefill(cache, prompts)))
         return (next(stream) for _ in range(steps))
 
 

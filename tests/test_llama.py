@@ -18,7 +18,7 @@ transformers = pytest.importorskip("transformers")
 from benchmarks import llama as benchmark  # noqa: E402, it imports transformers
 
 TINY = {
-    "vocab_size": 256,
+    "vocab_size": 320,
     "hidden_size": 128,
     "intermediate_size": 192,
     "num_hidden_layers": 2,
