@@ -1,12 +1,16 @@
 """Array kinds as fixtures. GPU kinds skip without a GPU, or fail if CUPYATTN_REQUIRE_GPU=1."""
 
+import hashlib
 import os
+from unittest import mock
 
+import filelock
 import hypothesis
 import pytest
 import torch
 
 from cupyattn import dispatch
+from cupyattn.cuda import compiler
 
 from .kinds import GPU_KINDS, KINDS, gpu_problem
 
@@ -33,6 +37,30 @@ def kind_params(names):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
+
+
+def digest(text):
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def pytest_collection_modifyitems(items):
+    """Neighbouring GPU tests want the same kernels, so parallel workers take them in a fixed shuffle."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=lambda item: digest(item.nodeid) if item.get_closest_marker("gpu") else "")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_once(tmp_path_factory):
+    """One worker compiles a kernel while the others wait, and then find it in the cache on disk."""
+    folder, unlocked = tmp_path_factory.getbasetemp(), compiler._function
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+
+    def locked(source, *rest):
+        with filelock.FileLock(folder / f"{digest(source)}.lock"):
+            return unlocked(source, *rest)
+
+    with mock.patch.object(compiler, "_function", locked):
+        yield
 
 
 def pytest_runtest_setup(item):
