@@ -19,6 +19,7 @@ from .views import BFLOAT16, BOOL, BYTE, FLOAT8, FLOATS, INT32, INT64, VECTOR_BY
 
 Array = Any  # a NumPy or CuPy array, or a torch tensor
 HOST = -1  # the device number of host memory
+WORD_VALUES = 2**64
 _LOW_BITS = VECTOR_BYTES - 1
 _DLPACK_CUDA = (2, 13)  # device memory, managed memory
 Signature = tuple[tuple[Hashable, ...], Layouts, list[int]]
@@ -60,8 +61,8 @@ class Library:
     def signature(self, arrays: dict[str, Array], key: tuple[Hashable, ...]) -> Signature | None:
         """All that planning may depend on, gathered as fast as can be, and then the addresses.
 
-        Shapes and strides come apart from the rest, which extends `key`. None if some argument is not one of
-        this library's device arrays.
+        Shapes and strides come apart from the rest, which extends `key`. None if some argument is neither one
+        of this library's device arrays nor an int, which stands for its own address: see `Call.word`.
         """
         return None
 
@@ -113,7 +114,11 @@ class CuPy(Library):
         for name, array in arrays.items():
             if array is not None:
                 if not isinstance(array, ndarray):
-                    return None
+                    if type(array) is not int:
+                        return None
+                    key, layouts = (*key, name), (*layouts, (), ())
+                    addresses.append(array % WORD_VALUES)
+                    continue
                 data = array.data
                 address = data.ptr
                 addresses.append(address)
@@ -198,7 +203,11 @@ class Torch(Library):
         for name, array in arrays.items():
             if array is not None:
                 if not isinstance(array, tensor) or not array.is_cuda:
-                    return None
+                    if type(array) is not int:
+                        return None
+                    key, layouts = (*key, name), (*layouts, (), ())
+                    addresses.append(array % WORD_VALUES)
+                    continue
                 if array.requires_grad and self.torch.is_grad_enabled():
                     return None
                 address = array.data_ptr()

@@ -180,7 +180,7 @@ class Attention:
             return None
         if self.form.keys in ("paged", "tokens") or self.call.has(SPARSE_NAMES[0]):
             raise ValueError("dropout is only for dense and ragged attention, with no table and no lists.")
-        seed = self.call.indices("seed")
+        seed = self.call.word("seed")
         if seed.dtype != INT64 or seed.size != 1:
             raise ValueError(f"seed has dtype {seed.dtype} and shape {seed.shape}, but must be one int64.")
         # Never read: its offsets number the sequences, however they are dealt out to problems.

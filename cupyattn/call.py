@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import HOST, NUMPY, Array, Library, adopt
+from .arrays import HOST, NUMPY, WORD_VALUES, Array, Library, adopt
 from .cuda.program import Program
 from .cuda.target import Target, find_target
 from .environment import explained
@@ -92,6 +92,14 @@ class Call:
             return self._device_indices(name, library, array)
         _check_dtype(View(name, values.dtype, (), (), Buffer(0)), (INT32, INT64))
         return self._upload(name, values)
+
+    def word(self, name: str) -> View:
+        """As `indices`, but an int reaches the GPU as an address does, so one plan serves every value."""
+        value = self._argument(name)
+        if self.program is None or type(value) is not int:
+            return self.indices(name)
+        self.addresses[self.slots[name]] = value % WORD_VALUES
+        return self.program.upload_address(View(name, INT64, (), (), Buffer(self.slots[name])))
 
     def empty(self, name: str, shape: Shape, dtype: np.dtype) -> View:
         """A new array for the planner to return."""

@@ -32,7 +32,7 @@ def gather_extras(
 ) -> Extras:  # fmt: skip
     """Adds to `arrays` what is, or has to become, an array."""
     if dropout:
-        arrays["seed"] = seed_array(seed, next(iter(arrays.values())))
+        arrays["seed"] = one_seed(seed, next(iter(arrays.values())))
     if k_scale is not None and not isinstance(k_scale, numbers.Number):
         arrays["k_scale"], k_scale = k_scale, None
     if v_scale is not None and not isinstance(v_scale, numbers.Number):
@@ -40,8 +40,8 @@ def gather_extras(
     return Extras(dropout, k_scale, v_scale, invariant, deterministic)
 
 
-def seed_array(seed: Any, q: Array) -> Array:
-    """One int64. Torch draws it on the device, so `manual_seed`, checkpointing and graphs all govern it."""
+def one_seed(seed: Any, q: Array) -> Array:
+    """An int64, as an int or an array. Torch draws it on the device, under `manual_seed` and in graphs."""
     if seed is None:
         if hasattr(q, "grad_fn"):
             import torch
@@ -49,7 +49,7 @@ def seed_array(seed: Any, q: Array) -> Array:
             return torch.randint(2**62, (1,), device=q.device)
         seed = int.from_bytes(os.urandom(8), "little")
     if isinstance(seed, numbers.Integral):
-        return [(int(seed) + 2**63) % 2**64 - 2**63]
+        return (int(seed) + 2**63) % 2**64 - 2**63
     if not hasattr(seed, "shape"):
         raise TypeError(f"seed is {seed!r}, but must be an integer, an array of one int64, or None.")
     return seed

@@ -187,6 +187,24 @@ def test_new_lengths_are_seldom_planned(build):
         assert record == gpu.record_fresh(call)
 
 
+def test_one_plan_serves_every_seed():
+    with StubGpu().installed() as gpu:
+        for i, seed in enumerate([5, -1, 2**64 + 3, None, np.int64(7), None, 0]):
+            call = partial(prefill(Arrays(), 300 + i, 400, 2), dropout=0.5, seed=seed)
+            record = gpu.record(call)
+            (upload,) = [event[3] for event in record if event[0] == "launch"][:-1]
+            assert seed is None or int.from_bytes(upload[8:], "little") == int(seed) % 2**64
+        assert gpu.planned == 3  # two lengths, and the trace between them
+        assert record == gpu.record_fresh(call)
+
+
+def test_an_integer_length_is_checked_in_every_call():
+    with StubGpu().installed():
+        prefill(Arrays(), 300, 400, 2)(kv_lens=400)
+        with pytest.raises(IndexError, match="kv_lens"):
+            prefill(Arrays(), 300, 400, 2)(kv_lens=401)
+
+
 @pytest.mark.parametrize(("build", "good", "bad"), [(out_near_q, 128, 129), (varlen, 99, 2**30)])
 def test_a_reused_plan_still_refuses(build, good, bad):
     with StubGpu().installed() as gpu:

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ..views import BYTE, Buffer, Shape, View, contiguous_strides
+from ..views import BYTE, INT64, Buffer, Shape, View, contiguous_strides
 from .compiler import Kernel
 from .launch import Launch
 from .target import Target
 
 _SCRATCH_SLOT = -1  # its address comes after the arguments' and the results'
 _UPLOAD = Kernel.of("upload.cu", "upload")
+_UPLOAD_ADDRESS = Kernel.of("upload.cu", "upload_address")
 _UPLOAD_WORDS = 1000
 
 
@@ -52,6 +53,12 @@ class Program:
                 _UPLOAD, 1, 256, {"destination": destination, "count": len(piece) // 4, "words": piece}
             )
         return _uploaded(view._replace(name=name), values)
+
+    def upload_address(self, view: View) -> View:
+        """One int64 that holds the address of `view`, which is never read."""
+        word = self.scratch((), INT64)
+        self.launch(_UPLOAD_ADDRESS, 1, 1, {"destination": word, "address": view})
+        return word._replace(name=view.name)
 
 
 def _uploaded(view: View, values: np.ndarray) -> View:
