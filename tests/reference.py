@@ -74,8 +74,8 @@ def rounding(dtype):
     return torch.finfo(dtype).eps * (256 if dtype == torch.float64 else 1)
 
 
-def assert_accurate(actual, exact, plain, what="out", axes=None, locate=None, factor=2):
-    """The error against `exact` is at most `factor` times that of `plain`, torch's, plus one rounding.
+def assert_accurate(actual, exact, plain, what="out", axes=None, locate=None):
+    """The error against `exact` is at most twice that of `plain`, torch's, plus one rounding.
 
     Infinities must match, and NaN never passes. `axes` and `locate` are as in `assert_close`.
     """
@@ -87,7 +87,7 @@ def assert_accurate(actual, exact, plain, what="out", axes=None, locate=None, fa
     finite = exact.isfinite()
     plain_error = torch.where(finite, plain - exact, 0).abs().max()
     assert plain_error.isfinite() and not exact.isnan().any(), f"the reference for {what} is not finite"
-    allowed = factor * plain_error + one_rounding * torch.where(finite, exact, 0).abs().max()
+    allowed = 2 * plain_error + one_rounding * torch.where(finite, exact, 0).abs().max()
     assert_close(actual, exact, allowed, what, axes, locate)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..problem import Problem
-from ..views import View, sum_dtype
+from ..views import View
 from .attention_blocks import Keys, Queries, grouped_matmul, key_blocks, query_blocks
 from .dropout import kept
 
@@ -81,7 +81,7 @@ def add_terms_and_masks(problem: Problem, queries: Queries, keys: Keys, scores: 
 
 
 def _by_query_head(problem: Problem, queries: Queries, scales: View) -> np.ndarray:
-    values = scales.numpy()[queries.sequences.ids].astype(sum_dtype(problem.q.dtype))
+    values = scales.numpy()[queries.sequences.ids].astype(queries.dtype)
     return np.repeat(values, problem.group, axis=1)[..., None, None]
 
 

@@ -7,16 +7,16 @@ from dataclasses import replace
 import numpy as np
 
 from ..problem import Gradients, Problem
-from ..views import FLOAT64, View, sum_dtype
+from ..views import FLOAT64, View
 from .attention import add_terms_and_masks, capped_scores, fill_spare_rows
-from .attention_blocks import Keys, Queries, by_kv_head, grouped_matmul, key_blocks, query_blocks
+from .attention_blocks import Keys, Queries, block_dtype, by_kv_head, grouped_matmul, key_blocks, query_blocks
 from .dropout import kept
 
 
 def differentiate(gradients: Gradients) -> None:
     problem = replace(gradients.problem, invariant=False)  # the order of the sums is fixed as it is
     # Each listing of a key is added by itself, and float32 would lose bits over so long a chain.
-    dtype = FLOAT64 if problem.sparse else sum_dtype(problem.q.dtype)
+    dtype = FLOAT64 if problem.sparse else block_dtype(problem)
     d_k, d_v = np.zeros(gradients.d_k.shape, dtype), np.zeros(gradients.d_v.shape, dtype)
     fill_spare_rows(problem, gradients.d_q, 0)
     with np.errstate(all="ignore"):

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..index_checks import key_columns, query_lengths
 from ..problem import SPARSE_BLOCK, Problem, SparseLists
-from ..views import View, sum_dtype
+from ..views import FLOAT32, FLOAT64, View
 
 _BLOCK_ROWS = 256
 _BLOCK_ELEMENTS = 1 << 20  # roughly the size of each temporary array
@@ -38,6 +38,7 @@ class Queries(NamedTuple):
     rows: np.ndarray  # (R,), in the sequence
     where: tuple  # indexes the first two axes of q
     original: np.ndarray  # (R,), False for a copy
+    dtype: np.dtype  # of every block
 
     @property
     def positions(self) -> np.ndarray:
@@ -45,7 +46,7 @@ class Queries(NamedTuple):
 
     def read(self, view: View) -> np.ndarray:
         """(S, H, R, ...) of an array with the axes of q or of lse."""
-        return np.ascontiguousarray(view.numpy()[self.where].swapaxes(1, 2), sum_dtype(view.dtype))
+        return np.ascontiguousarray(view.numpy()[self.where].swapaxes(1, 2), self.dtype)
 
     def write(self, view: View, block: np.ndarray) -> None:
         outer, rows = self.where
@@ -60,6 +61,11 @@ class Keys(NamedTuple):
     v: np.ndarray
 
 
+def block_dtype(problem: Problem) -> np.dtype:
+    """Wider than the inputs if it can be: in float32, a peaked score's rounding costs its weight 4 bits."""
+    return FLOAT32 if problem.q.dtype.itemsize == 2 else FLOAT64
+
+
 def query_blocks(problem: Problem) -> Iterator[Queries]:
     filled = problem.invariant and not problem.sparse
     step = SPARSE_BLOCK if problem.sparse else _INVARIANT_ROWS if filled else _BLOCK_ROWS
@@ -68,7 +74,8 @@ def query_blocks(problem: Problem) -> Iterator[Queries]:
         start = sequences.kv_len - sequences.q_len
         for positions, original in _pieces(range(start, sequences.kv_len), step, filled):
             rows = positions - start
-            yield Queries(sequences, rows, (outer, sequences.first_row[:, None] + rows), original)
+            where = outer, sequences.first_row[:, None] + rows
+            yield Queries(sequences, rows, where, original, block_dtype(problem))
 
 
 def key_blocks(problem: Problem, queries: Queries) -> Iterator[Keys]:
@@ -83,7 +90,7 @@ def key_blocks(problem: Problem, queries: Queries) -> Iterator[Keys]:
     for positions, original in _pieces(reach, step, problem.invariant):
         where = _locate(problem, sequences.ids[:, None], sequences.first_column[:, None] + positions)
         k, v = (
-            np.ascontiguousarray(x.numpy()[where].swapaxes(1, 2), sum_dtype(problem.q.dtype))
+            np.ascontiguousarray(x.numpy()[where].swapaxes(1, 2), queries.dtype)
             for x in (problem.k, problem.v)
         )
         yield Keys(positions, original, where, k, v)
@@ -134,7 +141,7 @@ def _listed_keys(
             member, head, _ = np.nonzero(present)
             columns = sequences.first_column[member] + positions[present]
             where = (*_locate(problem, sequences.ids[member], columns), head // problem.group)
-            k, v = (_scatter(x.numpy()[where], present) for x in (problem.k, problem.v))
+            k, v = (_scatter(x.numpy()[where], present, block_dtype(problem)) for x in (problem.k, problem.v))
             yield Keys(np.where(present, positions, 0)[:, :, None], present[:, :, None], where, k, v)
 
 
@@ -149,8 +156,8 @@ def _locate(
     return 0 if batch.kv_offsets else sequence, column
 
 
-def _scatter(rows: np.ndarray, present: np.ndarray) -> np.ndarray:
-    block = np.zeros((*present.shape, rows.shape[-1]), sum_dtype(rows.dtype))
+def _scatter(rows: np.ndarray, present: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    block = np.zeros((*present.shape, rows.shape[-1]), dtype)
     block[present] = rows
     return block
 

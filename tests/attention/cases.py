@@ -65,7 +65,6 @@ class Case:
     layouts: tuple = ("plain",) * 4  # of q, k, v and out, as in `place`
     poison: bool = True
     seed: int = 0
-    factor: int = 2  # by which an error may exceed plain torch's
 
     def __repr__(self):
         changed = [f.name for f in fields(self)[2:] if getattr(self, f.name) != f.default]
@@ -287,7 +286,7 @@ class Inputs:
             return torch.where(rows, expected.to(actual.dtype), actual)
 
         plain = self.expected(case.dtype)[0]
-        reference.assert_accurate(mended(out, exact, "out"), exact, plain, **where, factor=case.factor)
+        reference.assert_accurate(mended(out, exact, "out"), exact, plain, **where)
         nothing_visible = (exact_lse == -math.inf)[..., None]
         assert not (mended(out, exact, "out").ne(0) & nothing_visible).any(), "a row with no key is not 0"
         if lse is not None:

@@ -80,7 +80,7 @@ def assert_gradients(inputs, actual, d_out, d_lse):
     A backward pass that stores no weights has only those two, rounded. An error in `lse` scales a row's
     weights, and one in the row's `sum(d_out * out)` acts as a gradient for `lse` does.
     """
-    dtype, factor = inputs.case.dtype, inputs.case.factor
+    dtype = inputs.case.dtype
     (out, lse), pullback = _reference(inputs, list(actual), torch.float64)
     exact = pullback(d_out, d_lse)
     plain = _reference(inputs, list(actual), dtype)[1](d_out, d_lse)
@@ -92,7 +92,7 @@ def assert_gradients(inputs, actual, d_out, d_lse):
         assert (gradient.shape, gradient.dtype) == (argument.shape, argument.dtype), f"d_{name}"
         if gradient.numel():
             rounding = max(reference.rounding(dtype), reference.rounding(gradient.dtype)) + lse_error
-            allowed = factor * (plain[name] - exact[name]).abs().max() + rounding * exact[name].abs().max()
+            allowed = 2 * (plain[name] - exact[name]).abs().max() + rounding * exact[name].abs().max()
             reference.assert_close(gradient, exact[name], allowed + slack[name].abs().max(), f"d_{name}")
     for name in set(actual) & set("qkv"):
         unused = _stored(inputs, name, torch.zeros_like(getattr(inputs, name)), 1).bool()

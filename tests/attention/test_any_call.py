@@ -1,6 +1,5 @@
 """Shapes, strides, dtypes and options in any combination. On a GPU each example compiles its own kernels."""
 
-import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -50,8 +49,6 @@ def any_case(draw, forms, most_dim):
         return_lse=pick(True, False),
         layouts=tuple(pick(*ALIGNED_LAYOUTS, *SCALAR_LAYOUTS) for _ in range(4)),
         seed=draw(st.integers(0, 9)),
-        # Here torch is no less precise than we are, and once in a hundred draws it is twice as lucky.
-        factor=4 if dtype == torch.float32 else 2,
     )
 
 
