@@ -36,16 +36,25 @@ def test_each_argument_has_its_own_strides(backend, argument):
         check(backend, *prefill_and_decode(layouts=layouts))
 
 
+@pytest.mark.parametrize("form", ["ragged", "paged_ragged", "sparse"])
 @pytest.mark.parametrize(
-    ("size", "dim", "value_dim"),
-    [(SMALL, 40, 56), (MEDIUM, 120, 104), (LARGE, 200, 248)],
-    ids=["64", "128", "256"],
+    ("size", "dim", "value_dim"), [(SMALL, 40, 56), (LARGE, 200, 248)], ids=["64", "256"]
 )
-def test_padded_head_dims(kernels, size, dim, value_dim):
+def test_padded_head_dims(backend, form, size, dim, value_dim):
+    check(backend, *padded_cases(form, size, dim, value_dim))
+
+
+@pytest.mark.parametrize("form", ["ragged", "paged_ragged", "sparse"])
+def test_padded_head_dims_on_ampere_too(kernels, form):
+    check(kernels, *padded_cases(form, MEDIUM, 120, 104))
+
+
+def padded_cases(form, size, dim, value_dim):
     """Rows are sliced from wider ones, so reading a padded feature finds NaN and writing one shows."""
     options = {**size, "dim": dim, "value_dim": value_dim, "layouts": ("sliced",) * 4}
-    paged = [Case("paged_ragged", MIXED, page_size=n, **options) for n in (16, 3)]
-    check(kernels, Case("ragged", MIXED, **options), *paged, sparse_forms(**options)[1])
+    if form == "sparse":
+        return sparse_forms(**options)[1:]
+    return [Case(form, MIXED, page_size=n, **options) for n in ((16,) if form == "ragged" else (16, 3))]
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), [(72, 80), (192, 128)])
