@@ -23,6 +23,7 @@ from .merge import merge_state, merge_states
 from .options import flag, window_sides
 from .problem import MAX_LENGTH
 from .ranks import Ranks, Transfer, as_tensor, like, write
+from .summation import assign
 
 __all__ = ["ring_attention", "shard", "sharded_paged_attention", "unshard"]
 
@@ -255,7 +256,7 @@ def _ring_backward(
 
     def collect(transfer: Transfer | None) -> None:
         for total, part in zip((dk, dv), transfer.wait() if transfer else (), strict=False):
-            total += part
+            assign(total, part, adds=True)
 
     with contextlib.closing(ring.blocks(arrays)) as blocks:
         results = share(next(blocks), names, *state, *incoming)
@@ -264,7 +265,7 @@ def _ring_backward(
         homeward = None  # a block's dk and dv go straight to its owner, during the next block
         for step, block in enumerate(blocks, 1):
             q_part, *kv_parts = share(block, names[:3], *rows)
-            dq += q_part
+            assign(dq, q_part, adds=True)
             collect(homeward)
             homeward = ring.ranks.shift(kv_parts, -step)
         collect(homeward)
@@ -275,7 +276,9 @@ def _ring_backward(
 def _widened(array: Array) -> torch.Tensor:
     """Totals are kept in float32, so that the error does not grow with the number of ranks."""
     tensor = as_tensor("a result", array)
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return (
+        tensor if tensor.itemsize > 2 else assign(tensor.new_empty(tensor.shape, dtype=torch.float32), tensor)
+    )
 
 
 def _sequence_axis(x: torch.Tensor, axis: int | None) -> int:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from .arrays import Array, adopt
 from .interop import from_torch, to_torch
+from .summation import assign
 
 _MESSAGE_BYTES = 512
 
@@ -27,12 +28,13 @@ def as_tensor(name: str, array: Array) -> torch.Tensor:
 
 
 def write(arrays: Sequence[Array], tensors: Sequence[torch.Tensor]) -> None:
-    """Copy into arrays of any kind, for use on their own library's stream."""
+    """Round into float arrays of any kind, for use on their own library's stream."""
     for array, tensor in zip(arrays, tensors, strict=True):
         if isinstance(array, torch.Tensor):
-            array.copy_(tensor)
+            assign(array, tensor)
         else:
-            from_torch(to_torch(array).copy_(tensor))
+            assign(array, source := from_torch(tensor))
+            to_torch(source)  # so that torch does not reuse the memory before it has been read
 
 
 def like(model: Array, tensor: torch.Tensor) -> Array:
@@ -40,7 +42,7 @@ def like(model: Array, tensor: torch.Tensor) -> Array:
     if isinstance(model, torch.Tensor):
         return tensor.contiguous()
     array = np.empty_like(adopt(model)[1], order="C", shape=tuple(tensor.shape))
-    write([array], [tensor])
+    from_torch(to_torch(array).copy_(tensor))  # which orders the two streams
     return array
 
 

@@ -1,14 +1,16 @@
-"""Steps between a planner's kernels: memory that lasts for a call, and sums that undo broadcasting."""
+"""Steps between other kernels: memory that lasts for a call, sums that undo broadcasting, and totals."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from .arrays import Array
 from .call import Call
 from .cpu.rows import row_blocks
 from .cuda.compiler import Kernel
 from .cuda.program import Program
 from .cuda.rows import launch_teams
+from .dispatch import run
 from .views import FLOAT64, Buffer, Shape, View, collapse, contiguous_strides, sum_dtype
 
 _THREADS = 256
@@ -53,33 +55,45 @@ def sum_into(call: Call, source: View, target: View) -> None:
     _sum_last_axis(call, source.moveaxis(0, -1), target)
 
 
-def _sum_last_axis(call: Call, source: View, target: View) -> None:
+def assign(target: Array, source: Array, adds: bool = False) -> Array:
+    """``target[...] = source``, or ``+=``, for float arrays of one shape and any two dtypes."""
+    return run(plan_assign, {"target": target, "source": source}, adds)
+
+
+def plan_assign(call: Call, adds: bool) -> View:
+    source, target = call.array("source"), call.writes(call.array("target"), may_be=("source",))
+    _sum_last_axis(call, source.broadcast_to(target.shape).expand_dims(-1), target, adds)
+    return target
+
+
+def _sum_last_axis(call: Call, source: View, target: View, adds: bool = False) -> None:
     if call.computes and target.size:
-        call.compute(_sum_on_host, _sum_on_gpu, source, target)
+        call.compute(_sum_on_host, _sum_on_gpu, source, target, adds)
 
 
 @np.errstate(all="ignore")
-def _sum_on_host(source: View, target: View) -> None:
+def _sum_on_host(source: View, target: View, adds: bool) -> None:
     terms, sums = source.numpy(), target.numpy()
     for block in row_blocks(target.shape, source.shape[-1]):
-        sums[block] = terms[block].astype(sum_dtype(source.dtype), order="C").sum(axis=-1)
+        total = terms[block].astype(sum_dtype(source.dtype), order="C").sum(axis=-1)
+        sums[block] = sums[block] + total if adds else total
 
 
-def _sum_on_gpu(program: Program, source: View, target: View) -> None:
+def _sum_on_gpu(program: Program, source: View, target: View, adds: bool) -> None:
     while source.shape[-1] >= 2 * _RUN and target.size < program.target.processors * _BUSY_THREADS:
         parts = program.scratch((source.shape[-1] // _RUN, *target.shape), sum_dtype(source.dtype))
         parts = parts.moveaxis(0, -1)
         # Neighbouring threads take neighbouring terms if those are adjacent, or else neighbouring sums.
         _launch(program, source, parts, by_column=source.ndim > 1 and source.strides[-1] != 1)
         source = parts
-    _launch(program, source, target.expand_dims(-1), by_column=False)
+    _launch(program, source, target.expand_dims(-1), by_column=False, adds=adds)
 
 
-def _launch(program: Program, source: View, target: View, by_column: bool) -> None:
+def _launch(program: Program, source: View, target: View, by_column: bool, adds: bool = False) -> None:
     """The terms on the last axis of `source` are dealt out to the parts on that of `target`."""
     if not by_column:
         source, target = source.expand_dims(-2), target.expand_dims(-2)
-    kernel = Kernel.of("sum.cu", "sum_terms", SOURCE=source.dtype, TARGET=target.dtype)
+    kernel = Kernel.of("sum.cu", "sum_terms", SOURCE=source.dtype, TARGET=target.dtype, ADDS=adds)
     operands = {"source": source, "target": target}
     values = {f"{name}_column": view.strides[-2] * view.dtype.itemsize for name, view in operands.items()}
     values["terms"] = source.shape[-1]

@@ -1,5 +1,5 @@
 // Sums the last axis of a SOURCE array into a TARGET array, one thread to a sum and so in a fixed order.
-// With one term that converts, and with none it clears.
+// With one term that converts, and with none it clears. With ADDS, a sum starts from what the target holds.
 //
 // A row's tiles are the parts of its sums, which take turns at the terms. A team's members are its columns.
 #include "common/rows.cuh"
@@ -21,7 +21,9 @@ extern "C" __global__ void sum_terms(const __grid_constant__ SumParams p) {
   const Row row = p.rows.locate(seat.row);
   const i64 parts = p.teams.per_row.value;
   const char* source = p.source.at<SOURCE>(row, seat.tile) + seat.member * p.source_column;
+  char* target = p.target.at<TARGET>(row, seat.tile) + seat.member * p.target_column;
   SumType<SOURCE> sum = 0;
+  if constexpr (ADDS) sum = widen(load<TARGET, 1>(target)[0]);
   for (i64 term = seat.tile; term < p.terms;) {
     Vector<SOURCE, 1> terms[LOADS];
     UNROLL
@@ -31,6 +33,5 @@ extern "C" __global__ void sum_terms(const __grid_constant__ SumParams p) {
     UNROLL
     for (int i = 0; i < LOADS; i++) sum += widen(terms[i][0]);
   }
-  store<TARGET, 1>(p.target.at<TARGET>(row, seat.tile) + seat.member * p.target_column,
-                   {SumType<TARGET>(sum)});
+  store<TARGET, 1>(target, {SumType<TARGET>(sum)});
 }

@@ -16,6 +16,7 @@ from cupyattn.gradients import RULES
 from cupyattn.merge import plan_merge_state, plan_merge_states
 from cupyattn.norm import plan_rms_norm
 from cupyattn.rope import plan_rotary
+from cupyattn.summation import assign
 
 from .conftest import kind_params
 from .kinds import KINDS
@@ -159,6 +160,15 @@ def test_rms_norm_with_float32_weights_repeats_and_picks(backend):
     both = backend.call(ca.vjp(ca.rms_norm, *inputs)[1], incoming)
     for name, expected in zip(("x", "weight"), both, strict=True):
         assert torch.equal(*backend.call(ca.vjp(ca.rms_norm, *inputs, wrt=(name,))[1], incoming), expected)
+
+
+def test_totals_in_float32(backend):
+    parts = torch.randn(5, 3, 7, 33, device=backend.device).bfloat16().mT
+    total, rounded = torch.full_like(parts[0], math.nan, dtype=torch.float32), torch.empty_like(parts[0])
+    for i, part in enumerate(parts):
+        backend.call(assign, total, part, adds=i > 0)
+    backend.call(assign, rounded, total)
+    assert torch.equal(total, sum(parts.float())) and torch.equal(rounded, total.bfloat16())
 
 
 def test_plans_serve_changing_lengths(gpu_kind):

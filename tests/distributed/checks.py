@@ -88,6 +88,13 @@ def one_head_into_out(kind, group):
     reference.assert_attention(joined[:, None], *[x[:, None] for x in whole], causal=True)
 
 
+def reversed_out(kind, group):
+    whole = random(kind, *[(8, 1, 4)] * 3, dtype=torch.float16)
+    out = kind(torch.empty_like(own(whole[0], group, 0)))[::-1]
+    ring_attention(*(shard(kind(x), group=group) for x in whole), out=out, group=group)
+    reference.assert_attention(kind.tensor(unshard(out, group=group)), *whole)
+
+
 def no_tokens(kind, group):
     empty = torch.zeros(2, 0, 2, 8)
     assert kind.call(ring_attention, empty, empty, empty, causal=True, group=group).shape == empty.shape
@@ -248,6 +255,7 @@ ON_HOST = {
     **case(ring, HOST, window=(5, 7), q_len=12, layout="hsd", dtype=torch.float64),
     **case(every_small_window, HOST[:1]),
     **case(one_head_into_out, HOST),
+    **case(reversed_out, HOST[:1]),
     **case(no_tokens, HOST),
     **case(shard_and_unshard, HOST),
     **case(unshard_under_autograd, HOST[1:]),
