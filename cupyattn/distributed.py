@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import numbers
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 
@@ -65,6 +65,16 @@ def unshard(x: Array, *, group: Any = None, axis: int | None = None) -> Array:
     return like(x, torch.stack(parts, axis + 1).flatten(axis, axis + 1))
 
 
+@overload
+def ring_attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[False] = False, **options: Any
+) -> Array: ...
+@overload
+def ring_attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **options: Any
+) -> tuple[Array, Array]: ...
+@overload
+def ring_attention(q: Array, k: Array, v: Array, *, return_lse: bool, **options: Any) -> Any: ...
 @torch.compiler.disable
 def ring_attention(
     q: Array,
@@ -125,6 +135,15 @@ def ring_attention(
     return _ring_forward(arrays, options)[0]
 
 
+@overload
+def sharded_paged_attention(q: Array, k_cache: Array, v_cache: Array, page_table: Array, kv_lens: Array,
+                            *, return_lse: Literal[False] = False, **options: Any) -> Array: ...  # fmt: skip
+@overload
+def sharded_paged_attention(q: Array, k_cache: Array, v_cache: Array, page_table: Array, kv_lens: Array,
+                            *, return_lse: Literal[True], **options: Any) -> tuple[Array, Array]: ...  # fmt: skip
+@overload
+def sharded_paged_attention(q: Array, k_cache: Array, v_cache: Array, page_table: Array, kv_lens: Array,
+                            *, return_lse: bool, **options: Any) -> Any: ...  # fmt: skip
 @torch.compiler.disable
 def sharded_paged_attention(
     q: Array,

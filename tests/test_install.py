@@ -40,7 +40,7 @@ def test_the_wheel_has_every_module_and_kernel(wheel):
         (prefix / path.relative_to(ROOT)).as_posix()
         for prefix, folder in ((Path(), "cupyattn"), (Path("cupyattn"), "kernels_cu"))
         for path in (ROOT / folder).rglob("*")
-        if path.suffix in (".py", ".typed", ".cu", ".cuh")
+        if path.suffix in (".py", ".pyi", ".typed", ".cu", ".cuh")
     }
     assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
 
