@@ -1,0 +1,80 @@
+"""Runs the Python blocks of each page in order, as one script. The docstrings' examples run as doctests."""
+
+import functools
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import cupyattn as ca
+
+ROOT = Path(__file__).parent.parent
+ON_HOST = {"import cupy as cp": "import numpy as cp", '"cuda"': '"cpu"', "torch.cuda.set_device": "int"}
+
+
+def blocks(page):
+    """Each is padded to its place in the page, so that a traceback shows the right line."""
+    text = (ROOT / page).read_text(encoding="utf-8")
+    found = re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in found]
+
+
+PAGES = [path.relative_to(ROOT).as_posix() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])]
+
+
+@pytest.fixture
+def cheaply(page, monkeypatch):
+    """No download, no code generation by Inductor, and a group of one rank on loopback."""
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    start = functools.partial(dist.init_process_group, "gloo", store=dist.HashStore(), rank=0, world_size=1)
+    monkeypatch.setattr(dist, "init_process_group", lambda backend: start())
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    if any("from_pretrained" in block for block in blocks(page)):
+        from transformers import AutoModelForCausalLM, LlamaConfig
+
+        tiny = LlamaConfig(
+            vocab_size=8, hidden_size=128, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1
+        )
+        load = functools.partial(AutoModelForCausalLM.from_config, tiny)
+        monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda name, **options: load(**options))
+    before = set(sys.modules)
+    np.random.seed(0)
+    yield
+    for name in set(sys.modules) - before:
+        if name.partition(".")[0] in ca.compat.__all__:  # a stand-in that the page installed
+            del sys.modules[name]
+
+
+@pytest.mark.filterwarnings("ignore:.* is installed, so it stays")
+@pytest.mark.parametrize(
+    "on_gpu", [pytest.param(False, id="host"), pytest.param(True, id="gpu", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+def test_the_examples_run(page, on_gpu, cheaply):
+    names = {"__name__": "example"}
+    for block in blocks(page):
+        if not on_gpu:
+            if "cp.cuda." in block:
+                continue
+            for old, new in ON_HOST.items():
+                block = block.replace(old, new)
+        exec(compile(block, ROOT / page, "exec"), names)
+
+
+def test_the_reference_has_every_public_name():
+    listed = set(re.findall(r"^::: cupyattn\.(.+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE))
+    public = {*ca.__all__, *(f"distributed.{name}" for name in ca.distributed.__all__)} - {"compat"}
+    assert public <= listed
+
+
+def test_the_picture_shows_what_the_guide_says():
+    causal, window, *_ = runpy.run_path(str(ROOT / "docs/draw_patterns.py"))["patterns"]().values()
+    ahead = np.arange(12) - (12 - 8 + np.arange(8)[:, None])
+    assert np.array_equal(causal, ahead <= 0)
+    assert np.array_equal(window, (ahead >= -3) & (ahead <= 1))
