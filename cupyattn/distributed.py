@@ -136,14 +136,20 @@ def ring_attention(
 
 
 @overload
-def sharded_paged_attention(q: Array, k_cache: Array, v_cache: Array, page_table: Array, kv_lens: Array,
-                            *, return_lse: Literal[False] = False, **options: Any) -> Array: ...  # fmt: skip
+def sharded_paged_attention(
+    q: Array, k_cache: Array, v_cache: Array, page_table: Array, kv_lens: Array,
+    *, return_lse: Literal[False] = False, **options: Any,
+) -> Array: ...  # fmt: skip
 @overload
-def sharded_paged_attention(q: Array, k_cache: Array, v_cache: Array, page_table: Array, kv_lens: Array,
-                            *, return_lse: Literal[True], **options: Any) -> tuple[Array, Array]: ...  # fmt: skip
+def sharded_paged_attention(
+    q: Array, k_cache: Array, v_cache: Array, page_table: Array, kv_lens: Array,
+    *, return_lse: Literal[True], **options: Any,
+) -> tuple[Array, Array]: ...  # fmt: skip
 @overload
-def sharded_paged_attention(q: Array, k_cache: Array, v_cache: Array, page_table: Array, kv_lens: Array,
-                            *, return_lse: bool, **options: Any) -> Any: ...  # fmt: skip
+def sharded_paged_attention(
+    q: Array, k_cache: Array, v_cache: Array, page_table: Array, kv_lens: Array,
+    *, return_lse: bool, **options: Any,
+) -> Any: ...  # fmt: skip
 @torch.compiler.disable
 def sharded_paged_attention(
     q: Array,
