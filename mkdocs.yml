@@ -4,7 +4,7 @@ theme:
   font: false
   features: [content.code.copy, navigation.footer]
 hooks: [docs/root_pages.py]
-watch: [README.md, CONTRIBUTING.md, cupyattn]
+watch: [README.md, CONTRIBUTING.md]
 exclude_docs: |
   *.py
   __pycache__/
@@ -31,21 +31,3 @@ validation:
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
-
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            docstring_style: numpy
-            docstring_section_style: list
-            docstring_options: {warn_missing_types: false}
-            heading_level: 3
-            line_length: 90
-            separate_signature: true
-            show_bases: false
-            show_overloads: false
-            show_root_heading: true
-            show_source: false

@@ -79,8 +79,8 @@ def attention(
         ``1 - dropout``, and `lse` is unchanged.
     seed : int, or array of one int64, optional
         The same seed gives the same pattern, on any device. By default torch tensors follow
-        ``torch.manual_seed``, and other arrays get a new pattern in each call. An array on the GPU is read
-        there, so it can change between the replays of a graph.
+        ``torch.manual_seed``, and other arrays get a new pattern in each call. A CuPy graph repeats its
+        pattern unless the seed is an array on the GPU, which can change between replays.
     k_scale, v_scale : float, or array of shape (Hkv,) or (B, Hkv), optional
         For the float8 (e4m3) caches of `paged_attention` and `token_attention`, which hold value / scale.
     invariant : bool

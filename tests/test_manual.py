@@ -67,10 +67,10 @@ def test_the_examples_run(page, on_gpu, cheaply):
         exec(compile(block, ROOT / page, "exec"), names)
 
 
-def test_the_reference_has_every_public_name():
-    listed = set(re.findall(r"^::: cupyattn\.(.+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE))
-    public = {*ca.__all__, *(f"distributed.{name}" for name in ca.distributed.__all__)} - {"compat"}
-    assert public <= listed
+def test_the_reference_is_current_and_complete():
+    page = runpy.run_path(str(ROOT / "docs/write_api.py"))["page"]()
+    assert page == (ROOT / "docs/api.md").read_text(encoding="utf-8"), "run `python docs/write_api.py`"
+    assert set(ca.__all__) - set(re.findall(r"^### (.+)", page, re.MULTILINE)) == {"compat"}
 
 
 def test_the_picture_shows_what_the_guide_says():
