@@ -36,7 +36,7 @@ class Tile(NamedTuple):
         def inputs(rows: int) -> int:
             return sum(size(rows, 32) if self.remote else tile(rows, dim) for dim in widths[:2])
 
-        queries = inputs(self.rows) + size(self.rows + 4, 2 * widths.sum_size + 8)
+        queries = inputs(self.rows) + size(self.rows, 2 * widths.sum_size + 8)
         return inputs(self.keys) + queries + tile(self.keys, 2 * self.rows) + _BOOKKEEPING_BYTES
 
     def fits(self, widths: Widths, target: Target) -> bool:
