@@ -9,7 +9,7 @@ from .backward import Outgoing, incoming_gradient
 from .call import Call
 from .cpu import activations as cpu
 from .cuda import activations as cuda
-from .dispatch import forward_of, run
+from .entry import forward_of, run
 from .gradients import RULES, Arrays, Rule
 from .views import Shape, View, broadcast_shapes
 

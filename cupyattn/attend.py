@@ -7,7 +7,7 @@ from typing import Any
 from .arrays import Array
 from .attention_gradients import add_gradients
 from .attention_plan import plan_attention
-from .dispatch import run
+from .entry import run
 from .operands import SPARSE_NAMES
 from .options import gather_extras
 from .sequences import Form

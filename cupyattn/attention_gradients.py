@@ -11,7 +11,7 @@ from .attention_plan import Attention, Views, plan_attention
 from .call import Call
 from .cpu import attention_backward as cpu
 from .cuda import backward as cuda
-from .dispatch import run
+from .entry import run
 from .gradients import RULES, Arrays, Function, Rule
 from .operands import SPARSE_NAMES, as_seq_heads_dim, unpack
 from .options import NO_EXTRAS, Extras, flag

@@ -13,7 +13,7 @@ from .arrays import Array
 from .call import Call
 from .cpu import cache as cpu_cache
 from .cuda import cache as cuda_cache
-from .dispatch import run
+from .entry import run
 from .problem import Batch
 from .sequences import Form, describe_batch, expect_axes
 from .views import FLOAT8, FLOATS, View

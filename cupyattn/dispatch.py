@@ -30,26 +30,8 @@ _plans: dict[Hashable, Family] = {}
 _checking = contextvars.ContextVar("cupyattn.checked", default=False)
 
 
-def run(planner: Planner, arrays: dict[str, Any], *options: Any) -> Any:
-    """Call `planner` on the named arrays, of which all but the first may be None.
-
-    Every public function ends here, so this is the one place that answers to torch's compiler, its dispatch
-    modes, autocast and autograd. The compiler traces this function, and whatever leads to it.
-    """
-    compiler = sys.modules.get("torch.compiler")  # quicker than any attribute of torch itself
-    if compiler is not None and (
-        compiler.is_dynamo_compiling()
-        or (native := sys.modules["torch._C"])._len_torch_dispatch_stack()
-        or native._is_any_autocast_enabled()
-    ):
-        from .torch_ops import divert
-
-        return divert(planner, arrays, options)
-    return execute(planner, arrays, options)
-
-
 def execute(planner: Planner, arrays: dict[str, Any], options: tuple) -> Any:
-    """`run`, for arrays that have memory and their final dtypes."""
+    """`entry.run`, for arrays that have memory and their final dtypes."""
     for first in arrays.values():  # noqa: B007, the quickest way to the first
         break
     library = library_of(type(first))
@@ -101,11 +83,6 @@ def _recorder() -> Callable[..., Any]:
     from .autograd import record
 
     return record
-
-
-def forward_of(planner: Planner) -> Callable[..., tuple[Any, tuple[()]]]:
-    """The forward pass of a `Rule` whose backward pass needs only the call's arguments."""
-    return lambda arrays, options, wrt: (run(planner, arrays, *options), ())
 
 
 def _plan_and_run(planner: Planner, arrays: dict[str, Any], options: tuple) -> tuple[Any, Replay | None]:

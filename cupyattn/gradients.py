@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, NoReturn
 
 from .arrays import Array
 
-Arrays = dict[str, Any]  # as `dispatch.run` takes them; the members of a tuple are "name[0]", "name[1]", ...
+Arrays = dict[str, Any]  # as `entry.run` takes them; the members of a tuple are "name[0]", "name[1]", ...
 Function = Callable[..., Any]
 
 
 class Rule(NamedTuple):
     """How to differentiate the calls of one planner.
 
-    Torch also runs both passes on tensors that have no memory, so they touch arrays only by `dispatch.run`.
+    Torch also runs both passes on tensors that have no memory, so they touch arrays only by `entry.run`.
     """
 
     # (arrays, options, wrt) -> the result, and any other arrays that the backward pass needs

@@ -14,7 +14,8 @@ from .call import Call
 from .cpu import merge as cpu
 from .cuda import merge as cuda
 from .cuda.rows import MAX_COLUMNS
-from .dispatch import Planner, forward_of, run
+from .dispatch import Planner
+from .entry import forward_of, run
 from .gradients import RULES, Arrays, Rule
 from .index_checks import check_offsets
 from .summation import clear

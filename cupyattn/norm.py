@@ -11,7 +11,7 @@ from .call import Call
 from .cpu import norm as cpu
 from .cuda import norm as cuda
 from .cuda.rows import MAX_COLUMNS
-from .dispatch import forward_of, run
+from .entry import forward_of, run
 from .gradients import RULES, Arrays, Rule
 from .summation import clear, sum_into
 from .views import View, sum_dtype

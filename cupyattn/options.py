@@ -42,11 +42,15 @@ def gather_extras(
 
 def one_seed(seed: Any, q: Array) -> Array:
     """An int64, as an int or an array. Torch draws it on the device, under `manual_seed` and in graphs."""
-    if seed is None:
-        if hasattr(q, "grad_fn"):
-            import torch
+    if hasattr(q, "grad_fn"):
+        import torch
 
+        if seed is None:
             return torch.randint(2**62, (1,), device=q.device)
+        # An int would be compiled into the graph. Inductor may hold a symbolic one in 32 bits.
+        if torch.compiler.is_dynamo_compiling() and isinstance(seed, int) and 0 <= seed < 2**31:
+            return q.new_full((1,), seed, dtype=torch.int64)
+    if seed is None:
         seed = int.from_bytes(os.urandom(8), "little")
     if isinstance(seed, numbers.Integral):
         return (int(seed) + 2**63) % 2**64 - 2**63

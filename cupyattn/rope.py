@@ -13,9 +13,10 @@ from .backward import incoming_gradient
 from .call import Call
 from .cpu import rope as cpu_rope
 from .cuda import rope as cuda_rope
-from .dispatch import run
+from .entry import run
 from .gradients import RULES, Arrays, Rule, parameter_of, refuse_out
 from .index_checks import check_range
+from .options import flag
 from .rope_scaling import DEFAULT_BASE, scaled_frequencies
 from .sequences import expect_axes
 from .views import FLOAT32, View
@@ -84,8 +85,7 @@ def plan_rotary(
     call: Call, several: bool, in_place: tuple[bool, ...], interleaved: Any
 ) -> View | tuple[View, ...]:
     """`in_place` tells for each member whether it is its own output, which then is not among the arrays."""
-    if not isinstance(interleaved, numbers.Integral | np.bool_) or interleaved not in (0, 1):
-        raise TypeError(f"interleaved is {interleaved!r}, but must be True or False.")
+    interleaved = flag("interleaved", interleaved)
     suffixes = [f"[{i}]" for i in range(len(in_place))] if several else [""]
     first = call.array(call.leader)
     given = [call.array(f"x{suffix}", like=first) for suffix in suffixes]
@@ -99,7 +99,7 @@ def plan_rotary(
     members = [
         (x, x if same else _with_heads(out)) for x, out, same in zip(xs, results, in_place, strict=True)
     ]
-    rotate(call, members, *tables, bool(interleaved))
+    rotate(call, members, *tables, interleaved)
     return results if several else results[0]
 
 

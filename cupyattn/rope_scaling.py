@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+
+from .options import positive
 
 DEFAULT_BASE = 10000.0
 _TRAINED_LENGTH = "original_max_position_embeddings"
@@ -18,7 +19,7 @@ def scaled_frequencies(dim: int, base: Any, scaling: Any) -> tuple[np.ndarray, f
     scaling = {} if scaling is None else scaling
     if not isinstance(scaling, Mapping):
         raise TypeError(f"scaling must be a model config's RoPE dictionary, but is {type(scaling).__name__}.")
-    base = _positive("base", base)
+    base = positive("base", base)
     theta = _setting(scaling, "rope_theta", base)
     if base not in (DEFAULT_BASE, theta):
         raise ValueError(f"base is {base}, but scaling has rope_theta {theta}. Give only one of them.")
@@ -80,15 +81,7 @@ _SCALINGS: dict[str, Callable[..., Any]] = {
 
 def _setting(scaling: Mapping[str, Any], key: str, default: float | None = None) -> float:
     if scaling.get(key) is not None:
-        return _positive(f"scaling[{key!r}]", scaling[key])
+        return positive(f"scaling[{key!r}]", scaling[key])
     if default is None:
         raise ValueError(f"scaling needs {key!r}, but has only {', '.join(map(repr, scaling))}.")
     return default
-
-
-def _positive(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, but is {type(value).__name__}.")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} is {value}, but must be positive and finite.")
-    return float(value)

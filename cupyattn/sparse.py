@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .arrays import Array
-from .dispatch import run
+from .entry import run
 from .operands import SPARSE_NAMES
 from .sequences import Form
 from .sparse_plan import gpu_first, plan_block_mask, plan_estimate, plan_lines, plan_mask

@@ -10,7 +10,7 @@ from .cpu.rows import row_blocks
 from .cuda.compiler import Kernel
 from .cuda.program import Program
 from .cuda.rows import launch_teams
-from .dispatch import run
+from .entry import run
 from .views import FLOAT64, Buffer, Shape, View, collapse, contiguous_strides, sum_dtype
 
 _THREADS = 256

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 
 from .arrays import Array, Library, torch_library
 from .autocast import autocast
@@ -42,6 +43,9 @@ def divert(planner: Planner, arrays: Arrays, options: tuple) -> Any:
 
 def call_planner(path: str, arrays: Arrays, options: tuple) -> Any:
     planner = _find(path)
+    for name, x in arrays.items():
+        if isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None:
+            raise NotImplementedError(f"{name} has a tangent, but cupyattn has no forward-mode derivatives.")
     arrays = autocast(planner.__name__, arrays)
     if not torch._C._len_torch_dispatch_stack() or intercepting.get():
         return execute(planner, arrays, options)

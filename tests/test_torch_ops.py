@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -201,6 +202,24 @@ def test_compiling_detaches_nothing_and_keeps_errors():
     ):
         with pytest.raises(Exception, match=message):
             compiled(function)()
+
+
+def test_a_tangent_is_never_dropped():
+    x = torch.randn(3, 8)
+    with forward_ad.dual_level():
+        assert torch.equal(ca.swiglu(x, x), ca.swiglu(x, x.clone()))
+        with pytest.raises(NotImplementedError, match="v has a tangent"):
+            ca.attention(x, x, forward_ad.make_dual(x, x))
+
+
+def test_one_graph_serves_all_seeds():
+    def seeded(x, seed):
+        return ca.attention(x, x, x, dropout=0.5, seed=seed)
+
+    x, graph = torch.randn(9, 8), compiled(seeded, dynamic=True)
+    for seed in (5, 6, 2**31 - 1):
+        with torch.compiler.set_stance("default" if seed == 5 else "fail_on_recompile"):
+            assert torch.equal(graph(x, seed), seeded(x, seed))
 
 
 def dropped(q, k, v):

@@ -6,7 +6,7 @@ from ..activations import compute_gated
 from ..arrays import Array
 from ..backward import Outgoing, incoming_gradient
 from ..call import Call
-from ..dispatch import forward_of, run
+from ..entry import forward_of, run
 from ..gradients import RULES, Arrays, Rule
 from ..views import View
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array, adopt
-from ..dispatch import Planner, run
+from ..dispatch import Planner
+from ..entry import run
 from ..operands import SPARSE_NAMES
 
 FLASH_NAMES = {
@@ -29,7 +30,7 @@ VARLEN_NAMES = {**FLASH_NAMES, "k_cache": "k", "v_cache": "v", "kv_lens": "sequs
 
 
 def run_as(names: Mapping[str, str], planner: Planner, arrays: dict[str, Any], *options: Any) -> Any:
-    """`dispatch.run`, with each of `names` in an error replaced by the name that the caller used."""
+    """`entry.run`, with each of `names` in an error replaced by the name that the caller used."""
     try:
         return run(planner, arrays, *options)
     except (TypeError, ValueError, IndexError, NotImplementedError) as error:

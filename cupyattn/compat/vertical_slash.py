@@ -9,7 +9,7 @@ from typing import Any
 from .. import index_checks, sparse_plan
 from ..arrays import Array
 from ..call import Call
-from ..dispatch import run
+from ..entry import run
 from ..options import flag
 from ..pattern import NO_LINE, Groups
 from ..problem import MAX_LENGTH, SPARSE_BLOCK, Batch, SparseLists

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...arrays import Array
 from ...call import Call
-from ...dispatch import run
+from ...entry import run
 from ...merge import State, compute_pair, compute_stack, read_state, result_state
 from ...sequences import expect_axes
 from ...views import View

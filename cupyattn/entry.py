@@ -1,0 +1,33 @@
+"""Where every call enters: straight to its plan, or by way of torch where torch has a say."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .dispatch import Planner, execute
+
+
+def run(planner: Planner, arrays: dict[str, Any], *options: Any) -> Any:
+    """Call `planner` on the named arrays, of which all but the first may be None.
+
+    Every public function ends here, so this is the one place that answers to torch's compiler, its dispatch
+    modes, autocast and autograd. The compiler traces this function, and whatever leads to it.
+    """
+    compiler = sys.modules.get("torch.compiler")  # quicker than any attribute of torch itself
+    if compiler is not None and (
+        compiler.is_dynamo_compiling()
+        or (native := sys.modules["torch._C"])._len_torch_dispatch_stack()
+        or native._is_any_autocast_enabled()
+        or sys.modules["torch.autograd.forward_ad"]._current_level >= 0
+    ):
+        from .torch_ops import divert
+
+        return divert(planner, arrays, options)
+    return execute(planner, arrays, options)
+
+
+def forward_of(planner: Planner) -> Callable[..., tuple[Any, tuple[()]]]:
+    """The forward pass of a `Rule` whose backward pass needs only the call's arguments."""
+    return lambda arrays, options, wrt: (run(planner, arrays, *options), ())
