@@ -34,11 +34,11 @@ def assert_near(actual, expected, when=""):
 
 @large
 @each_sample
-def test_each_array_may_span_2_32_elements_along_each_axis(name):
-    """Only 2^31 for int64. Rows of floats stay whole, except in a few calls: each would be another kernel."""
+def test_each_array_may_span_2_33_elements_along_each_axis(name):
+    """Only 2^32 for int64. Rows of floats stay whole, except in a few calls: each would be another kernel."""
     sample = make(name)
     expected = sample.run(TORCH)
-    pool = torch.empty(2**34 + 2**26, dtype=torch.uint8, device="cuda")
+    pool = torch.empty(2**35 + 2**26, dtype=torch.uint8, device="cuda")
     for argument, tensor in sample.arrays.items():
         whole_rows = tensor.dtype in (torch.bfloat16, FLOAT8) and name not in (
             "decode",
@@ -47,7 +47,7 @@ def test_each_array_may_span_2_32_elements_along_each_axis(name):
         )
         for axis, length in enumerate(tensor.shape[: -1 if whole_rows else None]):
             strides = list(tensor.stride())
-            strides[axis] = 64 * -(-min(2**26, 2**28 // tensor.element_size()) // max(length - 1, 1))
+            strides[axis] = 64 * -(-min(2**27, 2**29 // tensor.element_size()) // max(length - 1, 1))
             spread = pool.view(tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)
             assert_same_bits(sample.run(TORCH, **{argument: spread}), expected, f"{argument}, axis {axis}")
 

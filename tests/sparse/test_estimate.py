@@ -137,10 +137,12 @@ def test_small_counts_keep_the_first_keys_and_the_nearest_diagonals(backend, fil
 
 
 def test_of_equal_sums_the_first_are_kept(backend):
-    q, k = torch.zeros(1, 1, 1, 128).bfloat16(), torch.zeros(1, 5000, 1, 128).bfloat16()
-    index = backend.call(ca.vertical_slash_index, q, k, verticals=1500, slashes=1200)
-    lines = (torch.arange(count).reshape(1, 1, -1) for count in (1500, 1200))
-    assert_same_lists(index, ca.lines_to_index(*lines, 1, 5000, causal=True))
+    """The second head has room for more verticals than it may keep."""
+    q, k = torch.zeros(1, 1, 2, 128).bfloat16(), torch.zeros(1, 5000, 1, 128).bfloat16()
+    index = backend.call(ca.vertical_slash_index, q, k, verticals=[1500, 700], slashes=1200)
+    verticals, slashes = (torch.arange(count).repeat(1, 2, 1) for count in (1500, 1200))
+    verticals[0, 1, 700:] = 5000
+    assert_same_lists(index, ca.lines_to_index(verticals, slashes, 1, 5000, causal=True))
 
 
 @pytest.mark.parametrize(("batch", "q_len", "kv_len"), [(0, 5, 5), (1, 0, 5), (1, 5, 0)])
