@@ -28,7 +28,7 @@ def wheel(tmp_path_factory):
     source = tmp_path_factory.mktemp("source")
     for folder in ("cupyattn", "kernels_cu"):
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for file in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+    for file in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE", "MANIFEST.in"):
         shutil.copy(ROOT / file, source)
     python("-m", "build", "--no-isolation", "--skip-dependency-check", cwd=source)
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as archive:
