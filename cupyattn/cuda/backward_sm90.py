@@ -13,35 +13,38 @@ from .program import Program
 from .tensor_map import PANEL, TensorMap, mappable
 from .wgmma import wgmma_functions
 
-KEYS, THREADS = 128, 384
+THREADS = 384
 
 
 class Tile(NamedTuple):
+    keys: int  # with 64, each team keeps half of the columns of dK and dV
     rows: int  # the queries of a step
     strip: int  # as many of them as have their scores in registers at one time
     d_q_columns: int  # likewise
+    stages: int  # of Q and dO
     key_stages: int
 
 
 def choose_tile(problem: Problem) -> Tile:
     """A thread has room for 192 sums: those of dK and dV, and then either S and dP, or dQ."""
     dim, value_dim = params.widths(problem)[:2]
+    if dim == 256 or dim + value_dim > 320 or value_dim == 256:
+        return Tile(64, 64, 64, dim if dim <= 128 else 128 if dim == 256 else PANEL, 2, 1)
     if max(dim, value_dim) > 128:
-        return Tile(64, 64 if dim + value_dim <= 256 else 32, dim if 2 * dim + value_dim <= 384 else PANEL, 1)
+        strip, columns = 64 if dim + value_dim <= 256 else 32, dim if 2 * dim + value_dim <= 384 else PANEL
+        return Tile(128, 64, strip, columns, 2, 1)
     if max(dim, value_dim) > 64:
-        return Tile(64, 64, dim, 2)
+        return Tile(128, 64, 64, dim, 3, 2)
     plain = problem.softcap is None and problem.alibi_slopes is None and problem.dropout is None
-    return Tile(128, 128 if plain else 64, dim, 2)
+    return Tile(128, 128, 128 if plain else 64, dim, 3, 2)
 
 
 def takes(program: Program, gradients: Gradients) -> bool:
-    problem, widths = gradients.problem, params.widths(gradients.problem)
+    problem = gradients.problem
     return (
         program.target.arch == 90
         and problem.q.dtype.itemsize == 2
         and not (problem.bias or problem.mask or problem.sparse)
-        and widths.widest <= 192
-        and widths.dim + widths.value_dim <= 320
         and all(map(mappable, _mapped(problem)))
         and gradients.d_k.vectorizes()
         and gradients.d_v.vectorizes()
@@ -51,21 +54,21 @@ def takes(program: Program, gradients: Gradients) -> bool:
 def launch(program: Program, gradients: Gradients) -> None:
     problem, target = gradients.problem, program.target
     tile = choose_tile(problem)
-    passes = Passes(program, gradients, tile.rows, KEYS, target.processors)
+    passes = Passes(program, gradients, tile.rows, tile.keys, target.processors)
+    columns = [dim if tile.keys == 128 else -(-dim // 128) * PANEL for dim in params.widths(problem)[:2]]
     kernel = Kernel.of(
         "backward/backward_sm90.cu",
         "backward_sm90",
-        **params.macros(problem, tile.rows, KEYS) | {"VECTORS": True},
+        **params.macros(problem, tile.rows, tile.keys) | {"VECTORS": True},
         STRIP=tile.strip,
         D_Q_COLUMNS=tile.d_q_columns,
+        STAGES=tile.stages,
         KEY_STAGES=tile.key_stages,
         SHARED_BYTES=target.shared_bytes,
-        WGMMA_FUNCTIONS=wgmma_functions(
-            problem.q.dtype, tile.strip, tile.d_q_columns, *params.widths(problem)[:2]
-        ),
+        WGMMA_FUNCTIONS=wgmma_functions(problem.q.dtype, tile.strip, tile.d_q_columns, *columns),
     )
     q, k, v = _mapped(problem)
-    query_box, key_box = (1, tile.rows, 1, PANEL), (1, KEYS, 1, PANEL)
+    query_box, key_box = (1, tile.rows, 1, PANEL), (1, tile.keys, 1, PANEL)
     values = {
         "q_map": TensorMap(q, query_box),
         "k_map": TensorMap(k, key_box),

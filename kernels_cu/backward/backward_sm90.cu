@@ -3,42 +3,60 @@
 // Each team keeps dK and dV for 64 keys. It forms S^T and dP^T, so that P^T and dS^T are left operands in its
 // registers. dQ = dS K needs the dS of both, so the teams take it in alternate steps. The one that has it
 // falls behind, and the other leads the next step: thus one of them multiplies while the other exponentiates.
+//
+// Where head dims are too wide for that, the teams have the same 64 keys, and each keeps half of the columns.
 #include "backward/movers_sm90.cuh"
 #include "hopper/wgmma.cuh"
 
 using Staging = Tile<16, PANEL>;
+constexpr bool SAME_KEYS = KEYS == 64;
 
-// Scales and stores a warp's 16 rows of dK or dV, turning them into whole 16-byte chunks on the way.
+// A team's columns of dK or dV. Halves are whole panels, and overlap if there is an odd number of those.
 template <int COLUMNS>
-DEVICE void store_rows(Accumulator<COLUMNS>& sums, float factor, const Strided& array, int columns,
-                       const KeyWork& work, int first_row, Staging& staging) {
-  UNROLL
-  for (int i = 0; i < COLUMNS / 2; i++) sums.values[i] *= factor;
-  LeftOperand<COLUMNS> values;
-  values.template narrow_from<T>(sums);
-  const int chunk = lane_id() % 8, own_row = lane_id() / 8, rows = work.keys - first_row - own_row;
-  T* const target =
-      array.at<T>(work.sequence, work.k_row + first_row + own_row, work.out_head) + chunk * CHUNK;
-  UNROLL
-  for (int first = 0; first < COLUMNS; first += PANEL) {
+struct KeyGradient {
+  static constexpr int PANELS = ceil_div(COLUMNS, PANEL);
+  static constexpr int OWN = SAME_KEYS ? ceil_div(PANELS, TEAMS) * PANEL : COLUMNS;
+  Accumulator<OWN> sums;
+  int first_column;
+
+  DEVICE explicit KeyGradient(int team) : first_column(SAME_KEYS ? team * (PANELS * PANEL - OWN) : 0) {}
+
+  // Starts adding left right, for a strip of `right` from `first_row`.
+  DEVICE void add(const LeftOperand<STRIP>& left, const Tile<TILE_ROWS, COLUMNS>& right, int first_row) {
+    issue_add(sums, left, right, {first_row, first_column});
+  }
+
+  // Scales and stores a warp's 16 rows, turning them into whole 16-byte chunks on the way.
+  DEVICE void store(float factor, const Strided& array, int columns, const KeyWork& work, int first_row,
+                    Staging& staging) {
     UNROLL
-    for (int step = 0; step < 4 && first + 16 * step < COLUMNS; step++) {
-      store_block(staging, step, values.blocks[first / 16 + step]);
-    }
-    __syncwarp();
-    uint4 chunks[4];
+    for (int i = 0; i < OWN / 2; i++) sums.values[i] *= factor;
+    LeftOperand<OWN> values;
+    values.template narrow_from<T>(sums);
+    const int chunk = lane_id() % 8, own_row = lane_id() / 8, rows = work.keys - first_row - own_row;
+    const int column = first_column + chunk * CHUNK;
+    T* const target = array.at<T>(work.sequence, work.k_row + first_row + own_row, work.out_head) + column;
     UNROLL
-    for (int i = 0; i < 4; i++) {
-      chunks[i] = reinterpret_cast<const uint4&>(staging.bytes[swizzled(4 * i + own_row, chunk)]);
-    }
-    __syncwarp();
-    UNROLL
-    for (int i = 0; i < 4; i++) {
-      if (4 * i < rows && first + chunk * CHUNK < columns)
-        __stwb(reinterpret_cast<uint4*>(target + 4 * i * array.strides[1] + first), chunks[i]);
+    for (int first = 0; first < OWN; first += PANEL) {
+      UNROLL
+      for (int step = 0; step < 4 && first + 16 * step < OWN; step++) {
+        store_block(staging, step, values.blocks[first / 16 + step]);
+      }
+      __syncwarp();
+      uint4 chunks[4];
+      UNROLL
+      for (int i = 0; i < 4; i++) {
+        chunks[i] = reinterpret_cast<const uint4&>(staging.bytes[swizzled(4 * i + own_row, chunk)]);
+      }
+      __syncwarp();
+      UNROLL
+      for (int i = 0; i < 4; i++) {
+        if (4 * i < rows && first + column < columns)
+          __stwb(reinterpret_cast<uint4*>(target + 4 * i * array.strides[1] + first), chunks[i]);
+      }
     }
   }
-}
+};
 
 // A team's end of the path from dS to the sums of dQ. Each of its barriers completes once a step.
 class QueryGradient {
@@ -60,13 +78,15 @@ class QueryGradient {
     UNROLL
     for (int i = 0; i < STRIP / 16; i++) {
       const int column = first_column + 16 * i;
-      store_block(room[column / PANEL * (KEYS / 16)], column % PANEL / 16, d_scores.blocks[i]);
+      store_block(room[column / PANEL * 4 * TEAMS], column % PANEL / 16, d_scores.blocks[i]);
     }
   }
 
   DEVICE void finish_sharing() { publish_stores(), __syncwarp(), shared.d_scores_filled.arrive(); }
 
-  DEVICE void finish_step(const BackwardParams& g, const KeyWork& work, Step step, const KeyTile& keys) {
+  // Called once dK and dV are done with `stage`. Its first row has `index` in the sums.
+  DEVICE void finish_step(const KeyTile& keys, int stage, int index) {
+    shared.queries_read.arrive();
     if (parity == warp / 4) {
       shared.d_scores_filled.wait(parity);
       UNROLL
@@ -74,28 +94,28 @@ class QueryGradient {
         Accumulator<D_Q_COLUMNS> d_q[SLABS];
         UNROLL
         for (int slab = 0; slab < SLABS; slab++)
-          issue_left_transposed(d_q[slab], shared.d_scores, keys, 64 * slab, column);
-        const int index = work.row_index(g, step);  // only its last bits matter
-        if (column == 0) shared.d_q_emptied.wait(parity ^ 1);
+          issue_left_transposed(d_q[slab], shared.d_scores, {SAME_KEYS ? warp / 4 * 64 : 0, 64 * slab}, keys,
+                                column);
+        if (column == 0) shared.queries_read.wait(parity);
         UNROLL
         for (int slab = 0; slab < SLABS; slab++) await_product<0>(d_q[slab]);
         if (column + D_Q_COLUMNS == DIM) shared.d_scores_emptied.arrive();
         UNROLL
-        for (int slab = 0; slab < SLABS; slab++) store(d_q[slab], 64 * slab + warp % 4 * 16, column, index);
+        for (int slab = 0; slab < SLABS; slab++)
+          store(shared.queries[stage].d_q, d_q[slab], {64 * slab + warp % 4 * 16, column}, index);
       }
-      publish_stores(), __syncwarp(), shared.d_q_filled[parity].arrive();
+      publish_stores(), __syncwarp(), shared.d_q_filled[stage].arrive();
     }
     parity ^= 1;
   }
 
  private:
-  // In the order of the sums, whose first row has `index`.
-  DEVICE void store(Accumulator<D_Q_COLUMNS>& d_q, int first_row, int first_column, int index) {
-    const int row = first_row + d_q.row(0);
-    const u32 own = shared_address(shared.d_q + row * SUM_DIM + sum_column(index + row, d_q.first_column()));
+  static DEVICE void store(float* tile, Accumulator<D_Q_COLUMNS>& d_q, Corner at, int index) {
+    const int row = at.row + d_q.row(0);
+    const u32 own = shared_address(tile + row * SUM_DIM + sum_column(index + row, d_q.first_column()));
     UNROLL
     for (int i = 0; i < D_Q_COLUMNS / 4; i++) {
-      const int column = first_column + i / 2 * 8, skip = i % 2 * 8 * SUM_DIM + column / 32 * 32;
+      const int column = at.column + i / 2 * 8, skip = i % 2 * 8 * SUM_DIM + column / 32 * 32;
       asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"((own ^ column % 32 * 4) + 4 * skip),
                    "f"(d_q.values[2 * i]), "f"(d_q.values[2 * i + 1])
                    : "memory");
@@ -106,14 +126,14 @@ class QueryGradient {
 // `warp` counts from the first team's first.
 DEVICE void multiply(const BackwardParams& g, Shared& shared, int warp) {
   const AttentionParams& p = g.attention;
-  const int team_row = warp / 4 * 64, first_row = 16 * warp;
+  const int team_row = SAME_KEYS ? 0 : warp / 4 * 64, first_row = team_row + warp % 4 * 16;
   Pipeline works(shared.works, shared.work_handoff);
   Pipeline keys(shared.keys, shared.key_handoff);
   Pipeline values(shared.values, shared.value_handoff);
   Pipeline queries(shared.queries, shared.query_handoff);
   QueryGradient d_q(shared, warp);
-  Accumulator<DIM> d_k;
-  Accumulator<VALUE_DIM> d_v;
+  KeyGradient<DIM> d_k(warp / 4);
+  KeyGradient<VALUE_DIM> d_v(warp / 4);
 
   // The strip of a step's queries from `first`.
   auto add_strip = [&](const KeyWork& work, Step step, int first, bool last_step) {
@@ -135,17 +155,17 @@ DEVICE void multiply(const BackwardParams& g, Shared& shared, int warp) {
     LeftOperand<STRIP> weights, d_scores;
     weights.narrow_from<T>(s), d_scores.narrow_from<T>(d_p);
     d_q.share(room, d_scores, first);
-    issue_add(d_v, weights, tiles.d_out, first);
+    d_v.add(weights, tiles.d_out, first);
     if (last_strip) d_q.finish_sharing();
-    issue_add(d_k, d_scores, tiles.q, first);
-    await_product<0>(d_k), pin(d_v);
+    d_k.add(d_scores, tiles.q, first);
+    await_product<0>(d_k.sums), pin(d_v.sums);
   };
 
   for (;; works.release()) {
     const KeyWork& work = works.wait();
     if (uniform(work.keys) == 0) return;
     const int steps = uniform(work.steps);
-    d_k.clear(), d_v.clear();
+    d_k.sums.clear(), d_v.sums.clear();
     if (steps) keys.wait(), values.wait();
 #pragma unroll 1
     for (int n = 0; n < steps; n++) {
@@ -153,15 +173,15 @@ DEVICE void multiply(const BackwardParams& g, Shared& shared, int warp) {
       queries.wait();
       UNROLL
       for (int first = 0; first < TILE_ROWS; first += STRIP) add_strip(work, step, first, n == steps - 1);
-      queries.release();
-      d_q.finish_step(g, work, step, keys.current());
+      d_q.finish_step(keys.current(), queries.index(), work.row_index(g, step));
+      queries.advance();
     }
     if (steps) keys.release(), values.advance();
 
     const float one = work.bad ? NOT_A_NUMBER : 1;
     Staging& staging = *d_q.await_room();
-    store_rows(d_v, one * p.value_scale, g.d_v, p.value_columns(), work, first_row, staging);
-    store_rows(d_k, one * g.scale, g.d_k, p.key_columns(), work, first_row, staging);
+    d_v.store(one * p.value_scale, g.d_v, p.value_columns(), work, first_row, staging);
+    d_k.store(one * g.scale, g.d_k, p.key_columns(), work, first_row, staging);
     __syncwarp();
   }
 }

@@ -3,10 +3,9 @@
 #include "backward/scores.cuh"
 #include "hopper/tma.cuh"
 
-constexpr int TEAMS = KEYS / 64;           // warpgroups that multiply, each with 64 keys
+constexpr int TEAMS = 2;                   // warpgroups that multiply
 constexpr int STRIPS = TILE_ROWS / STRIP;  // of queries, whose scores a team has in registers at one time
-constexpr int STAGES = 2, WORK_SLOTS = 4;
-static_assert(TEAMS == 2);
+constexpr int WORK_SLOTS = 4;
 
 struct HopperBackwardParams {
   TensorMap q_map, k_map, v_map, d_out_map;
@@ -16,30 +15,34 @@ struct HopperBackwardParams {
 using KeyTile = Tile<KEYS, DIM>;
 using ValueTile = Tile<KEYS, VALUE_DIM>;
 
-struct QueryTiles {
-  Tile<TILE_ROWS, DIM> q;
-  Tile<TILE_ROWS, VALUE_DIM> d_out;
+// A step's dQ leaves through the memory that its Q and dO came in by.
+union QueryTiles {
+  struct {
+    Tile<TILE_ROWS, DIM> q;
+    Tile<TILE_ROWS, VALUE_DIM> d_out;
+  };
+  float d_q[TILE_ROWS * SUM_DIM];
 };
 
 struct Shared {
   KeyTile keys[KEY_STAGES];
   ValueTile values[1];
   QueryTiles queries[STAGES];
-  Tile<KEYS, TILE_ROWS> d_scores;
-  float d_q[TILE_ROWS * SUM_DIM];
+  Tile<64 * TEAMS, TILE_ROWS> d_scores;
   RowTerms<STRIP> terms[STAGES][STRIPS];  // go with the queries
   KeyWork works[WORK_SLOTS];
   Handoff<KEY_STAGES> key_handoff;
   Handoff<1> value_handoff;
-  Handoff<STAGES> query_handoff;
+  Handoff<STAGES> query_handoff;  // emptied once dQ has left
   Handoff<WORK_SLOTS> work_handoff;
-  Barrier d_scores_filled, d_scores_emptied, d_q_filled[TEAMS], d_q_emptied, work_wanted;
+  Barrier d_scores_filled, d_scores_emptied, queries_read, d_q_filled[STAGES], work_wanted;
 
   DEVICE void init() {
-    key_handoff.init(4 * TEAMS), value_handoff.init(4 * TEAMS), query_handoff.init(4 * TEAMS);
+    key_handoff.init(4 * TEAMS), value_handoff.init(4 * TEAMS), query_handoff.init(1);
     work_handoff.init(4 * TEAMS + 3), work_wanted.init(1);
-    d_scores_filled.init(4 * TEAMS), d_scores_emptied.init(4);
-    d_q_filled[0].init(4), d_q_filled[1].init(4), d_q_emptied.init(1);
+    d_scores_filled.init(4 * TEAMS), d_scores_emptied.init(4), queries_read.init(4 * TEAMS);
+    UNROLL
+    for (int stage = 0; stage < STAGES; stage++) d_q_filled[stage].init(4);
     publish_barriers();
   }
 };
@@ -151,19 +154,20 @@ DEVICE void load_queries(const HopperBackwardParams& params, Shared& shared) {
 
 DEVICE void add_d_q(const BackwardParams& g, Shared& shared, int team) {
   Pipeline works(shared.works, shared.work_handoff);
-  u32 round = 0;
+  Pipeline queries(shared.queries, shared.query_handoff);
+  queries.advance(team);
   for (int n = team;; works.release()) {
     const KeyWork& work = works.wait();
     if (work.keys == 0) return;
-    for (; n < work.steps; n += TEAMS, round++) {
+    for (; n < work.steps; n += TEAMS, queries.advance(TEAMS)) {
       if (lane_id() > 0) continue;
       const Step step = work.step(g, n);
       float* const sums = g.rows.sum_row(work.row_index(g, step));
       if (g.rows.turns) work.await_turn(g, step), fence_global_copies();
-      shared.d_q_filled[team].wait(round % 2);
-      start_adding(sums, shared.d_q, min(work.q_len - step.query, TILE_ROWS) * SUM_DIM);
+      shared.d_q_filled[queries.index()].wait(queries.parity());
+      start_adding(sums, queries.current().d_q, min(work.q_len - step.query, TILE_ROWS) * SUM_DIM);
       await_addends_read();
-      shared.d_q_emptied.arrive();
+      queries.emptied().arrive();
       if (g.rows.turns) await_additions(), fence_global_copies(), work.pass_turn(g, step);
     }
     n -= work.steps;

@@ -83,6 +83,7 @@ class Pipeline {
   DEVICE Pipeline(Item (&items)[SIZE], Handoff<SIZE>& handoff) : items(items), handoff(handoff) {}
 
   DEVICE int index() const { return slot; }
+  DEVICE u32 parity() const { return lap; }
 
   DEVICE void advance(int steps = 1) {
     slot += steps;

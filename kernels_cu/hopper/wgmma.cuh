@@ -1,13 +1,19 @@
 // Asynchronous matrix products of a warpgroup: four warps with 16 rows each.
 #include "common/mma.cuh"
 
+// Where an operand starts in a tile: at a multiple of 8 rows, and at the start of a panel.
+struct Corner {
+  int row, column;
+};
+
 // How wgmma finds an operand in shared memory.
 struct Descriptor {
   u32 low;
 
   template <class AnyTile>
-  DEVICE explicit Descriptor(const AnyTile& tile, int row = 0, int panel = 0)
-      : low((tile.address(row, panel) & 0x3ffff) >> 4 | AnyTile::PANEL_BYTES >> 4 << 16) {}
+  DEVICE explicit Descriptor(const AnyTile& tile, Corner at = {})
+      : low((tile.address(at.row, u32(at.column) / PANEL) & 0x3ffff) >> 4 | AnyTile::PANEL_BYTES >> 4 << 16) {
+  }
 
   // The upper half says: 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle.
   DEVICE u64 plus(int bytes) const {
@@ -49,7 +55,7 @@ DEVICE constexpr int column_bytes(int step) {
 template <int N, int K, int LEFT_ROWS, int RIGHT_ROWS>
 DEVICE void issue_transposed(Accumulator<N>& result, const Tile<LEFT_ROWS, K>& left,
                              const Tile<RIGHT_ROWS, K>& right, int left_row = 0, int right_row = 0) {
-  const Descriptor a(left, left_row), b(right, right_row);
+  const Descriptor a(left, {left_row}), b(right, {right_row});
   begin_product();
   UNROLL
   for (int step = 0; step < K / 16; step++) {
@@ -70,11 +76,10 @@ DEVICE void issue_transposed(Accumulator<N>& result, const LeftOperand<K>& left,
   commit_product();
 }
 
-// Starts sum += left right, for K rows of `right`.
-template <int N, int K, int ROWS>
-DEVICE void issue_add(Accumulator<N>& sum, const LeftOperand<K>& left, const Tile<ROWS, N>& right,
-                      int right_row = 0) {
-  const Descriptor b(right, right_row);
+// Starts sum += left right, for K rows and N columns of `right`.
+template <int N, int K, class AnyTile>
+DEVICE void issue_add(Accumulator<N>& sum, const LeftOperand<K>& left, const AnyTile& right, Corner at = {}) {
+  const Descriptor b(right, at);
   pin(sum);
   begin_product();
   UNROLL
@@ -82,11 +87,11 @@ DEVICE void issue_add(Accumulator<N>& sum, const LeftOperand<K>& left, const Til
   commit_product();
 }
 
-// Starts result = left^T right, for 64 columns of `left` and N of `right`, each from the start of a panel.
-template <int N, int K, int LEFT_COLUMNS, int RIGHT_COLUMNS>
-DEVICE void issue_left_transposed(Accumulator<N>& result, const Tile<K, LEFT_COLUMNS>& left,
-                                  const Tile<K, RIGHT_COLUMNS>& right, int left_column, int right_column) {
-  const Descriptor a(left, 0, left_column / PANEL), b(right, 0, right_column / PANEL);
+// Starts result = left^T right, for K rows and 64 columns of `left`, and N columns of `right`.
+template <int N, int K, int COLUMNS, class AnyTile>
+DEVICE void issue_left_transposed(Accumulator<N>& result, const AnyTile& left, Corner at,
+                                  const Tile<K, COLUMNS>& right, int right_column) {
+  const Descriptor a(left, at), b(right, {0, right_column});
   begin_product();
   UNROLL
   for (int step = 0; step < K / 16; step++) {
