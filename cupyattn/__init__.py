@@ -9,6 +9,7 @@ from .attend import attention, paged_attention, sparse_attention, token_attentio
 from .cache import append_kv
 from .dispatch import checked
 from .gradients import vjp
+from .graphs import capture
 from .interop import from_torch, to_torch
 from .merge import merge_state, merge_states
 from .norm import rms_norm
@@ -22,6 +23,7 @@ __all__ = [
     "append_kv",
     "attention",
     "block_mask_to_index",
+    "capture",
     "checked",
     "compat",
     "from_torch",

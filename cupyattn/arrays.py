@@ -5,6 +5,7 @@ Neither CuPy nor torch is imported until one of its arrays turns up.
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import operator
 import sys
@@ -20,6 +21,7 @@ from .views import BFLOAT16, BOOL, BYTE, FLOAT8, FLOATS, INT32, INT64, VECTOR_BY
 Array = Any  # a NumPy or CuPy array, or a torch tensor
 HOST = -1  # the device number of host memory
 WORD_VALUES = 2**64
+GRAPH_OWNS_POOL = contextvars.ContextVar("cupyattn.capture", default=False)
 _LOW_BITS = VECTOR_BYTES - 1
 _DLPACK_CUDA = (2, 13)  # device memory, managed memory
 Signature = tuple[tuple[Hashable, ...], Layouts, list[int]]
@@ -135,8 +137,8 @@ class CuPy(Library):
     def _borrow(self, nbytes: int, stream: int) -> tuple[int, Any]:
         cuda = self.cupy.cuda
         # The pool would hand this memory out again while a captured graph still uses it.
-        capturing = stream and cuda.runtime.streamIsCapturing(stream)
-        memory = _GraphMemory(cuda.runtime, nbytes, stream) if capturing else cuda.alloc(nbytes)
+        unsafe = stream and cuda.runtime.streamIsCapturing(stream) and not GRAPH_OWNS_POOL.get()
+        memory = _GraphMemory(cuda.runtime, nbytes, stream) if unsafe else cuda.alloc(nbytes)
         return memory.ptr, memory
 
 

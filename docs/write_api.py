@@ -21,7 +21,7 @@ GROUPS = {
     "Sparsity": "SparseIndex SparseIndex.to_mask vertical_slash_index lines_to_index block_mask_to_index",
     "Caches and states": "append_kv merge_state merge_states",
     "Other layers": "rotary rotary_table swiglu geglu rms_norm",
-    "Gradients, torch and checks": "vjp from_torch to_torch checked",
+    "Gradients, torch, graphs and checks": "vjp from_torch to_torch capture checked",
     "Several GPUs": " ".join(f"distributed.{name}" for name in ca.distributed.__all__),
     "Other libraries": "compat.install compat.transformers.register",
 }

@@ -21,7 +21,6 @@ import cupyattn as ca
 
 try:
     import cupy
-    import cupyx
 
     cupy.cuda.runtime.getDeviceCount()
 except (ImportError, RuntimeError):
@@ -153,19 +152,12 @@ def repeat(update: Callable[[], Any], state: Array) -> Iterator[list[int]]:
         update()
     yield state.tolist()
     update()  # compiles the kernels
-    # The graph goes on using its temporaries' memory, so that comes from a pool that nothing else uses.
-    pool = cupy.cuda.MemoryPool()
-    with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(pool.malloc):
-        stream.begin_capture()
-        update()
-        graph = stream.end_capture()
-    on_host, copied = cupyx.empty_like_pinned(state), cupy.cuda.Event()
+    replay, to_host = ca.capture(update), cupy.cuda.Stream(non_blocking=True)
     while True:
-        state.get(out=on_host, blocking=False)
-        copied.record()
-        graph.launch()  # before the wait, so that the GPU never waits for Python
-        copied.synchronize()
-        yield on_host.tolist()
+        snapshot = cupy.positive(state)  # a kernel, which follows a graph sooner than a memory copy does
+        to_host.wait_event(cupy.cuda.get_current_stream().record())
+        replay()  # before the download, so that the GPU never waits for Python
+        yield snapshot.get(to_host).tolist()
 
 
 def load(name: str, xp: Any, dtype: str) -> tuple[Llama, Any, set[int]]:
