@@ -6,7 +6,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from ..problem import Gradients
+from ..problem import Gradients, Problem
 from . import attention_params as params
 from .backward_passes import Passes
 from .compiler import Kernel
@@ -16,8 +16,19 @@ from .tiles import Widths
 
 _WARPS = 8  # on a multiprocessor, so that each thread may have 255 registers
 _KEPT_BYTES = 128 << 10  # of dK and dV: half of those registers
-_BOOKKEEPING_BYTES = 3072  # the walk, and the positions of sparse keys
-_SHAPES = ((128, 128), (64, 128), (64, 64), (32, 64), (32, 32), (16, 32), (16, 16))
+_SHAPES = ((64, 128), (64, 64), (32, 64), (32, 32), (16, 32), (16, 16))
+
+
+class Needs(NamedTuple):
+    """What the choice of a tile depends on."""
+
+    widths: Widths
+    dropout: bool
+    keeps_keys: bool  # as the dense kernel does; the others wait for new keys in every step
+
+    @classmethod
+    def of(cls, problem: Problem, keeps_keys: bool) -> Needs:
+        return cls(params.widths(problem), problem.dropout is not None, keeps_keys)
 
 
 class Tile(NamedTuple):
@@ -26,38 +37,36 @@ class Tile(NamedTuple):
     blocks: int = 1  # on a multiprocessor
     remote: bool = False  # q, k, v and d_out stay in global memory
 
-    def shared_bytes(self, widths: Widths) -> int:
-        def size(rows: int, row_bytes: int) -> int:
-            return -(-rows * row_bytes // 1024) * 1024
+    def shared_bytes(self, needs: Needs) -> int:
+        widths = needs.widths
 
         def tile(rows: int, columns: int) -> int:
-            return size(rows, -(-columns * widths.itemsize // 128) * 128)
+            return rows * -(-columns * widths.itemsize // 128) * 128
 
-        def inputs(rows: int) -> int:
-            return sum(size(rows, 32) if self.remote else tile(rows, dim) for dim in widths[:2])
+        inputs = sum(
+            1024 if self.remote else tile(rows, dim) for rows in (self.rows, self.keys) for dim in widths[:2]
+        )
+        terms = self.rows * (2 * widths.sum_size + 8 * needs.dropout) // 1024 * 1024 + 1024  # with the work
+        positions = 0 if needs.keeps_keys else 1024  # or the padding of the bias's totals
+        return inputs + terms + tile(self.keys, 2 * self.rows) + positions
 
-        queries = inputs(self.rows) + size(self.rows, 2 * widths.sum_size + 8)
-        return inputs(self.keys) + queries + tile(self.keys, 2 * self.rows) + _BOOKKEEPING_BYTES
-
-    def fits(self, widths: Widths, target: Target) -> bool:
-        kept = self.keys * (widths.dim + widths.value_dim) * widths.sum_size
-        memory = self.blocks * (self.shared_bytes(widths) + 1024) - 1024
-        return kept <= _KEPT_BYTES and memory <= target.shared_bytes
+    def fits(self, needs: Needs, target: Target) -> bool:
+        kept = self.keys * sum(needs.widths[:2]) * needs.widths.sum_size if needs.keeps_keys else 0
+        memory = self.blocks * (self.shared_bytes(needs) + 1024) - 1024
+        return self.blocks * kept <= _KEPT_BYTES and memory <= target.shared_bytes
 
 
 @functools.cache
-def choose_tile(widths: Widths, target: Target, prefetches: bool) -> Tile:
-    """The largest that fits. Where a kernel waits for its loads, a second block fills the gaps."""
-    narrow = widths.itemsize == 2 and widths.widest <= 64
-    choices = [Tile(*shape) for shape in _SHAPES[0 if narrow else 1 :]]
-    if not prefetches:
-        choices = [Tile(64, 64, blocks=2)] * (widths.widest * widths.itemsize <= 256) + choices[-5:]
-    return next(tile for tile in [*choices, Tile(32, 32, remote=True)] if tile.fits(widths, target))
+def choose_tile(needs: Needs, target: Target) -> Tile:
+    """The largest that fits. Where two blocks of that size do, each fills the other's waits."""
+    shapes = _SHAPES if needs.keeps_keys else _SHAPES[1:]
+    choices = [Tile(*shapes[0], blocks=2), *[Tile(*shape) for shape in shapes], Tile(32, 32, remote=True)]
+    return next(tile for tile in choices if tile.fits(needs, target))
 
 
 def launch(program: Program, gradients: Gradients) -> None:
     problem, target = gradients.problem, program.target
-    tile = choose_tile(params.widths(problem), target, not problem.sparse)
+    tile = choose_tile(Needs.of(problem, not problem.sparse), target)
     passes = Passes(program, gradients, tile.rows, tile.keys, tile.blocks * target.processors, woven=True)
     passes.before()
     kernel = (
@@ -70,7 +79,7 @@ def launch(program: Program, gradients: Gradients) -> None:
 
 
 def _launch_for_bias(passes: Passes) -> None:
-    tile = choose_tile(params.widths(passes.problem), passes.program.target, False)
+    tile = choose_tile(Needs.of(passes.problem, False), passes.program.target)
     d_bias, values = passes.gradients.d_bias, passes.values()
     assert d_bias is not None
     axes = zip(d_bias.shape, d_bias.strides, (1, 1, tile.rows, tile.keys), strict=True)
@@ -82,7 +91,7 @@ def _launch_for_bias(passes: Passes) -> None:
 def _launch(passes: Passes, file: str, entry: str, tile: Tile, blocks: int, values: dict[str, Any]) -> None:
     problem, warps = passes.problem, _WARPS // tile.blocks
     vectors = all(view.vectorizes() for view in (problem.q, problem.k, problem.v, passes.d_out))
-    shared_bytes = tile.shared_bytes(params.widths(problem))
+    shared_bytes = tile.shared_bytes(Needs.of(problem, entry == "backward_sm80"))
     kernel = Kernel.of(
         f"backward/{file}",
         entry,
@@ -91,5 +100,6 @@ def _launch(passes: Passes, file: str, entry: str, tile: Tile, blocks: int, valu
         BLOCKS_PER_SM=tile.blocks,
         REMOTE=tile.remote,
         SHARED_BYTES=shared_bytes,
+        LATE=1,
     )
     passes.program.launch(kernel, blocks, 32 * warps, values, shared_bytes)

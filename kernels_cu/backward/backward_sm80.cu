@@ -5,10 +5,8 @@
 #include "backward/step_sm80.cuh"
 
 struct Shared {
-  KeyTiles keys;
-  QueryTiles queries;
+  Inputs inputs;
   ScoreTile scores;
-  SharedWalk walk;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -26,38 +24,45 @@ DEVICE void store(KeyGradient<FEATURES, KEPT>& gradient, Real factor, const Stri
   gradient.for_each([&](int key) { return key < keys; }, put);
 }
 
-DEVICE void differentiate_tile(const BackwardParams& g, const KeyWork& work, Shared& shared) {
+DEVICE void differentiate_tile(const BackwardParams& g, Inputs& inputs, ScoreTile& scores) {
   const AttentionParams& p = g.attention;
+  const KeyWork& work = inputs.work;
   const int steps = uniform(work.steps);
   auto position = [&](int row) { return work.first_key + row; };
   KeyGradient<DIM, KEPT> d_k;
   KeyGradient<VALUE_DIM, KEPT> d_v;
-  if (steps) shared.keys.load(p, work, position), shared.queries.load(g, work, work.step(g, 0));
+  if (steps) inputs.load_keys(p, position), inputs.load_queries(g, {g, work, work.step(g, 0)});
   await_copies();
   __syncthreads();
 
+  auto pass_turn = [&](int n) {
+    if (g.rows.turns && n >= 0 && threadIdx.x == 0) work.pass_turn(g, work.step(g, n));
+    __syncwarp();
+  };
 #pragma unroll 1
   for (int n = 0; n < steps; n++) {
     const Step step = work.step(g, n);
-    fill_scores(shared.scores, g, work, step, shared.keys, shared.queries, position);
+    inputs.fill(scores, g, step, position);
     __syncthreads();
-    d_v.add(shared.queries.d_out, shared.scores, WEIGHTS);
-    d_k.add(shared.queries.q, shared.scores, D_SCORES);
-    if (g.rows.turns && threadIdx.x == THREADS - 1) work.await_turn(g, step);
+    pass_turn(n - 1);
+    const QuerySource next(g, work, work.step(g, min(n + 1, steps - 1)));
+    d_v.add(inputs.d_out, scores, WEIGHTS);
+    d_k.add(inputs.q, scores, D_SCORES);
     __syncthreads();
 
     // dQ needs neither Q nor dO, so it hides the next ones' loads.
-    if (n + 1 < steps) shared.queries.load(g, work, work.step(g, n + 1));
-    QueryGradient<FLEETING>::for_own_numbers([&](u32 number) {
-      QueryGradient<FLEETING> d_q(number);
-      d_q.add(shared.keys.k, shared.scores, D_SCORES);
-      add_to_sums(d_q, g, work, step);
-    });
+    inputs.load_queries(g, next);
+    QueryGradient d_q;
+    d_q.add(inputs.k, scores, D_SCORES);
+    if (g.rows.turns && threadIdx.x == THREADS - 1) work.await_turn(g, step);
+    if (!LATE) add_to_sums(d_q, g, work, step);
     await_copies();
     __syncthreads();
-    if (g.rows.turns && threadIdx.x == 0) work.pass_turn(g, step);
-    __syncwarp();
+    // After the barrier, so that no warp waits until the others' additions have got through.
+    if (LATE) add_to_sums(d_q, g, work, step);
   }
+  __syncthreads();
+  pass_turn(steps - 1);
   store(d_k, g.scale, g.d_k, p.dim, work);
   store(d_v, p.value_scale, g.d_v, p.value_dim, work);
 }
@@ -65,7 +70,7 @@ DEVICE void differentiate_tile(const BackwardParams& g, const KeyWork& work, Sha
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     backward_sm80(const __grid_constant__ BackwardParams g) {
   Shared& shared = shared_memory<Shared>();
-  shared.walk.init();
+  KeyWalk walk;
   await_prior_kernel();
-  while (shared.walk.next(g)) differentiate_tile(g, shared.walk.work, shared);
+  while (shared.inputs.draw_work(g, walk)) differentiate_tile(g, shared.inputs, shared.scores);
 }

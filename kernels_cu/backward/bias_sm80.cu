@@ -1,10 +1,9 @@
 // The gradient of the bias. A block has one tile of it, and works out dS again for every tile of scores that
-// the tile is broadcast to. So its sums have a fixed order, and need no atomics.
+// the tile is broadcast to. So its sums have a fixed order.
 #include "backward/step_sm80.cuh"
 
 struct Shared {
-  KeyTiles keys;
-  QueryTiles queries;
+  Inputs inputs;
   Real totals[TILE_ROWS][KEYS + 4];  // padded against bank conflicts
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -17,8 +16,9 @@ DEVICE KeyRange own_indices(u32& number, int count, i64 stride) {
   return {index, index + 1};
 }
 
-DEVICE void add_steps(const BackwardParams& g, const KeyWork& work, int head, KeyRange query_tiles,
-                      Shared& shared) {
+DEVICE void add_steps(const BackwardParams& g, int head, KeyRange query_tiles, Shared& shared) {
+  const KeyWork& work = shared.inputs.work;
+  if (work.steps == 0) return;
   auto position = [&](int row) { return work.first_key + row; };
   auto add = [&](const auto& scores, const auto& terms, auto& s, auto& d_p, u32 row, u32 column) {
     scores.differentiate(s, d_p, terms, [&](int half, int i, Real x) {
@@ -29,11 +29,11 @@ DEVICE void add_steps(const BackwardParams& g, const KeyWork& work, int head, Ke
   const int first = max(query_tiles.begin, seeing.begin / TILE_ROWS);
   for (int tile = first; tile < query_tiles.end && tile * TILE_ROWS < seeing.end; tile++) {
     const Step step = {tile * TILE_ROWS, head};
-    if (tile == first) shared.keys.load(g.attention, work, position);
-    shared.queries.load(g, work, step);
+    if (tile == first) shared.inputs.load_keys(g.attention, position);
+    shared.inputs.load_queries(g, {g, work, step});
     await_copies();
     __syncthreads();
-    weigh_scores(g, work, step, shared.keys, shared.queries, position, add);
+    shared.inputs.weigh(g, step, position, add);
     __syncthreads();
   }
 }
@@ -57,14 +57,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     bad |= sequence.bad;
     for (int head = heads.begin; head < heads.end; head++) {
       for (int tile = key_tiles.begin; tile < key_tiles.end; tile++) {
-        KeyWork work;
-        KeyWalk::describe(work, g, sequence, {sequence.kv_begin, batch.capacity}, tile,
-                          g.walk.group.quotient(head));
-        if (work.steps) add_steps(g, work, head, query_tiles, shared);
+        const KeyRange rows = {sequence.kv_begin, batch.capacity};
+        if (threadIdx.x == 0)
+          KeyWalk::describe(shared.inputs.work, g, sequence, rows, tile, g.walk.group.quotient(head));
+        __syncthreads();
+        add_steps(g, head, query_tiles, shared);
+        __syncthreads();
       }
     }
   }
-  __syncthreads();
 
   // Each entry of d_bias is the sum of `rows` x `columns` totals.
   const int rows = strides[2] ? 1 : TILE_ROWS, columns = strides[3] ? 1 : KEYS;
@@ -81,6 +82,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
       for (int c = column; c < column + columns; c++) part += shared.totals[r][c];
       total += part;
     }
-    g.d_bias.at<Real>(sequences.begin, heads.begin, query)[key * strides[3]] += total;
+    add_atomically(g.d_bias.at<Real>(sequences.begin, heads.begin, query) + key * strides[3], total);
   }
 }

@@ -22,9 +22,12 @@ struct RowSeat {
 
   DEVICE explicit RowSeat(const RowGrid& grid) : lane(threadIdx.x % LANES) {
     const u32 own = blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES;
-    const int number = min(own, grid.count - 1), token = grid.heads.quotient(number);
-    head = number - token * grid.heads.value, exists = own < grid.count;
-    sequence = grid.rows.quotient(token), row = token - sequence * grid.rows.value;
+    // Neighbouring teams have neighbouring heads, unless it is rows that share lines of the sums.
+    const Divisor &inner = WOVEN ? grid.rows : grid.heads, &outer = WOVEN ? grid.heads : grid.rows;
+    const int number = min(own, grid.count - 1), rest = inner.quotient(number);
+    sequence = outer.quotient(rest), exists = own < grid.count;
+    (WOVEN ? row : head) = number - rest * inner.value;
+    (WOVEN ? head : row) = rest - sequence * outer.value;
   }
 
   template <class Item>

@@ -164,5 +164,4 @@ struct Gradient : Patch<FEATURES, TOKENS, MOST> {
 
 template <int FEATURES, int MOST>
 using KeyGradient = Gradient<FEATURES, KEYS, MOST, true>;
-template <int MOST>
-using QueryGradient = Gradient<DIM, TILE_ROWS, MOST, false>;
+using QueryGradient = Gradient<DIM, TILE_ROWS, KEPT, false>;

@@ -6,10 +6,8 @@
 #include "backward/step_sm80.cuh"
 
 struct Shared {
-  KeyTiles keys;
-  QueryTiles queries;
+  Inputs inputs;
   ScoreTile scores;
-  SharedWalk walk;
   int positions[KEYS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && SPARSE_BLOCK % TILE_ROWS == 0);
@@ -64,7 +62,7 @@ class ListReader {
 template <int FEATURES, class AnyTile>
 DEVICE void add_to_keys(const Strided& sums, int features, Real factor, const AnyTile& queries, u32 part,
                         const Shared& shared) {
-  const KeyWork& work = shared.walk.work;
+  const KeyWork& work = shared.inputs.work;
   Real* const first = sums.at<Real>(work.sequence, work.row_of(0), work.kv_head);
   KeyGradient<FEATURES, FLEETING>::for_own_numbers([&](u32 number) {
     KeyGradient<FEATURES, FLEETING> gradient(number);
@@ -86,22 +84,22 @@ DEVICE void differentiate_step(const BackwardParams& g, const KeyWork& work, Ste
   const AttentionParams& p = g.attention;
   auto position = [&](int row) { return shared.positions[row]; };
   ListReader list(p, work, step);
-  QueryGradient<KEPT> d_q;
+  QueryGradient d_q;
   int tiles = 0;
   for (;; tiles++) {
     __syncthreads();
     if (warp_id() == 0) list.fill(p.sparse, shared.positions);
     __syncthreads();
     if (uniform(position(0)) == NO_KEY) break;
-    if (tiles == 0) shared.queries.load(g, work, step);
-    shared.keys.load(p, work, position);
+    if (tiles == 0) shared.inputs.load_queries(g, {g, work, step});
+    shared.inputs.load_keys(p, position);
     await_copies();
     __syncthreads();
-    fill_scores(shared.scores, g, work, step, shared.keys, shared.queries, position);
+    shared.inputs.fill(shared.scores, g, step, position);
     __syncthreads();
-    add_to_keys<VALUE_DIM>(g.d_v, p.value_dim, p.value_scale, shared.queries.d_out, WEIGHTS, shared);
-    add_to_keys<DIM>(g.d_k, p.dim, g.scale, shared.queries.q, D_SCORES, shared);
-    d_q.add(shared.keys.k, shared.scores, D_SCORES);
+    add_to_keys<VALUE_DIM>(g.d_v, p.value_dim, p.value_scale, shared.inputs.d_out, WEIGHTS, shared);
+    add_to_keys<DIM>(g.d_k, p.dim, g.scale, shared.inputs.q, D_SCORES, shared);
+    d_q.add(shared.inputs.k, shared.scores, D_SCORES);
   }
   if (g.rows.turns && threadIdx.x == 0) work.await_turn(g, step);
   __syncthreads();
@@ -120,10 +118,10 @@ DEVICE void spoil(const Strided& sums, int features, const KeyWork& work) {
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     sparse_backward(const __grid_constant__ BackwardParams g) {
   Shared& shared = shared_memory<Shared>();
-  const KeyWork& work = shared.walk.work;
-  shared.walk.init();
+  const KeyWork& work = shared.inputs.work;
+  KeyWalk walk;
   await_prior_kernel();
-  while (shared.walk.next(g)) {
+  while (shared.inputs.draw_work(g, walk)) {
     if (work.bad && work.out_head % g.walk.parts == 0)
       spoil(g.d_k, g.attention.dim, work), spoil(g.d_v, g.attention.value_dim, work);
     for (int n = 0; n < uniform(work.steps); n++) differentiate_step(g, work, work.step(g, n), shared);

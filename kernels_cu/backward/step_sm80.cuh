@@ -4,77 +4,27 @@
 
 template <int ROWS, int COLUMNS>
 using InputTile = Choose<REMOTE, RemoteTile<ROWS, COLUMNS, T>, Tile<ROWS, COLUMNS, T>>;
+using ScorePatch = Patch<KEYS, TILE_ROWS, FLEETING>;
 
-// Whether dK, dV and the options leave registers for larger patches of scores.
-constexpr bool ROOMY = sizeof(T) == 2 && KEYS * (DIM + VALUE_DIM) <= 64 * THREADS && !HAS_TERMS && !DROPOUT;
-using ScorePatch = Patch<KEYS, TILE_ROWS, (ROOMY ? 2 : 1) * FLEETING>;
-
-// `address(row)` is null for a row of zeros.
-template <int ROWS, class AnyTile, class Address>
-DEVICE void load_rows(AnyTile& tile, const Strided& array, int columns, Address address) {
-  constexpr int COUNT = ROWS / WARPS < 8 ? 8 : ROWS / WARPS;
-  const int first = threadIdx.x / 32 * COUNT;
-  if (COUNT * WARPS > ROWS && first >= ROWS) return;
-  gather_rows<COUNT, VECTORS>(tile, first, columns, array.strides[3], address(first + lane_id() % COUNT));
+// Not inlined, so that the walk stays in local memory: the main loops have no registers to spare.
+__device__ __noinline__ void step_walk(KeyWalk& walk, const BackwardParams& g, KeyWork& work) {
+  walk.next(g, work);
 }
 
-// `position(row)` gives the position of the key in each row.
-struct KeyTiles {
-  InputTile<KEYS, DIM> k;
-  InputTile<KEYS, VALUE_DIM> v;
+template <int ROWS>
+constexpr int WARP_SHARE = ROWS / WARPS < 8 ? 8 : ROWS / WARPS;
 
-  template <class Position>
-  DEVICE void load(const AttentionParams& p, const KeyWork& work, Position position) {
-    auto fill = [&](auto& tile, const Strided& array, int columns) {
-      load_rows<KEYS>(tile, array, columns, [&](int row) {
-        const int key = position(row);
-        return work.live.holds(key) ? array.at<T>(work.sequence, work.row_of(key), work.kv_head) : nullptr;
-      });
-    };
-    fill(k, p.k, p.key_columns()), fill(v, p.v, p.value_columns());
-  }
-};
+template <int ROWS>
+DEVICE int row_to_load() {
+  return (threadIdx.x / 32 * WARP_SHARE<ROWS> + threadIdx.x % WARP_SHARE<ROWS>) % ROWS;
+}
 
-struct QueryTiles {
-  InputTile<TILE_ROWS, DIM> q;
-  InputTile<TILE_ROWS, VALUE_DIM> d_out;
-  RowTerms<ScorePatch::WIDTH> terms[ScorePatch::ABREAST];
-
-  DEVICE void load(const BackwardParams& g, const KeyWork& work, Step step) {
-    const AttentionParams& p = g.attention;
-    auto fill = [&](auto& tile, const Strided& array, int columns) {
-      load_rows<TILE_ROWS>(tile, array, columns, [&](int row) {
-        const int query = step.query + row;
-        const T* address = array.at<T>(work.sequence, work.q_begin + query, step.head);
-        return query < work.q_len ? address : nullptr;
-      });
-    };
-    fill(q, p.q, p.key_columns()), fill(d_out, g.d_out, p.value_columns());
-    const int warp = threadIdx.x / 32;
-    if (warp < ScorePatch::ABREAST)
-      terms[warp].fetch(g, work, {step.query + warp * ScorePatch::WIDTH, step.head});
-  }
-};
-
-// Once the tiles have loaded, calls `use(scores, terms, s, d_p, row, column)` for each slab of this warp's,
-// where `scores` has weighed `s` and is ready to differentiate.
-template <class Position, class Use>
-DEVICE void weigh_scores(const BackwardParams& g, const KeyWork& work, Step step, const KeyTiles& keys,
-                         const QueryTiles& queries, Position position, Use use) {
-  ScorePatch::for_own_numbers([&](u32 number) {
-    ScorePatch s(number), d_p(number);
-    multiply_transposed<T>(s.slabs, keys.k, opaque(s.row), queries.q, opaque(s.column));
-    multiply_transposed<T>(d_p.slabs, keys.v, opaque(s.row), queries.d_out, opaque(s.column));
-    const auto& terms = queries.terms[s.column / s.WIDTH];
-    UNROLL
-    for (int slab = 0; slab < s.SLABS; slab++) {
-      const int row = s.row + 16 * slab, own = row + s.slabs[0].row(0);
-      Scores<ScorePatch::WIDTH> scores(g, work, {step.query + int(s.column), step.head}, position(own),
-                                       position(own + 8));
-      scores.weigh(s.slabs[slab], terms);
-      use(scores, terms, s.slabs[slab], d_p.slabs[slab], row, s.column);
-    }
-  });
+// `start` is that of this lane's row_to_load(), or null for a row of zeros.
+template <int ROWS, class AnyTile>
+DEVICE void load_rows(AnyTile& tile, const Strided& array, int columns, const T* start) {
+  const int first = threadIdx.x / 32 * WARP_SHARE<ROWS>;
+  if (WARP_SHARE<ROWS> * WARPS == ROWS || first < ROWS)
+    gather_rows<WARP_SHARE<ROWS>, VECTORS>(tile, first, columns, array.strides[3], start);
 }
 
 template <int N>
@@ -88,35 +38,81 @@ DEVICE void store_slab(ScoreTile& tile, Accumulator<N, Real>& slab, u32 first_ro
   }
 }
 
-template <class Position>
-DEVICE void fill_scores(ScoreTile& tile, const BackwardParams& g, const KeyWork& work, Step step,
-                        const KeyTiles& keys, const QueryTiles& queries, Position position) {
-  auto store = [&](const auto& scores, const auto& terms, auto& s, auto& d_p, u32 row, u32 column) {
-    scores.differentiate(s, d_p, terms);
-    store_slab(tile, s, row, WEIGHTS + column), store_slab(tile, d_p, row, D_SCORES + column);
-  };
-  weigh_scores(g, work, step, keys, queries, position, store);
-}
+// Where this lane's row of a step starts, in q and in d_out.
+struct QuerySource {
+  const T *q = nullptr, *d_out = nullptr;
+  Step step;
 
-// The walk is kept in shared memory, since the main loops have no registers to spare.
-struct SharedWalk {
-  KeyWork work;
-  KeyWalk lanes[32];
-
-  DEVICE void init() {
-    if (threadIdx.x < 32) lanes[lane_id()] = KeyWalk();
+  DEVICE QuerySource(const BackwardParams& g, const KeyWork& work, Step step) : step(step) {
+    const int query = step.query + row_to_load<TILE_ROWS>();
+    const T* in_q = g.attention.q.at<T>(work.sequence, work.q_begin + query, step.head);
+    const T* in_d_out = g.d_out.at<T>(work.sequence, work.q_begin + query, step.head);
+    if (query < work.q_len) q = in_q, d_out = in_d_out;
   }
+};
 
-  // The whole block calls this.
-  DEVICE bool next(const BackwardParams& g) {
+// In shared memory. The whole block calls its methods, whose `position(row)` is that of a row of k and v.
+struct Inputs {
+  InputTile<KEYS, DIM> k;
+  InputTile<KEYS, VALUE_DIM> v;
+  InputTile<TILE_ROWS, DIM> q;
+  InputTile<TILE_ROWS, VALUE_DIM> d_out;
+  RowTerms<ScorePatch::WIDTH> terms[ScorePatch::ABREAST];
+  KeyWork work;
+
+  DEVICE bool draw_work(const BackwardParams& g, KeyWalk& walk) {
     __syncthreads();
-    if (warp_id() == 0) {
-      KeyWalk walk = lanes[lane_id()];
-      walk.next(g, work);
-      lanes[lane_id()] = walk;
-    }
+    if (warp_id() == 0) step_walk(walk, g, work);
     __syncthreads();
     return uniform(work.keys);
+  }
+
+  template <class Position>
+  DEVICE void load_keys(const AttentionParams& p, Position position) {
+    const int key = position(row_to_load<KEYS>());
+    auto start = [&](const Strided& array) {
+      return work.live.holds(key) ? array.at<T>(work.sequence, work.row_of(key), work.kv_head) : nullptr;
+    };
+    load_rows<KEYS>(k, p.k, p.key_columns(), start(p.k));
+    load_rows<KEYS>(v, p.v, p.value_columns(), start(p.v));
+  }
+
+  DEVICE void load_queries(const BackwardParams& g, const QuerySource& source) {
+    const AttentionParams& p = g.attention;
+    load_rows<TILE_ROWS>(q, p.q, p.key_columns(), source.q);
+    load_rows<TILE_ROWS>(d_out, g.d_out, p.value_columns(), source.d_out);
+    const int warp = threadIdx.x / 32;
+    if (warp < ScorePatch::ABREAST)
+      terms[warp].fetch(g, work, {source.step.query + warp * ScorePatch::WIDTH, source.step.head});
+  }
+
+  // Calls `use(scores, terms, s, d_p, row, column)` for each of this warp's slabs, where `scores` has weighed
+  // `s` and is ready to differentiate.
+  template <class Position, class Use>
+  DEVICE void weigh(const BackwardParams& g, Step step, Position position, Use use) const {
+    ScorePatch::for_own_numbers([&](u32 number) {
+      ScorePatch s(number), d_p(number);
+      multiply_transposed<T>(s.slabs, k, opaque(s.row), q, opaque(s.column));
+      multiply_transposed<T>(d_p.slabs, v, opaque(s.row), d_out, opaque(s.column));
+      const Step columns = {step.query + int(s.column), step.head};
+      const auto& own_terms = terms[s.column / s.WIDTH];
+      UNROLL
+      for (int slab = 0; slab < s.SLABS; slab++) {
+        const int row = s.row + 16 * slab, own = row + s.slabs[0].row(0);
+        Scores<ScorePatch::WIDTH> scores(g, work, columns, position(own), position(own + 8));
+        scores.weigh(s.slabs[slab], own_terms);
+        use(scores, own_terms, s.slabs[slab], d_p.slabs[slab], row, s.column);
+      }
+    });
+  }
+
+  template <class Position>
+  DEVICE void fill(ScoreTile& tile, const BackwardParams& g, Step step, Position position) const {
+    weigh(g, step, position,
+          [&](const auto& scores, const auto& terms, auto& s, auto& d_p, u32 row, u32 column) {
+            scores.differentiate(s, d_p, terms);
+            store_slab(tile, s, row, WEIGHTS + column), store_slab(tile, d_p, row, D_SCORES + column);
+          });
   }
 };
 
@@ -127,8 +123,7 @@ DEVICE void add_atomically(double* to, double x) {
   asm volatile("red.global.add.f64 [%0], %1;" ::"l"(to), "d"(x));
 }
 
-template <int MOST>
-DEVICE void add_to_sums(QueryGradient<MOST>& d_q, const BackwardParams& g, const KeyWork& work, Step step) {
+DEVICE void add_to_sums(QueryGradient& d_q, const BackwardParams& g, const KeyWork& work, Step step) {
   const i64 index = work.row_index(g, step) + d_q.first_token();
   const int queries = work.q_len - step.query - d_q.first_token();
   Real* const sums[2] = {g.rows.woven_sum(index, d_q.first_feature()),

@@ -62,12 +62,15 @@ def test_the_kernels_compile(arch, settings):
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_some_tile_fits_each_card(arch):
     target, dims = Target.of(arch), [dim for dim in tiles.HEAD_DIMS if dim <= backward.MAX_HEAD_DIM]
-    for dim, value_dim, size, dense in itertools.product(dims, dims, (2, 4, 8), (False, True)):
-        widths = tiles.Widths(dim, value_dim, size, size)
-        tile = backward_sm80.choose_tile(widths, target, dense)
-        assert tile.blocks * tile.shared_bytes(widths) <= target.shared_bytes
-        assert dense or tile.rows <= 64, "more rows than share a sparse list"
+    for dim, value_dim, size, *flags in itertools.product(dims, dims, (2, 4, 8), *[(False, True)] * 2):
+        needs = backward_sm80.Needs(tiles.Widths(dim, value_dim, size, size), *flags)
+        tile = backward_sm80.choose_tile(needs, target)
+        assert tile.blocks * tile.shared_bytes(needs) <= target.shared_bytes
         assert not tile.remote or (dim + value_dim) * size > 1536
+
+
+def test_two_blocks_fit_an_a100_at_head_dim_64():
+    assert planned(80, dim=64).launches[0].blocks == 2 * Target.of(80).processors
 
 
 @pytest.mark.parametrize(
@@ -75,7 +78,6 @@ def test_some_tile_fits_each_card(arch):
     [
         ({"dtype": BFLOAT16}, ["backward_sm90"]),
         ({"dtype": FLOAT32}, ["backward_sm80"]),
-        ({"dim": 192}, ["backward_sm80"]),
         ({"dim": 63}, ["backward_sm80"]),
         ({"bias": (4096, 4096)}, ["backward_sm80", "bias_backward"]),
         ({"sparse": True}, ["sparse_backward"]),
@@ -122,7 +124,8 @@ def test_amperes_tiles(force_arch, size, invariant):
 
 
 @pytest.mark.gpu
-def test_the_widest_heads():
+def test_the_widest_heads(force_arch):
+    force_arch(80)
     check_gradients(CUPY, *training_forms(causal=True, **LARGE))
 
 
