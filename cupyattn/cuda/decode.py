@@ -12,7 +12,7 @@ from .program import Program
 from .structs import divisor
 
 MAX_TEAM_SIZE = 8
-_LEVELS, _MAX_PIECES = 2, 32 * 32  # as in attention/partial_states.cuh
+_LEVELS, _FAN_IN = 2, 32  # as in attention/partial_states.cuh
 
 
 def choose_tile(program: Program, problem: Problem, typical_queries: int) -> tiles.WarpTile | None:
@@ -36,11 +36,10 @@ def launch_decode(
     team_size = max(size for size in range(1, MAX_TEAM_SIZE + 1) if packing.units % size == 0)
     team_units = packing.units // team_size
     resident_teams = tile.blocks_per_processor(widths, target) * target.processors // team_size
-    teams = _team_count(min(max(resident_teams, 1), _MAX_PIECES), max(batch.count, 1) * team_units)
     most_tiles = (
         params.most_token_tiles(problem, packing) * team_units * (-(-batch.capacity // tile.keys) + 2)
     )
-    teams = min(teams, most_tiles)
+    teams = min(max(resident_teams, 1), _FAN_IN**_LEVELS, most_tiles)
     kernel = Kernel.of(
         "attention/decode.cu",
         "decode",
@@ -51,7 +50,12 @@ def launch_decode(
     blocks, rows = teams * team_size, min(packing.tokens, batch.q_rows) * packing.heads
     values = {
         "attention": params.values(problem, packing, lengths),
-        "sharing": {"teams": divisor(teams), "team_size": divisor(team_size), "team_units": team_units},
+        "sharing": {
+            "all_teams": divisor(teams),
+            "even_teams": divisor(_even_teams(teams, max(batch.count, 1) * team_units)),
+            "team_size": divisor(team_size),
+            "team_units": team_units,
+        },
         "beside_prefill": prefilled_from is not None,
         "partials": {
             "states": program.scratch(
@@ -65,7 +69,8 @@ def launch_decode(
     program.launch(kernel, blocks, tile.threads, values, tile.shared_bytes(widths))
 
 
-def _team_count(most: int, jobs: int) -> int:
+def _even_teams(most: int, jobs: int) -> int:
     """Nearly `most`. If the jobs turn out equally long, a count that fits them saves cuts and merges."""
     even = most // jobs * jobs if jobs <= most else next(n for n in range(most, 0, -1) if jobs % n == 0)
-    return even if even >= 0.93 * most else most
+    one_level = min(even, _FAN_IN * jobs)
+    return next(count for count in (one_level, even, most) if count >= 0.93 * most)

@@ -9,6 +9,7 @@ from ..views import INT32
 from .attention_params import strided
 from .compiler import Kernel
 from .program import Program
+from .structs import divisor
 
 _ROWS, _WORDS = 16, 32  # as in attention/mask_summary.cuh
 _FEWEST_KEYS = 512  # below that, the launch costs more than it can save
@@ -34,7 +35,7 @@ def summarize_mask(program: Program, problem: Problem, tile_keys: int) -> dict[s
         "groups": groups,
         "queries": queries,
         "keys": keys,
-        "keys_shift": shift + tile_keys.bit_length() - 1,
+        "keys_per_bit": divisor(tile_keys << shift),
     }
     program.launch(kernel, sequences * heads * groups, 128, values)
     return {"words": strided(words), "shift": shift}

@@ -150,16 +150,22 @@ def hopper_tile(
     return HopperTile(128, 96 if invariant else 128, 4, q_in_registers=True)
 
 
+# By itemsize and the widest head dim, as a power of two.
+# With 32 rows to a warp, K and V are read, and split, half as often.
+_TUNED = {
+    2: {64: [WarpTile(128, 128, 4)], 128: [WarpTile(128, 64, 4)], 256: [WarpTile(128, 96, 8)]},
+    4: {64: [WarpTile(128, 32, 4)], 128: [WarpTile(256, 32, 8), WarpTile(128, 32, 4)]},
+}
+
+
 @functools.cache
 def prefill_tile(widths: Widths, target: Target, sparse: bool, latent: bool) -> WarpTile:
     """The best that fits the card."""
 
     def choices() -> Iterator[WarpTile]:
         columns = widths.fewest_column_warps
-        if widths.itemsize == 2 and widths.widest <= 128 and not sparse and target.arch >= 80:
-            yield WarpTile(128, 128 if widths.widest <= 64 else 64, 4)
-        if widths.itemsize == 4 and widths.widest <= 128 and not sparse and target.arch >= 80:
-            yield WarpTile(128, 32, 4)  # with 32 rows to a warp, each value of K and V is split half as often
+        if not sparse and target.arch >= 80:
+            yield from _TUNED.get(widths.itemsize, {}).get(max(64, 1 << (widths.widest - 1).bit_length()), ())
         most_keys = 32 if widths.itemsize > 2 or target.arch < 80 else 64
         for rows, keys in ((128, 64), (128, 32), (64, 64), (64, 32), (32, 32), (32, 16), (16, 16)):
             if rows * columns <= 128 and keys <= most_keys and (rows <= 64 or not sparse):

@@ -5,7 +5,7 @@ struct SummaryParams {
   Strided mask;  // (sequence, head, query, key)
   u32* words;
   int heads, groups, queries, keys;
-  int keys_shift;  // a bit stands for 2^keys_shift keys
+  Divisor keys_per_bit;
 };
 
 extern "C" __global__ void __launch_bounds__(128) summarize_mask(const __grid_constant__ SummaryParams p) {
@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(128) summarize_mask(const __grid_co
       const uint4 bytes = VECTORS ? *reinterpret_cast<const uint4*>(at) : uint4{*at};
       any |= bytes.x | bytes.y | bytes.z | bytes.w;
     }
-    const int bit = key >> p.keys_shift;
+    const int bit = p.keys_per_bit.quotient(key);
     if (any) atomicOr(&words[bit / 32], 1u << bit % 32);
   }
   __syncthreads();

@@ -27,10 +27,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
   while (true) {
     if (warp_id() == 0) {
-      Scheduler scheduler = shared.scheduler_lanes[lane_id()];
+      Scheduler& scheduler = shared.scheduler_lanes[lane_id()];
       scheduler.draw(params.schedule);
       scheduler.describe(p, params.schedule, shared.work);
-      shared.scheduler_lanes[lane_id()] = scheduler;
     }
     __syncthreads();
     if (uniform(work.tokens) == 0) return;

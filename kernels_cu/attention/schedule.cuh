@@ -36,8 +36,8 @@ class Scheduler {
 
   // Describes the tile drawn, or sets `work.tokens` to 0.
   DEVICE bool describe(const AttentionParams& p, const Schedule& schedule, Work& work) {
-    Sequence sequence;
-    int token_tile, unit;
+    Sequence sequence = {};  // if left undefined, these would keep their registers through the main loop
+    int token_tile = 0, unit = 0;
     const int tiles = locate(p, schedule, sequence, token_tile, unit);
     if (index >= tiles) {
       // Every tile is followed by one draw, so this was the launch's last.
@@ -99,7 +99,7 @@ class Scheduler {
       sequence.index = units.quotient(unit), unit -= sequence.index * units.value;
       return schedule.max_tiles;
     }
-    int first;
+    int first = 0;
     auto size = [&](const Sequence& s) { return token_tiles(p, s) * units.value; };
     if (cursor.seek(batch, size, index, sequence, first))
       order(p, schedule, index - first, units.value, sequence, token_tile, unit);

@@ -5,8 +5,9 @@
 #include "attention/partial_states.cuh"
 
 struct Sharing {
-  Divisor teams, team_size;
-  int team_units;  // the units of one token tile, over team_size
+  Divisor all_teams, team_size;
+  Divisor even_teams;  // nearly as many, and a count that needs fewer merges if the sequences are equal
+  int team_units;      // the units of one token tile, over team_size
 };
 
 // The part of a share that lies within one tile of queries.
@@ -57,10 +58,11 @@ struct LengthsCopy {
 
 // One warp of each block runs this.
 class Share {
-  static constexpr int TILE_COST = 2, START_COST = 1;  // of a key tile, and of turning to other queries
+  static constexpr int TILE_COST = 3, START_COST = 1;  // of a key tile, and of turning to other queries
 
   BatchCursor<COST> cursor;
   COST total, index, end;
+  Divisor teams;  // that take a share
 
  public:
   DEVICE void find(const AttentionParams& p, const Batch& batch, const Sharing& sharing) {
@@ -68,9 +70,10 @@ class Share {
     cursor.read_more(batch, Cost{p, sharing});
     BatchCursor<COST> ahead = cursor;
     while (ahead.read_more(batch, Cost{p, sharing})) continue;
-    total =
-        max(ahead.passed, COST(TILE_COST * sharing.teams.value));  // so that no share falls between two tiles
-    index = begin(sharing, team(sharing)), end = begin(sharing, team(sharing) + 1);
+    const bool equal = ahead.passed == cursor.size_of_first(batch) * i64(batch.count);
+    teams = equal ? sharing.even_teams : sharing.all_teams;
+    total = max(ahead.passed, COST(TILE_COST * teams.value));  // so that no share falls between two tiles
+    index = begin(min(team(sharing), teams.value)), end = begin(min(team(sharing) + 1, teams.value));
   }
 
   // Describes the next segment, or sets its `work.tokens` to 0.
@@ -102,9 +105,9 @@ class Share {
 
   // A split starts no earlier than the team in which the one before it ends, so their places never meet.
   DEVICE Split split(const Sharing& sharing, const Segment& segment) const {
-    auto team_of = [&](u64 index) { return int(((index + 1) * sharing.teams.value - 1) / u64(total)); };
+    auto team_of = [&](u64 index) { return int(((index + 1) * teams.value - 1) / u64(total)); };
     const int first = team_of(segment.first), last = team_of(segment.last);
-    return {team(sharing) - first, last - first + 1, 2 * (member(sharing) * sharing.teams.value + first)};
+    return {team(sharing) - first, last - first + 1, 2 * (member(sharing) * teams.value + first)};
   }
 
  private:
@@ -129,8 +132,7 @@ class Share {
   }
 
   // team * total / teams, without the wide product.
-  DEVICE COST begin(const Sharing& sharing, int team) const {
-    const Divisor& teams = sharing.teams;
+  DEVICE COST begin(int team) const {
     const COST each = SAME<COST, int> ? teams.quotient(total) : total / teams.value;
     return team * each + teams.quotient(team * int(total - each * teams.value));
   }

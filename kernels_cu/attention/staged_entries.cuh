@@ -29,14 +29,15 @@ struct StagedEntries {
 
   // For a thread's i-th column.
   DEVICE Entry operator()(const AttentionParams&, const Work&, const Row&, int, int half, int i) const {
-    const u32 row = threadIdx.x % 32 / 4 + 8 * half, column = threadIdx.x % 4 * 2 + i / 2 * 8;
+    const u32 group = threadIdx.x % 32 / 4, member = threadIdx.x % 4, row = 8 * half, column = i / 2 * 8;
     Entry entry = {0, true};
 #if BIASED
-    entry.bias = widen(bias.read<2>(row, column)[i % 2]);
+    entry.bias = widen(bias.read<2>(group, 2 * member, {row, column})[i % 2]);
 #endif
 #if MASK
     entry.visible =
-        reinterpret_cast<const Tile<16, KEYS / 2>&>(mask).read<1>(row, column / 2)[0] & 0xff << i % 2 * 8;
+        reinterpret_cast<const Tile<16, KEYS / 2>&>(mask).read<1>(group, member, {row, column / 2})[0] &
+        0xff << i % 2 * 8;
 #endif
     return entry;
   }

@@ -9,7 +9,7 @@
 constexpr int WARPS = ROW_WARPS * KEY_WARPS * COLUMN_WARPS, THREADS = 32 * WARPS;
 constexpr int WARP_ROWS = TILE_ROWS / ROW_WARPS, WARP_KEYS = KEYS / KEY_WARPS;
 constexpr int SLABS = WARP_ROWS / 16;  // more rows to a warp reuse each block of K and V that it loads
-constexpr int LOADED_KEYS = KEYS / WARPS < 8 ? 8 : KEYS / WARPS;  // by each warp, as far as they go
+constexpr int LOADED_KEYS = ceil_div(KEYS, 8 * WARPS) * 8;  // by each warp, as far as they go
 constexpr int ROUNDS = ceil_div(LOADED_KEYS, 32), ROUND_KEYS = LOADED_KEYS / ROUNDS;  // a key to a lane
 constexpr bool PREPARES_QUERIES = FLOAT8 && sizeof(T) == 2;
 using Factor = Choose<PREPARES_QUERIES, f16, T>;  // the type of the products
@@ -136,9 +136,11 @@ class Stream {
         }
       }
 
+      // Of two warps that share a scheduler, one loads while the other exponentiates.
+      const bool loads_late = ROW_WARPS == 8 && warp >= 4;
       if (!latent) {
         await_tile(switches);
-        if (continues) load_keys(upcoming, upcoming_tile, lookup);
+        if (continues && !loads_late) load_keys(upcoming, upcoming_tile, lookup);
       }
       if (switches) load_queries(upcoming);
 
@@ -147,6 +149,7 @@ class Stream {
         result.softmax[slab].absorb(p, scores[slab]).apply(result.sums[slab]);
         drop_weights(p, work, first_row + 16 * slab, scores[slab], positions);
       }
+      if (continues && loads_late) load_keys(upcoming, upcoming_tile, lookup);
       multiply_weights<Factor>(result.sums, scores, value_tile(), first_key, first_column);
     } while ((tile = following) >= first_tile);
     UNROLL

@@ -120,6 +120,11 @@ class BatchCursor {
     return true;
   }
 
+  // After one read. With offsets, the rows before the first sequence have a lane too.
+  DEVICE Index size_of_first(const Batch& batch) const {
+    return __shfl_sync(ALL_LANES, own_end - own_begin, bool(batch.q_offsets));
+  }
+
   // Finds the sequence that has `index`, and its first index. `index` must not fall from call to call.
   template <class Size>
   DEVICE bool seek(const Batch& batch, Size size, Index index, Sequence& sequence, Index& begin) {

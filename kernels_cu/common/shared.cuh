@@ -12,6 +12,12 @@ DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 
 [[maybe_unused]] constexpr int PANEL = 64, CHUNK = 8;  // 16-bit columns: 128 and 16 bytes
 
+// The corner of a block in a tile. Its row is a multiple of 8, and its column of a power of two no less than
+// its width.
+struct Origin {
+  u32 row, column;
+};
+
 // Stored as panels 128 bytes wide. A row's chunks are permuted by the row number, which keeps a column of
 // chunks out of any one bank. This is the layout that TMA and wgmma call the 128-byte swizzle.
 template <int ROWS, int COLUMNS, class Element = u16>
@@ -26,15 +32,18 @@ struct alignas(1024) Tile {
     return shared_address(bytes) + panel * PANEL_BYTES + row * 128;
   }
 
-  // N items from a multiple of N.
+  // N items from a multiple of N, in the block at `origin`. What is known at compile time belongs in that,
+  // where it costs no instruction.
   template <int N>
-  DEVICE Vector<Item, N> read(u32 row, u32 column) const {
+  DEVICE Vector<Item, N> read(u32 row, u32 column, Origin origin = {}) const {
     constexpr int PIECE = N * sizeof(Item) > 16 ? 16 / sizeof(Item) : N;
     Vector<Item, N> items;
     UNROLL
     for (int i = 0; i < N; i += PIECE) {
-      const u32 at = (column + i) * sizeof(Item);
-      const char* piece = bytes + at / 128 * PANEL_BYTES + row * 128 + (at % 128 ^ row % 8 * 16);
+      const u32 at = (column + i) * sizeof(Item), skip = origin.column * sizeof(Item);
+      const char* block = bytes + skip / 128 * PANEL_BYTES + origin.row * 128;
+      const char* piece =
+          block + (at / 128 * PANEL_BYTES + row * 128 + (at % 128 ^ row % 8 * 16) ^ skip % 128);
       reinterpret_cast<Vector<Item, PIECE>&>(items.items[i]) =
           *reinterpret_cast<const Vector<Item, PIECE>*>(piece);
     }
@@ -55,7 +64,8 @@ struct alignas(1024) RemoteTile {
   } rows[ROWS];
 
   template <int N>
-  DEVICE Vector<Item, N> read(u32 row, u32 column) const {
+  DEVICE Vector<Item, N> read(u32 row, u32 column, Origin origin = {}) const {
+    row += origin.row, column += origin.column;
     Vector<Item, N> items = {};
     UNROLL
     for (int i = 0; i < N; i++) {

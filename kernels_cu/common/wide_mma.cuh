@@ -84,14 +84,15 @@ struct WideOperands {
     WideBlock<Real> block;
     UNROLL
     for (u32 i = 0; i < 8; i++) {
-      const u32 half = i / 4, k = i % 4, own_row = row + 8 * half + group;
+      const u32 half = i / 4, k = i % 4;
+      [[maybe_unused]] const Origin rows = {row + 8 * half, column};
       Real& x = block.at[half][k];
       if constexpr (ROLE == Role::RIGHT) {  // summed over in the order of an accumulator's columns
-        x = widen(tile.template read<1>(row + k / 2 * 8 + 2 * member + k % 2, column + 8 * half + group)[0]);
+        x = widen(tile.template read<1>(2 * member + k % 2, group, {row + k / 2 * 8, column + 8 * half})[0]);
       } else if constexpr (SAME<Real, double>) {
-        x = widen(tile.template read<2>(own_row, column + 4 * member + k / 2 * 2)[k % 2]);
+        x = widen(tile.template read<2>(group, 4 * member + k / 2 * 2, rows)[k % 2]);
       } else if constexpr (!AnyTile::SWIZZLED || !SAME<typename AnyTile::Item, float>) {
-        x = widen(tile.template read<1>(own_row, column + 4 * k + member)[0]);
+        x = widen(tile.template read<1>(group, 4 * k + member, rows)[0]);
       } else if (i % 4 == 0) {  // ldmatrix gives the same order, four values at a time
         const Block words = load_block<Role::LEFT>(tile, row, 2 * step + i / 4);
         UNROLL

@@ -25,8 +25,8 @@ class Barrier {
   // Arrives here and on the same barrier of the other block in a cluster of two.
   DEVICE void arrive_in_pair() {
     asm volatile(
-        "{ .reg .pred p; .reg .b32 there; setp.lt.u32 p, %1, 2;"
-        "  @p mapa.shared::cluster.u32 there, %0, %1; @p mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::
+        "{ .reg .pred p; .reg .b32 block, there; setp.lt.u32 p, %1, 2; and.b32 block, %1, 1;"
+        "  mapa.shared::cluster.u32 there, %0, block; @p mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::
             "r"(address()),
         "r"(lane_id())
         : "memory");
