@@ -29,6 +29,7 @@ from cupyattn.cuda import compiler
 from cupyattn.cuda.launch import Launch
 from cupyattn.cuda.target import Target, device_properties
 from cupyattn.environment import import_cupy
+from cupyattn.views import FLOAT8
 
 from .sanitizer_cases import CASES, Case, Data
 
@@ -40,6 +41,7 @@ TOOLS = {
 }
 # For each tool, a pattern for the report, and why it is no fault.
 FALSE_REPORTS = {
+    "racecheck": {r"Relay::": "a message is one atomic word, which the receiver polls"},
     "initcheck": {r"counter\.cuh": "a Counter is read before anybody clears it, by design"},
 }
 FINISHED = "All cases ran."
@@ -72,13 +74,15 @@ def kernels_missed(launches: Iterable[Launch], card: int) -> set[str]:
 
 
 @contextlib.contextmanager
-def line_numbers() -> Iterator[None]:
-    """Compile so that reports name the files in kernels_cu and their lines, though includes are pasted in."""
+def compiling_for(tool: str) -> Iterator[None]:
+    """Reports then name the files in kernels_cu and their lines, though includes are pasted in."""
     options = (*compiler._options(), "-lineinfo")
     with tempfile.TemporaryDirectory() as folder:
         for path in compiler.SOURCES.rglob("*.cu*"):
             name = path.relative_to(compiler.SOURCES)
             lines = [f'#line 1 "{name}"']
+            if tool == "racecheck" and name.name == "pipeline.cuh":  # which says why
+                lines.insert(0, "#define ARRIVING_LANES 32")
             for following, line in enumerate(path.read_text().splitlines(), 2):
                 lines += (
                     [line, f'#line {following} "{name}"'] if re.match("#include|#endif", line) else [line]
@@ -104,20 +108,26 @@ def compile_all(launches: Iterable[Launch], card: int) -> None:
         list(pool.map(functools.partial(compiler._cached_cubin, arch=card), sources))
 
 
+def to_gpu(values: np.ndarray) -> Any:
+    return (
+        import_cupy().asarray(values.view(np.uint8) if values.dtype == FLOAT8 else values).view(values.dtype)
+    )
+
+
 def run_cases(names: Iterable[str], card: int) -> None:
     def download(result: Any) -> Any:  # which shows initcheck whether all of it was written
         return list(map(download, result)) if isinstance(result, tuple | list) else result.get()
 
     for name in names:
         print(name, flush=True)
-        download(run_case(CASES[name], card, import_cupy().asarray))
+        download(run_case(CASES[name], card, to_gpu))
     print(FINISHED, flush=True)
 
 
 def sanitize(tool: str, cases: str, log: Path) -> bool:
     """Whether the tool finds no fault."""
     options = [f"--tool={tool}", "--print-limit=20000", "--show-backtrace=device", *TOOLS[tool]]
-    program = [sys.executable, "-m", __spec__.name, "--inside", "--cases", cases]
+    program = [sys.executable, "-m", __spec__.name, tool, "--inside", "--cases", cases]
     with log.open("w") as file:
         subprocess.run(["compute-sanitizer", *options, *program], stdout=file, stderr=file, check=False)
     clean, verdict = judge(tool, log.read_text())
@@ -160,13 +170,16 @@ def main() -> None:
     cupy.cuda.set_allocator(None)  # a pool would hide overruns and uninitialised memory
     names = [name for name in CASES if re.search(arguments.cases, name)]
 
-    with line_numbers():
-        if arguments.inside:
+    if arguments.inside:
+        with compiling_for(arguments.tools[0]):
             return run_cases(names, card)
-        launches = launches_of([CASES[name] for name in names], card, cupy.asarray)
-        if not arguments.cases and (missed := kernels_missed(launches, card)):
-            sys.exit(f"No case in sanitizer_cases.py launches {', '.join(sorted(missed))}.")
-        compile_all(launches, card)
+
+    launches = launches_of([CASES[name] for name in names], card, to_gpu)
+    if not arguments.cases and (missed := kernels_missed(launches, card)):
+        sys.exit(f"No case in sanitizer_cases.py launches {', '.join(sorted(missed))}.")
+    for tool in arguments.tools:
+        with compiling_for(tool):
+            compile_all(launches, card)
     arguments.logs.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor() as pool:
         runs = [

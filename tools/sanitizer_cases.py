@@ -152,7 +152,7 @@ CASES = {
     "tokens": Case(tokens, processors=48),
     "float8 pages": Case(paged(16, ml_dtypes.float8_e4m3fn)),
     "latent pages": Case(paged(16, dim=576)),
-    "misaligned": Case(dense(150, 170, skip=1, causal=True)),
+    "misaligned": Case(dense(150, 170, skip=1, causal=True, dropout=0.1, seed=1)),
     "float32": Case(dense(150, 170, dim=64, dtype=np.float32, causal=True, trains=True)),
     "float64 decode": Case(dense(1, 700, dim=64, dtype=np.float64)),
     "Ampere's pages": Case(paged(5), arch=80),

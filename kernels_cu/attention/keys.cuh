@@ -74,7 +74,6 @@ DEVICE bool pages_exist(const AttentionParams& p, const Work& work) {
 // Leaves the listing empty if a count or an entry is out of range.
 DEVICE bool read_listing(Listing& list, const AttentionParams& p, const Work& work, int row_group) {
   const SparseLists& lists = p.sparse;
-  list.blocks = list.columns = 0;
   if (work.live.end == 0 || row_group >= lists.row_groups) return work.live.end == 0;
   list.blocks_at = lists.block_offset.offset(work.sequence, work.head, row_group);
   list.columns_at = lists.column_index.offset(work.sequence, work.head, row_group);
@@ -116,9 +115,11 @@ DEVICE void read_lists(Work& work, const AttentionParams& p) {
   UNROLL
   for (int i = 0; i < LISTS; i++) {
     const int first_row = i * SPARSE_BLOCK < work.tokens ? i * SPARSE_BLOCK : 0;  // no rows: follow list 0
-    bad |= !read_listing(work.lists[i], p, work, (work.token + first_row) / SPARSE_BLOCK) << i;
-    longest = max(longest, listed_count(work.lists[i]));
+    Listing list = {};
+    bad |= !read_listing(list, p, work, (work.token + first_row) / SPARSE_BLOCK) << i;
+    work.lists[i] = list, longest = max(longest, listed_count(list));
   }
+  __syncwarp();
   work.bad = bad;
   work.first_tile = 0, work.last_tile = (longest - 1) / KEYS;
   if (LISTS == 2) work.shared_tiles = common_tiles(p, work.lists[0], work.lists[LISTS - 1]);

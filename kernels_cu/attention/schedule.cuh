@@ -34,7 +34,8 @@ class Scheduler {
     index = uniform(index);
   }
 
-  // Describes the tile drawn, or sets `work.tokens` to 0.
+  // Describes the tile drawn, or sets `work.tokens` to 0. Every lane writes the same values to `work`, which
+  // is in shared memory, so the warp meets between the reads of a field and its next write.
   DEVICE bool describe(const AttentionParams& p, const Schedule& schedule, Work& work) {
     Sequence sequence = {};  // if left undefined, these would keep their registers through the main loop
     int token_tile = 0, unit = 0;
@@ -52,14 +53,19 @@ class Scheduler {
       if (pages_exist(p, work)) {
         checked_sequence = work.live.end ? sequence.index : checked_sequence;
       } else {
+        __syncwarp();
         work.bad = 1, work.live = {0, 0};
+        __syncwarp();
       }
     }
     if constexpr (SOURCE == SPARSE) {
       read_lists(work, p);
     } else {
-      work.cover(work.seen_by_any(p, 0, TILE_ROWS));
+      const KeyRange seen = work.seen_by_any(p, 0, TILE_ROWS);
+      __syncwarp();
+      work.cover(seen);
     }
+    __syncwarp();
     if (SKIPS) skip_hidden_tiles(p, work);
     work.find_clear_keys(p);
     return true;
@@ -79,10 +85,10 @@ class Scheduler {
     const int shift = p.summary.shift, first_bit = 32 * lane_id();
     const int first = max(work.first_tile, warp_min(word ? first_bit + __ffs(word) - 1 : 1024) << shift);
     const int last = min(work.last_tile, (warp_max(word ? first_bit + 32 - __clz(word) : 0) << shift) - 1);
+    const int begin = first <= last ? first : work.first_tile;
     __syncwarp();
     work.shown[SKIPS ? lane_id() : 0] = word, work.shown_shift = shift;
-    if (first <= last) work.first_tile = first;
-    work.last_tile = first <= last ? last : work.first_tile;
+    work.first_tile = begin, work.last_tile = first <= last ? last : begin;
     __syncwarp();
   }
 

@@ -3,33 +3,45 @@
 
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// A warp arrives on a barrier as one, through its first lane. Racecheck does not follow the order that leads
+// from the other lanes through __syncwarp() to that one, so under it they all arrive.
+#ifndef ARRIVING_LANES
+#define ARRIVING_LANES 1
+#endif
+
 class Barrier {
   u64 state;
 
  public:
   DEVICE u32 address() const { return shared_address(&state); }
 
-  DEVICE void init(int arrivals) {
+  DEVICE void init(int warps) {
+    const int arrivals = warps * ARRIVING_LANES;
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
-  // A warp arrives as one, through its first lane.
   DEVICE void arrive(int times = 1, bool condition = true) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0], %1; }" ::"r"(
             address()),
-        "r"(times), "r"(int(condition && lane_id() == 0))
+        "r"(times), "r"(int(condition && lane_id() < ARRIVING_LANES))
         : "memory");
   }
 
+  // For a first lane that has left the others behind.
+  DEVICE void arrive_alone() { arrive(ARRIVING_LANES); }
+
   // Arrives here and on the same barrier of the other block in a cluster of two.
   DEVICE void arrive_in_pair() {
-    asm volatile(
-        "{ .reg .pred p; .reg .b32 block, there; setp.lt.u32 p, %1, 2; and.b32 block, %1, 1;"
-        "  mapa.shared::cluster.u32 there, %0, block; @p mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::
-            "r"(address()),
-        "r"(lane_id())
-        : "memory");
+    UNROLL
+    for (int i = 0; i < (ARRIVING_LANES > 1 ? 2 : 1); i++) {
+      asm volatile(
+          "{ .reg .pred p; .reg .b32 block, there; setp.lt.u32 p, %1, 2; and.b32 block, %1, 1;"
+          "  mapa.shared::cluster.u32 there, %0, block;"
+          "  @p mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address()),
+          "r"(ARRIVING_LANES > 1 ? i : lane_id())
+          : "memory");
+    }
   }
 
   // Arrives, and holds the phase open until TMA has delivered `bytes`.
@@ -37,6 +49,8 @@ class Barrier {
     if (lane_id() == 0) {
       asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                    : "memory");
+    } else if (ARRIVING_LANES > 1) {
+      arrive();
     }
   }
 
