@@ -19,7 +19,7 @@ class Step:
     def __init__(self, kind, counts, lengths, page=4, heads=3, dims=(16, 8), dtype=torch.bfloat16, skip=0):
         self.kind, self.page, self.counts, self.lengths = kind, page, counts, lengths
         width = max(lengths, default=0) // page + 1
-        pages = len(counts) * width + 1
+        pages = sum(length // page + 1 for length in lengths) + 1
 
         def random(*shape):
             return torch.randn(*shape[:-1], shape[-1] + skip, dtype=dtype, device=kind.device)[..., skip:]
@@ -29,12 +29,12 @@ class Step:
         self.offsets = torch.tensor([0, *itertools.accumulate(counts)])
         self.kv_lens = torch.tensor(lengths, dtype=torch.int32)
         self.table = torch.full((len(counts), width), UNUSED, dtype=torch.int32)
-        shuffled = torch.randperm(pages, dtype=torch.int32)[1:].reshape(self.table.shape)
+        shuffled = torch.randperm(pages)[1:].split([length // page + 1 for length in lengths])
         self.places = []  # (sequence, page, slot) of each token
         for b, (count, length) in enumerate(zip(counts, lengths, strict=True)):
             for j in range(length - count, length):
-                self.table[b, j // page] = shuffled[b, j // page]
-                self.places.append((b, int(shuffled[b, j // page]), j % page))
+                self.table[b, j // page] = shuffled[b][j // page]
+                self.places.append((b, int(shuffled[b][j // page]), j % page))
 
     def check(self, packed=True, dropped=()):
         expected = [cache.cpu().clone() for cache in self.caches]
