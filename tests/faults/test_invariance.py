@@ -10,7 +10,8 @@ from cupyattn.cuda import tiles
 from cupyattn.cuda.target import Target
 
 from .. import reference
-from ..attention.cases import FLOAT8, LARGE, MEDIUM, SMALL
+from ..attention.cases import FLOAT8, LARGE, MEDIUM, SMALL, Case, Inputs
+from ..attention.sparse_lists import Lists
 from ..attention.storage import place, store_paged
 from ..kinds import KINDS
 from ..planning import ARCHS
@@ -158,6 +159,34 @@ def test_a_bias_and_a_mask(backend):
     for first, last in CHUNKS:
         state = sequence.alone(first, last, bias=bias[:, first:last, :last], mask=mask[first:last, :last])
         assert_same_bits(state, [x[first:last] for x in whole], f"{first} to {last}")
+
+
+@pytest.mark.gpu
+def test_a_latent_cache_and_one_with_values_of_its_own():
+    class Latent(Sequence):
+        def _pages(self, *arguments):
+            k, _, *where = super()._pages(*arguments)
+            return k, k[..., :512], *where
+
+    sequence = Latent(KINDS["cupy"], torch.bfloat16, 576, 512, heads=(2, 1))
+    sequence.v = sequence.k[..., :512]
+    assert_invariant(sequence, "tokens")
+
+
+@pytest.mark.gpu
+def test_sparse_attention_alone_packed_and_misaligned():
+    case = Case(
+        "ragged", [(70, 90), (200, 450), (1, 30)], lists=Lists(), causal=True, invariant=True, **MEDIUM
+    )
+    inputs, kind = Inputs(case, "cuda"), KINDS["cupy"]
+    expected = [x[70:270] for x in inputs.run(kind)]
+    index = ca.SparseIndex(*[x[1] for x in inputs.arguments["index"]])
+    for layout in ("plain", "shifted"):
+        arrays = [
+            place(x, layout, math.nan)[0] for x in (inputs.q[70:270], inputs.k[90:540], inputs.v[90:540])
+        ]
+        state = kind.call(ca.sparse_attention, *arrays, index, causal=True, invariant=True, return_lse=True)
+        assert_same_bits(state, expected, layout)
 
 
 def test_a_long_decode_among_64_short_ones(backend):
