@@ -4,7 +4,9 @@ import builtins
 import functools
 import os
 import sys
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -225,3 +227,20 @@ def test_importing_names_a_faulty_cupy(folder, monkeypatch, builds, error, messa
 
 def test_the_installed_build_is_found():
     assert len(environment._installed_builds()) == 1
+
+
+def test_threads_that_compile_at_once_open_nvrtc_in_turn():
+    """Otherwise one of them may not find NVRTC's built-in library."""
+    inside, overlaps = [], []
+
+    def slow_version():
+        inside.append(None)
+        time.sleep(0.02)
+        overlaps.append(len(inside))
+        inside.pop()
+        return 13, 0
+
+    pytest.importorskip("cupy")
+    with mock.patch("cupy.cuda.nvrtc.getVersion", slow_version), ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda _: compiler.compile_cubin("", 80), range(4)))
+    assert overlaps == [1] * 4

@@ -8,6 +8,7 @@ import hashlib
 import os
 import re
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ SOURCES = next(path for path in (_PACKAGE / "kernels_cu", _PACKAGE.parent / "ker
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _TYPE_NAMES = {FLOAT8: "e4m3", FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "float", FLOAT64: "double"}
 _REPEATS_OPTIONS = (12, 9)  # CuPy adds an -arch of its own, and an older NVRTC refuses a second one
+_opening_nvrtc = threading.Lock()
 
 Constant = int | str | np.dtype
 
@@ -78,7 +80,7 @@ def load(kernel: Kernel, arch: int, device: int, shared_bytes: int) -> Any:
 
 def _function(source: str, entry: str, arch: int) -> Any:
     cupy = import_cupy()
-    if arch == 90 and cupy.cuda.nvrtc.getVersion() < _REPEATS_OPTIONS:
+    if arch == 90 and _nvrtc_version() < _REPEATS_OPTIONS:
         module = cupy.cuda.Module()
         module.load(_cached_cubin(source, arch))
         return module.get_function(entry)
@@ -89,11 +91,15 @@ def _function(source: str, entry: str, arch: int) -> Any:
         raise RuntimeError(f"NVRTC could not compile {entry}:\n{error}") from error
 
 
+def _nvrtc_version() -> tuple[int, int]:
+    """Asked before each compilation, since it opens NVRTC, which fails if two threads do so at once."""
+    with _opening_nvrtc:
+        return import_cupy().cuda.nvrtc.getVersion()
+
+
 def _options() -> tuple[str, ...]:
     """--minimal leaves out built-in declarations that no kernel uses, which shortens every compilation."""
-    return (
-        ("-std=c++17", "--minimal") if import_cupy().cuda.nvrtc.getVersion() >= (12, 4) else ("-std=c++17",)
-    )
+    return ("-std=c++17", "--minimal") if _nvrtc_version() >= (12, 4) else ("-std=c++17",)
 
 
 def compile_cubin(source: str, arch: int) -> tuple[bytes, str]:
@@ -118,7 +124,7 @@ def _cached_cubin(source: str, arch: int) -> bytes:
     """On disk it follows its digest, since the driver may crash on a damaged one."""
     if kernels_stay_in_memory():
         return compile_cubin(source, arch)[0]
-    key = repr((source, arch, _options(), import_cupy().cuda.nvrtc.getVersion()))
+    key = repr((source, arch, _options(), _nvrtc_version()))
     path = cache_folder() / f"cupyattn-{hashlib.sha256(key.encode()).hexdigest()}.bin"
     with contextlib.suppress(FileNotFoundError):
         stored = path.read_bytes()

@@ -1,6 +1,7 @@
 // Writes finished rows: the sink, NaN for bad indices, the output and the log-sum-exp.
 #include "attention/softmax.cuh"
 #include "attention/work.cuh"
+#include "common/staging.cuh"
 #include "common/state.cuh"
 
 // What a row's weighted sums must be multiplied by, sinks and scales aside.
@@ -40,9 +41,6 @@ DEVICE void store_columns(const AttentionParams& p, T* row, int column, const Ve
   }
 }
 
-// Where a warp turns a panel of its rows from the accumulator's layout into whole 16-byte chunks.
-using Staging = Tile<16, PANEL>;
-
 // Finishes a warp's 16 rows of a tile. All that branches is done on construction, before the sums are needed,
 // so that the compiler can weave the stores into other work. Without room for staging, they are slower.
 template <bool STAGED>
@@ -80,9 +78,7 @@ class Epilogue {
       for (int i = 0; i < sums.PER_ROW; i++) sums.at(half, i) *= factors[half];
     }
     if constexpr (STAGED) {
-      LeftOperand<N> values;
-      values.template narrow_from<T>(sums);
-      store_staged(p, values, *staging, first_column);
+      store_staged(p, sums, *staging, first_column);
     } else {
       store_directly(p, sums, first_column);
     }
@@ -90,32 +86,17 @@ class Epilogue {
 
  private:
   template <int N>
-  DEVICE void store_staged(const AttentionParams& p, const LeftOperand<N>& values, Staging& staging,
+  DEVICE void store_staged(const AttentionParams& p, const Accumulator<N>& sums, Staging& staging,
                            int first_column) const {
-    const int chunk = lane_id() % 8;
+    LeftOperand<N> values;
+    values.template narrow_from<T>(sums);
     T* targets[4];
     UNROLL
     for (int i = 0; i < 4; i++) targets[i] = from_lane(rows[0], 4 * i + lane_id() / 8);
-
-    UNROLL
-    for (int first = 0; first < N; first += PANEL) {
-      UNROLL
-      for (int step = 0; step < 4 && first + 16 * step < N; step++) {
-        store_block(staging, step, values.blocks[first / 16 + step]);
-      }
-      __syncwarp();
-      uint4 chunks[4];
-      UNROLL
-      for (int i = 0; i < 4; i++) {
-        chunks[i] = reinterpret_cast<const uint4&>(staging.bytes[swizzled(4 * i + lane_id() / 8, chunk)]);
-      }
-      __syncwarp();
-      UNROLL
-      for (int i = 0; i < 4; i++) {
-        const auto& values = reinterpret_cast<const Vector<T, CHUNK>&>(chunks[i]);
-        if (targets[i]) store_columns(p, targets[i], first_column + first + chunk * CHUNK, values);
-      }
-    }
+    store_in_chunks(values, staging, [&](int i, int column, const uint4& chunk) {
+      if (targets[i])
+        store_columns(p, targets[i], first_column + column, reinterpret_cast<const Vector<T, CHUNK>&>(chunk));
+    });
   }
 
   template <int N>

@@ -125,6 +125,7 @@ class Stream {
       if (latent && continues) load_keys(upcoming, upcoming_tile, lookup);
 
       Scores scores[SLABS];
+      Weights<Factor, WARP_KEYS> weights[SLABS];
       const ConsecutiveKeys positions = {tile * KEYS + first_key};
       multiply_keys(scores, keys, scales);
       UNROLL
@@ -148,9 +149,10 @@ class Stream {
       for (int slab = 0; slab < SLABS; slab++) {
         result.softmax[slab].absorb(p, scores[slab]).apply(result.sums[slab]);
         drop_weights(p, work, first_row + 16 * slab, scores[slab], positions);
+        weights[slab].keep(scores[slab]);
       }
       if (continues && loads_late) load_keys(upcoming, upcoming_tile, lookup);
-      multiply_weights<Factor>(result.sums, scores, value_tile(), first_key, first_column);
+      multiply_weights<Factor>(result.sums, weights, value_tile(), first_key, first_column);
     } while ((tile = following) >= first_tile);
     UNROLL
     for (int slab = 0; slab < SLABS; slab++) settle<Factor, Stored>(result.sums[slab]);

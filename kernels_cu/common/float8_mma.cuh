@@ -60,11 +60,6 @@ struct Float8Operands {
     return block;
   }
 
-  template <int COLUMNS>
-  static DEVICE Block from(Accumulator<COLUMNS>& x, int step) {
-    return narrow_block<f16>(x, step);
-  }
-
   // A B leaves the even ones of each 16 columns in the first eight places, and the odd ones in the last.
   template <int COLUMNS>
   static DEVICE void settle(Accumulator<COLUMNS>& x) {

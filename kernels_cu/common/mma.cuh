@@ -132,10 +132,5 @@ struct HalfOperands {
   }
 
   template <int COLUMNS>
-  static DEVICE Block from(Accumulator<COLUMNS>& x, int step) {
-    return narrow_block<T>(x, step);
-  }
-
-  template <int COLUMNS>
   static DEVICE void settle(Accumulator<COLUMNS>&) {}
 };

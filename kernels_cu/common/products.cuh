@@ -55,18 +55,34 @@ DEVICE void multiply_transposed(Accumulator<N, SumType<T>> (&sums)[SLABS], const
   }
 }
 
+// A slab of weights as a left operand. Narrowing them early frees half their registers.
+template <class T, int K>
+struct Weights {
+  static constexpr bool NARROW = sizeof(T) == 2 && ON_TENSOR_CORES<T>;
+  Choose<NARROW, LeftOperand<K>, Accumulator<K, SumType<T>>> kept;
+
+  DEVICE void keep(const Accumulator<K, SumType<T>>& x) {
+    if constexpr (NARROW) kept.template narrow_from<T>(x);
+    if constexpr (!NARROW) kept = x;
+  }
+
+  DEVICE auto operand(int step) {
+    if constexpr (NARROW) return kept.blocks[step];
+    if constexpr (!NARROW) return WideOperands<SumType<T>>::from(kept, step);
+  }
+};
+
 // sums += weights right, for N columns of the tile from a multiple of N. Call `settle` after the last.
 template <class T, int SLABS, int N, int K, class Right>
-DEVICE void multiply_weights(Accumulator<N, SumType<T>> (&sums)[SLABS],
-                             Accumulator<K, SumType<T>> (&weights)[SLABS], const Right& right, int right_row,
-                             u32 right_column = 0) {
+DEVICE void multiply_weights(Accumulator<N, SumType<T>> (&sums)[SLABS], Weights<T, K> (&weights)[SLABS],
+                             const Right& right, int right_row, u32 right_column = 0) {
   using Kind = Operands<T, typename Right::Item>;
   if constexpr (ON_TENSOR_CORES<T>) {
     UNROLL
     for (int step = 0; step < K / 16; step++) {
       typename Kind::Operand lefts[SLABS];
       UNROLL
-      for (int slab = 0; slab < SLABS; slab++) lefts[slab] = Kind::from(weights[slab], step);
+      for (int slab = 0; slab < SLABS; slab++) lefts[slab] = weights[slab].operand(step);
       UNROLL
       for (int n = 0; n < N / 16; n++) {
         const auto block =
@@ -84,7 +100,7 @@ DEVICE void multiply_weights(Accumulator<N, SumType<T>> (&sums)[SLABS],
       for (int j = 0; j < SLABS * K / 4; j++) {
         auto& sum = sums[j / (K / 4)];
         auto weight = [&](int half) {
-          return __shfl_sync(ALL_LANES, weights[j / (K / 4)].at(half, j % (K / 4)), member, 4);
+          return __shfl_sync(ALL_LANES, weights[j / (K / 4)].kept.at(half, j % (K / 4)), member, 4);
         };
         const SumType<T> own[2] = {weight(0), weight(1)};
         const u32 row = right_row + 2 * member + sum.column_step(j % (K / 4));

@@ -38,14 +38,19 @@ def entries(program):
 
 
 def assert_tuned(program):
-    """No spill, save a few words round the scheduler where the accumulators leave almost no registers."""
+    """No spill, save a few words where looking keys up meets accumulators that leave almost no registers."""
     assert_compiles(program, spills_allowed=True)
     for launch in program.launches:
         macros = dict(launch.kernel.macros)
-        looks_up_wide_keys = macros["DIM"] == 256 and macros["SOURCE"] != "CONTIGUOUS"
-        crowded = {"prefill_sm80": macros["DIM"] <= 128, "prefill_sm90": looks_up_wide_keys, "decode": False}
+        crowded = {
+            "prefill_sm80": macros["DIM"] <= 128,
+            "prefill_sm90": macros["DIM"] == 256,
+            "decode": False,
+        }
         [spilled] = re.findall(r"(\d+) bytes spill stores", compile_log(launch.kernel, launch.arch))
-        assert int(spilled) <= (48 if crowded[launch.kernel.entry] else 0)
+        assert int(spilled) <= (
+            48 if crowded[launch.kernel.entry] and macros["SOURCE"] != "CONTIGUOUS" else 0
+        )
 
 
 @pytest.mark.parametrize("arch", ARCHS)
