@@ -155,7 +155,7 @@ struct Gradient : Patch<FEATURES, TOKENS, MOST> {
         const auto pair = tile.template read<2>(row + block.row(i % 2), column);
         block.values[2 * i] = widen(pair[0]), block.values[2 * i + 1] = widen(pair[1]);
       }
-      return Kind::from(block, 0);
+      return WideOperands<Real>::from(block, 0);
     } else {
       return load_block<Role::RIGHT_TRANSPOSED>(tile, row, step);
     }
