@@ -146,7 +146,7 @@ struct Gradient : Patch<FEATURES, TOKENS, MOST> {
 
   // B of A^T B^T. A wide A is summed over in the order of an accumulator's columns, so B must be too.
   template <class AnyTile>
-  static DEVICE typename Kind::Operand load_right(const AnyTile& tile, u32 row, u32 step) {
+  static DEVICE auto load_right(const AnyTile& tile, u32 row, u32 step) {
     if constexpr (sizeof(T) > 2) {
       Accumulator<16, Real> block;
       UNROLL
