@@ -144,7 +144,7 @@ class Passes:
     def _launch_on_rows(self, entry: str, values: dict[str, Any], *arrays: View) -> None:
         outer, length, heads, _ = arrays[0].shape
         count, widest = outer * length * heads, params.widths(self.problem).widest
-        lanes = 8 if widest <= 64 else 16 if widest <= 128 else 32
+        lanes = 8 if self.woven or widest <= 64 else 16 if widest <= 128 else 32
         grid = {"heads": divisor(heads), "rows": divisor(length), "count": count}
         kernel = self._kernel(entry, all(view.vectorizes() for view in arrays))
         self.program.launch(kernel, -(-count // (_THREADS // lanes)), _THREADS, {"grid": grid, **values})

@@ -100,6 +100,5 @@ def _launch(passes: Passes, file: str, entry: str, tile: Tile, blocks: int, valu
         BLOCKS_PER_SM=tile.blocks,
         REMOTE=tile.remote,
         SHARED_BYTES=shared_bytes,
-        LATE=1,
     )
     passes.program.launch(kernel, blocks, 32 * warps, values, shared_bytes)

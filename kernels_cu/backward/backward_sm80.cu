@@ -35,34 +35,28 @@ DEVICE void differentiate_tile(const BackwardParams& g, Inputs& inputs, ScoreTil
   await_copies();
   __syncthreads();
 
-  auto pass_turn = [&](int n) {
-    if (g.rows.turns && n >= 0 && threadIdx.x == 0) work.pass_turn(g, work.step(g, n));
-    __syncwarp();
-  };
 #pragma unroll 1
   for (int n = 0; n < steps; n++) {
     const Step step = work.step(g, n);
     inputs.fill(scores, g, step, position);
     __syncthreads();
-    pass_turn(n - 1);
+    // Worked out early, in the shadow of the products. The last step loads its own rows again.
     const QuerySource next(g, work, work.step(g, min(n + 1, steps - 1)));
     d_v.add(inputs.d_out, scores, WEIGHTS);
     d_k.add(inputs.q, scores, D_SCORES);
+    if (g.rows.turns && threadIdx.x == THREADS - 1) work.await_turn(g, step);
     __syncthreads();
 
     // dQ needs neither Q nor dO, so it hides the next ones' loads.
     inputs.load_queries(g, next);
     QueryGradient d_q;
     d_q.add(inputs.k, scores, D_SCORES);
-    if (g.rows.turns && threadIdx.x == THREADS - 1) work.await_turn(g, step);
-    if (!LATE) add_to_sums(d_q, g, work, step);
+    add_to_sums(d_q, g, work, step);
     await_copies();
     __syncthreads();
-    // After the barrier, so that no warp waits until the others' additions have got through.
-    if (LATE) add_to_sums(d_q, g, work, step);
+    if (g.rows.turns && threadIdx.x == 0) work.pass_turn(g, step);
+    __syncwarp();
   }
-  __syncthreads();
-  pass_turn(steps - 1);
   store(d_k, g.scale, g.d_k, p.dim, work);
   store(d_v, p.value_scale, g.d_v, p.value_dim, work);
 }

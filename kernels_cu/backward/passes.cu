@@ -8,7 +8,7 @@ using Piece = Real[PIECE];
 
 // The threads that share a row: as cuda/backward_passes.py counts them.
 constexpr int WIDEST = DIM > VALUE_DIM ? DIM : VALUE_DIM;
-constexpr int LANES = WIDEST <= 64 ? 8 : WIDEST <= 128 ? 16 : 32;
+constexpr int LANES = WOVEN || WIDEST <= 64 ? 8 : WIDEST <= 128 ? 16 : 32;
 
 // The rows of an array with the axes (sequence, row, head, column), a team of threads to each.
 struct RowGrid {
