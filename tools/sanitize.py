@@ -44,6 +44,8 @@ FALSE_REPORTS = {
     "racecheck": {r"Relay::": "a message is one atomic word, which the receiver polls"},
     "initcheck": {r"counter\.cuh": "a Counter is read before anybody clears it, by design"},
 }
+# Two tools misread Hopper's barriers, and get an equivalent form: hopper/pipeline.cuh explains.
+BARRIER_MACROS = {"racecheck": "ARRIVING_LANES 32", "synccheck": "SYNCCHECK"}
 FINISHED = "All cases ran."
 
 
@@ -81,11 +83,13 @@ def compiling_for(tool: str) -> Iterator[None]:
         for path in compiler.SOURCES.rglob("*.cu*"):
             name = path.relative_to(compiler.SOURCES)
             lines = [f'#line 1 "{name}"']
-            if tool == "racecheck" and name.name == "pipeline.cuh":  # which says why
-                lines.insert(0, "#define ARRIVING_LANES 32")
+            if name.name == "pipeline.cuh" and tool in BARRIER_MACROS:
+                lines.insert(0, f"#define {BARRIER_MACROS[tool]}")
             for following, line in enumerate(path.read_text().splitlines(), 2):
                 lines += (
-                    [line, f'#line {following} "{name}"'] if re.match("#include|#endif", line) else [line]
+                    [line, f'#line {following} "{name}"']
+                    if re.match("#include|#else|#endif", line)
+                    else [line]
                 )
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text("\n".join([*lines, ""]))

@@ -92,7 +92,7 @@ def test_a_rotary_table_may_pass_2_31_elements():
     ["activations", "rms_norm", "merge_state", "merge_states", "merge_segments", "rotary", "append_kv"],
 )
 def test_long_axes_of_rows(name):
-    for axis in range(4):
+    for axis in range(name == "merge_segments", 4):  # NumPy is slow at many segments, so they come below
         shape = [2, 2, 2, 8]
         shape[axis] = MANY + 14 * (axis == 3)  # whole vectors
         sample = make(name, shape=tuple(shape))
@@ -100,13 +100,28 @@ def test_long_axes_of_rows(name):
 
 
 @pytest.mark.gpu
+def test_70000_segments():
+    stacks = make("merge_states", shape=(MANY, 2, 2, 8))
+    packed = {name: stacks.arrays[name].flatten(0, 1) for name in ("out_s", "lse_s")}
+    results = make("merge_segments").run(CUPY, **stacks.arrays | packed, offsets=2 * torch.arange(MANY + 1))
+    assert_near([x.flatten() for x in results], [x.flatten() for x in stacks.run(NUMPY)])
+
+
+@pytest.mark.gpu
 def test_long_axes_of_index_builders():
     for shape in set(itertools.permutations((MANY, 1, 2, 2))):
         sample = make("block_mask_to_index", shape=shape)
-        assert_near(sample.run(CUPY), sample.run(NUMPY), f"shape {shape}")
+        mask, (counts, offsets, *_) = sample.arrays["mask"], sample.run(CUPY)
+        listed = torch.arange(shape[3], device="cuda") < counts[..., None]
+        assert torch.equal(counts.long(), mask.sum(-1))
+        assert torch.equal(offsets[listed].long(), 64 * mask.nonzero()[:, 3])
+
     lines = torch.randint(4 * MANY, (2, 1, 1, MANY))
-    for arguments in ((*lines, 100, 4 * MANY), (*lines[..., :2], 64 * MANY, 64 * MANY)):
-        assert_near(*[kind.call(ca.lines_to_index, *arguments) for kind in (CUPY, NUMPY)])
+    assert_near(*[kind.call(ca.lines_to_index, *lines, 100, 4 * MANY) for kind in (CUPY, NUMPY)])
+    first = torch.zeros(1, 1, 1, dtype=torch.int32)
+    index = CUPY.call(ca.lines_to_index, first, first, 64 * MANY, 64 * MANY)
+    assert index.block_offset.flatten().tolist() == list(range(0, 64 * MANY, 64))
+    assert index.column_count.flatten().tolist() == [0] + [1] * (MANY - 1)
 
 
 @pytest.mark.gpu
