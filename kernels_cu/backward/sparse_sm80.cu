@@ -54,7 +54,9 @@ class ListReader {
     const int width = n < list.blocks ? SPARSE_BLOCK : 1;
     const int first = n < list.blocks ? blocks.at(list.blocks_at + n * blocks.strides[3])
                                       : columns.at(list.columns_at + (n - list.blocks) * columns.strides[3]);
-    return {max(first, wanted.begin), min(first, wanted.end - width) + width};
+    // The assembler finds a range's length as max(end - begin, 0), which a wild entry must not overflow.
+    const int start = min(max(first, -SPARSE_BLOCK), wanted.end);
+    return {max(start, wanted.begin), min(start + width, wanted.end)};
   }
 };
 

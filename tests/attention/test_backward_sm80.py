@@ -166,7 +166,7 @@ def gradients_of(inputs, wrt):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("value", [-1, WILD])
+@pytest.mark.parametrize("value", [-1, WILD, -WILD - 1])
 @pytest.mark.parametrize("field", ca.SparseIndex._fields)
 def test_a_bad_list_spoils_its_own_queries_and_no_other_sequence(field, value):
     case = Case("dense", [(200, 300)] * 2, lists=Lists(full=True), return_lse=False, invariant=True, **SMALL)
