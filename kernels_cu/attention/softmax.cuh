@@ -37,7 +37,8 @@ class Softmax {
   static constexpr Real SLACK = 5;
   // Past this exponent, rounding top * unit would show in the weights, so `top` is subtracted first. In
   // float32 and float64 it would always show.
-  static constexpr Real LARGE = sizeof(T) == 2 ? 1024 : -1;
+  static constexpr Real LARGE = 1024;
+  static constexpr bool ALWAYS_SUBTRACTS = sizeof(T) > 2;
   // Finite, so that a row with nothing visible yet never forms inf - inf.
   static constexpr Real LOWEST = SAME<Real, double> ? -1.7976931348623157e308 : -3.4028234663852886e38;
 
@@ -49,8 +50,7 @@ class Softmax {
   // Turns scores into weights. A row's weights depend on that row alone, whichever branch the warp takes.
   template <int N>
   DEVICE Shrink absorb(const AttentionParams& p, Accumulator<N, Real>& s) {
-    Real peak[2] = {};
-    if constexpr (LARGE > 0) peak[0] = positive_peak(s, 0), peak[1] = positive_peak(s, 1);
+    Real peak[2] = {positive_peak(s, 0), positive_peak(s, 1)};
     Real shift[2] = {top[0] * p.log2_unit, top[1] * p.log2_unit};
     auto rises = [&] { return (peak[0] > limit(p, 0)) | (peak[1] > limit(p, 1)); };
     Shrink shrink = {{1, 1}, bool(__any_sync(ALL_LANES, (tops != ORDINARY) | rises()))};
@@ -64,7 +64,9 @@ class Softmax {
     UNROLL
     for (int i = 0; i < N / 2; i++) {
       const int half = i / 2 % 2;
-      s.values[i] = pow2(fma(s.values[i], Real(p.log2_unit), -shift[half]));
+      const Real x = s.values[i];
+      s.values[i] =
+          pow2(ALWAYS_SUBTRACTS ? (x - top[half]) * p.log2_unit : fma(x, Real(p.log2_unit), -shift[half]));
       sum[half] += s.values[i];
     }
     return shrink;
@@ -95,7 +97,7 @@ class Softmax {
     for (int i = 2; i < s.PER_ROW; i += 2) {
       peaks[i / 2 % 2] = max(peaks[i / 2 % 2], max(bits(i), bits(i + 1)));
     }
-    return __int_as_float(max(peaks[0], peaks[1]));
+    return SAME<Real, double> ? exact_peak(s, half) : __int_as_float(max(peaks[0], peaks[1]));
   }
 
   template <int N>
@@ -117,7 +119,8 @@ class Softmax {
       sum[half] *= shrink.factors[half];
       top[half] = next, shift[half] = next * p.log2_unit;
     }
-    const bool large = __any_sync(ALL_LANES, fmax(fabs(shift[0]), fabs(shift[1])) > LARGE);
+    const bool large =
+        !ALWAYS_SUBTRACTS && __any_sync(ALL_LANES, fmax(fabs(shift[0]), fabs(shift[1])) > LARGE);
     const bool negative = __any_sync(ALL_LANES, fmin(limit(p, 0), limit(p, 1)) < 0);
     tops = large ? WITH_LARGE : negative ? WITH_NEGATIVE_LIMIT : ORDINARY;
     if (large) subtract_large(s, shift);

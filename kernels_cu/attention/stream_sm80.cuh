@@ -11,6 +11,8 @@ constexpr int WARP_ROWS = TILE_ROWS / ROW_WARPS, WARP_KEYS = KEYS / KEY_WARPS;
 constexpr int SLABS = WARP_ROWS / 16;  // more rows to a warp reuse each block of K and V that it loads
 constexpr int LOADED_KEYS = ceil_div(KEYS, 8 * WARPS) * 8;  // by each warp, as far as they go
 constexpr int ROUNDS = ceil_div(LOADED_KEYS, 32), ROUND_KEYS = LOADED_KEYS / ROUNDS;  // a key to a lane
+// Where reading K and V is the limit, a warp sits out the tiles that lie ahead of all its rows.
+constexpr bool SKIPS_ROWS = ROW_WARPS == 8 && SLABS == 1 && SOURCE != SPARSE;
 constexpr bool PREPARES_QUERIES = FLOAT8 && sizeof(T) == 2;
 using Factor = Choose<PREPARES_QUERIES, f16, T>;  // the type of the products
 static_assert(SOURCE != SPARSE || (KEY_WARPS == 1 && LISTS == 1 && !LATENT));
@@ -95,6 +97,7 @@ class Stream {
     const KeyRange clear = work.clear;
     const bool has_next = next && uniform(next->tokens);
     const int first_tile = uniform(work.first_tile), last_tile = uniform(work.last_tile);
+    const int reach = work.seen_by_any(p, 0, p.packing.heads.quotient(first_row + WARP_ROWS - 1)).end;
     Real scales[SLABS][2];
     UNROLL
     for (int slab = 0; slab < SLABS; slab++) result.sums[slab].clear();
@@ -124,18 +127,11 @@ class Stream {
       swapped ^= latent;
       if (latent && continues) load_keys(upcoming, upcoming_tile, lookup);
 
-      Scores scores[SLABS];
-      Weights<Factor, WARP_KEYS> weights[SLABS];
+      Scores scores[SLABS] = {};
+      Weights<Factor, WARP_KEYS> weights[SLABS] = {};
       const ConsecutiveKeys positions = {tile * KEYS + first_key};
-      multiply_keys(scores, keys, scales);
-      UNROLL
-      for (int slab = 0; slab < SLABS; slab++) {
-        if constexpr (SOURCE == SPARSE) {
-          score(p, work, clear, first_row + 16 * slab, scores[slab], notes.keys);
-        } else {
-          score(p, work, clear, first_row + 16 * slab, scores[slab], positions);
-        }
-      }
+      const bool busy = !SKIPS_ROWS || uniform(positions.first < reach);
+      if (busy) score_keys(scores, work, clear, keys, positions, scales);
 
       // Of two warps that share a scheduler, one loads while the other exponentiates.
       const bool loads_late = ROW_WARPS == 8 && warp >= 4;
@@ -146,13 +142,13 @@ class Stream {
       if (switches) load_queries(upcoming);
 
       UNROLL
-      for (int slab = 0; slab < SLABS; slab++) {
+      for (int slab = 0; slab < SLABS && busy; slab++) {
         result.softmax[slab].absorb(p, scores[slab]).apply(result.sums[slab]);
         drop_weights(p, work, first_row + 16 * slab, scores[slab], positions);
         weights[slab].keep(scores[slab]);
       }
       if (continues && loads_late) load_keys(upcoming, upcoming_tile, lookup);
-      multiply_weights<Factor>(result.sums, weights, value_tile(), first_key, first_column);
+      if (busy) multiply_weights<Factor>(result.sums, weights, value_tile(), first_key, first_column);
     } while ((tile = following) >= first_tile);
     UNROLL
     for (int slab = 0; slab < SLABS; slab++) settle<Factor, Stored>(result.sums[slab]);
@@ -205,10 +201,8 @@ class Stream {
     }
   }
 
-  DEVICE void multiply_keys(Scores (&scores)[SLABS], const KeyTile& keys,
-                            const Real (&scales)[SLABS][2]) const {
-    UNROLL
-    for (int slab = 0; slab < SLABS; slab++) scores[slab].clear();
+  DEVICE void score_keys(Scores (&scores)[SLABS], const Work& work, KeyRange clear, const KeyTile& keys,
+                         ConsecutiveKeys positions, const Real (&scales)[SLABS][2]) const {
     multiply_transposed<Factor, COLUMN_WARPS>(scores, tiles.queries, first_row, keys, first_key, warp);
 #if COLUMN_WARPS > 1
     add_partial_scores(reinterpret_cast<Vector<Real, 4>*>(scores));
@@ -216,6 +210,14 @@ class Stream {
     UNROLL
     for (int i = 0; i < SLABS * WARP_KEYS / 2 * FLOAT8; i++) {
       scores[i % SLABS].values[i / SLABS] *= scales[i % SLABS][i / SLABS / 2 % 2];
+    }
+    UNROLL
+    for (int slab = 0; slab < SLABS; slab++) {
+      if constexpr (SOURCE == SPARSE) {
+        score(p, work, clear, first_row + 16 * slab, scores[slab], notes.keys);
+      } else {
+        score(p, work, clear, first_row + 16 * slab, scores[slab], positions);
+      }
     }
   }
 
