@@ -187,6 +187,14 @@ def test_new_lengths_are_seldom_planned(build):
         assert record == gpu.record_fresh(call)
 
 
+def test_decodes_too_small_to_fill_the_card_are_seldom_planned():
+    with StubGpu().installed() as gpu:
+        for keys in range(1100, 9000, 37):
+            x = Arrays()
+            ca.attention(x(1, 1, 2, 128), x(1, keys, 2, 128), x(1, keys, 2, 128))
+        assert gpu.planned <= 15
+
+
 def test_one_plan_serves_every_seed():
     with StubGpu().installed() as gpu:
         for i, seed in enumerate([5, -1, 2**64 + 3, None, np.int64(7), None, 0]):

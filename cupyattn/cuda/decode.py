@@ -73,4 +73,4 @@ def _even_teams(most: int, jobs: int) -> int:
     """Nearly `most`. If the jobs turn out equally long, a count that fits them saves cuts and merges."""
     even = most // jobs * jobs if jobs <= most else next(n for n in range(most, 0, -1) if jobs % n == 0)
     one_level = min(even, _FAN_IN * jobs)
-    return next(count for count in (one_level, even, most) if count >= 0.93 * most)
+    return next(count for count in (one_level, even, most) if 100 * count >= 93 * most)
