@@ -18,6 +18,7 @@ _THREADS = 256
 _FEWEST_STEPS = 4  # of a part, or loading its keys and storing its gradients would take most of its time
 _MOST_PARTS = 32
 _MOST_SPARSE_PARTS = 512  # these share their sums, so they cost no memory
+_LAST_ROUNDS = 3  # of tiles; with two, the longest of them would only just finish with the rest
 _ABREAST = 4  # spaces out a unit's tiles in time, so that they seldom wait for each other's turn
 
 
@@ -51,7 +52,7 @@ class Passes:
         self.adds_parts = self.parts > 1 and not problem.sparse
         tiles *= self.parts
         steps = -(-length // rows) * problem.group
-        if max(outer * length * heads, gradients.d_k.size // max(dims[0], 1), tiles, steps) >= MAX_LENGTH:
+        if max(outer * length * heads, math.prod(problem.k.shape[:3]), tiles, steps) >= MAX_LENGTH:
             raise ValueError(
                 f"q has shape {problem.q.shape} and k {problem.k.shape}, but for gradients each must have "
                 "fewer than 2**30 rows in all heads together."
@@ -89,7 +90,7 @@ class Passes:
                 "span": self.span,
                 "parts": self.parts,
                 "abreast": _ABREAST if problem.invariant else 1,
-                "triangular": _is_triangular(problem),
+                "last_tiles": _LAST_ROUNDS * self.blocks * _is_triangular(problem),
             },
             "scale": {"wide": problem.scale, "narrow": problem.scale},
         }
@@ -113,7 +114,12 @@ class Passes:
     def after(self) -> None:
         problem, gradients = self.problem, self.gradients
         d_q, totals = gradients.d_q, (gradients.d_k, gradients.d_v)
-        values = {"d_q": strided(d_q), "rows": self.rows, "dim": d_q.shape[3], "scale": problem.scale}
+        values: dict[str, Any] = {
+            "d_q": strided(d_q),
+            "rows": self.rows,
+            "dim": d_q.shape[3],
+            "scale": problem.scale,
+        }
         self._launch_on_rows("finish_rows", values, d_q)
         if self.adds_parts:
             values = {

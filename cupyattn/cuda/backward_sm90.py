@@ -22,21 +22,24 @@ class Tile(NamedTuple):
     strip: int  # as many of them as have their scores in registers at one time
     d_q_columns: int  # likewise
     stages: int  # of Q and dO
-    key_stages: int
+    key_stages: int = 1
 
 
 def choose_tile(problem: Problem) -> Tile:
-    """A thread has room for 192 sums: those of dK and dV, and then either S and dP, or dQ."""
+    """A thread has registers for 192 sums: those of dK and dV, and either those of S and dP or of dQ."""
     dim, value_dim = params.widths(problem)[:2]
-    if dim == 256 or dim + value_dim > 320 or value_dim == 256:
-        return Tile(64, 64, 64, dim if dim <= 128 else 128 if dim == 256 else PANEL, 2, 1)
-    if max(dim, value_dim) > 128:
-        strip, columns = 64 if dim + value_dim <= 256 else 32, dim if 2 * dim + value_dim <= 384 else PANEL
-        return Tile(128, 64, strip, columns, 2, 1)
-    if max(dim, value_dim) > 64:
-        return Tile(128, 64, 64, dim, 3, 2)
-    plain = problem.softcap is None and problem.alibi_slopes is None and problem.dropout is None
-    return Tile(128, 128, 128 if plain else 64, dim, 3, 2)
+    widest = max(dim, value_dim)
+    if widest <= 64:
+        plain = problem.softcap is None and problem.alibi_slopes is None and problem.dropout is None
+        return Tile(128, 128, 128 if plain else 64, dim, stages=3, key_stages=2)
+    if widest <= 128:
+        return Tile(128, 64, 64, dim, stages=3, key_stages=2)
+    columns = dim if dim < 128 else PANEL
+    if widest == 256:
+        return Tile(64, 64, 64, 128 if dim % 128 == 0 else columns, stages=2)
+    if dim == value_dim:
+        return Tile(64, 64, 64, columns, stages=3)
+    return Tile(128, 64, 64 if dim + value_dim <= 256 else 32, columns, stages=2)
 
 
 def takes(program: Program, gradients: Gradients) -> bool:

@@ -6,9 +6,9 @@
 //
 // Where head dims are too wide for that, the teams have the same 64 keys, and each keeps half of the columns.
 #include "backward/movers_sm90.cuh"
+#include "common/staging.cuh"
 #include "hopper/wgmma.cuh"
 
-using Staging = Tile<16, PANEL>;
 constexpr bool SAME_KEYS = KEYS == 64;
 
 // A team's columns of dK or dV. Halves are whole panels, and overlap if there is an odd number of those.
@@ -26,35 +26,19 @@ struct KeyGradient {
     issue_add(sums, left, right, {first_row, first_column});
   }
 
-  // Scales and stores a warp's 16 rows, turning them into whole 16-byte chunks on the way.
+  // Scales and stores a warp's 16 rows.
   DEVICE void store(float factor, const Strided& array, int columns, const KeyWork& work, int first_row,
                     Staging& staging) {
     UNROLL
     for (int i = 0; i < OWN / 2; i++) sums.values[i] *= factor;
     LeftOperand<OWN> values;
     values.template narrow_from<T>(sums);
-    const int chunk = lane_id() % 8, own_row = lane_id() / 8, rows = work.keys - first_row - own_row;
-    const int column = first_column + chunk * CHUNK;
-    T* const target = array.at<T>(work.sequence, work.k_row + first_row + own_row, work.out_head) + column;
-    UNROLL
-    for (int first = 0; first < OWN; first += PANEL) {
-      UNROLL
-      for (int step = 0; step < 4 && first + 16 * step < OWN; step++) {
-        store_block(staging, step, values.blocks[first / 16 + step]);
-      }
-      __syncwarp();
-      uint4 chunks[4];
-      UNROLL
-      for (int i = 0; i < 4; i++) {
-        chunks[i] = reinterpret_cast<const uint4&>(staging.bytes[swizzled(4 * i + own_row, chunk)]);
-      }
-      __syncwarp();
-      UNROLL
-      for (int i = 0; i < 4; i++) {
-        if (4 * i < rows && first + column < columns)
-          __stwb(reinterpret_cast<uint4*>(target + 4 * i * array.strides[1] + first), chunks[i]);
-      }
-    }
+    const int row = first_row + lane_id() / 8, rows = work.keys - row;
+    T* const target = array.at<T>(work.sequence, work.k_row + row, work.out_head) + first_column;
+    store_in_chunks(values, staging, [&](int i, int column, uint4 chunk) {
+      if (4 * i < rows && first_column + column < columns)
+        __stwb(reinterpret_cast<uint4*>(target + 4 * i * array.strides[1] + column), chunk);
+    });
   }
 };
 
@@ -74,7 +58,8 @@ class QueryGradient {
     return reinterpret_cast<Staging*>(&shared.d_scores) + warp;
   }
 
-  static DEVICE void share(Staging* room, const LeftOperand<STRIP>& d_scores, int first_column) {
+  DEVICE void share(const LeftOperand<STRIP>& d_scores, int first_column) {
+    Staging* const room = await_room();
     UNROLL
     for (int i = 0; i < STRIP / 16; i++) {
       const int column = first_column + 16 * i;
@@ -147,14 +132,13 @@ DEVICE void multiply(const BackwardParams& g, Shared& shared, int warp) {
     Scores<STRIP> scores(g, work, {step.query + first, step.head}, key, key + 8);
     await_product<1>(s);
     scores.weigh(s, terms);
-    Staging* const room = d_q.await_room();
     await_product<0>(d_p);
     values.emptied().arrive(1, last_step && last_strip);
     scores.differentiate(s, d_p, terms);
 
     LeftOperand<STRIP> weights, d_scores;
     weights.narrow_from<T>(s), d_scores.narrow_from<T>(d_p);
-    d_q.share(room, d_scores, first);
+    d_q.share(d_scores, first);
     d_v.add(weights, tiles.d_out, first);
     if (last_strip) d_q.finish_sharing();
     d_k.add(d_scores, tiles.q, first);
@@ -162,26 +146,27 @@ DEVICE void multiply(const BackwardParams& g, Shared& shared, int warp) {
   };
 
   for (;; works.release()) {
-    const KeyWork& work = works.wait();
-    if (uniform(work.keys) == 0) return;
-    const int steps = uniform(work.steps);
+    const KeyWork work = uniform(works.wait());
+    if (work.keys == 0) return;
     d_k.sums.clear(), d_v.sums.clear();
-    if (steps) keys.wait(), values.wait();
+    if (work.steps) keys.wait(), values.wait();
 #pragma unroll 1
-    for (int n = 0; n < steps; n++) {
+    for (int n = 0; n < work.steps; n++) {
       const Step step = work.step(g, n);
       queries.wait();
       UNROLL
-      for (int first = 0; first < TILE_ROWS; first += STRIP) add_strip(work, step, first, n == steps - 1);
+      for (int first = 0; first < TILE_ROWS; first += STRIP)
+        add_strip(work, step, first, n == work.steps - 1);
       d_q.finish_step(keys.current(), queries.index(), work.row_index(g, step));
       queries.advance();
     }
-    if (steps) keys.release(), values.advance();
+    if (work.steps) keys.release(), values.advance();
 
-    const float one = work.bad ? NOT_A_NUMBER : 1;
+    const KeyWork& done = works.current();  // spares the loop some registers
+    const float one = done.bad ? NOT_A_NUMBER : 1;
     Staging& staging = *d_q.await_room();
-    d_v.store(one * p.value_scale, g.d_v, p.value_columns(), work, first_row, staging);
-    d_k.store(one * g.scale, g.d_k, p.key_columns(), work, first_row, staging);
+    d_v.store(one * p.value_scale, g.d_v, p.value_columns(), done, first_row, staging);
+    d_k.store(one * g.scale, g.d_k, p.key_columns(), done, first_row, staging);
     __syncwarp();
   }
 }

@@ -48,6 +48,14 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+// A copy for uniform registers. A read of shared memory would queue behind those of the products.
+DEVICE KeyWork uniform(KeyWork work) {
+  int* fields = reinterpret_cast<int*>(&work);
+  UNROLL
+  for (int i = 0; i < sizeof(work) / sizeof(int); i++) fields[i] = uniform(fields[i]);
+  return work;
+}
+
 // One of q, k, v and d_out.
 struct Source {
   const TensorMap& map;
@@ -130,7 +138,7 @@ DEVICE void load_queries(const HopperBackwardParams& params, Shared& shared) {
   Pipeline works(shared.works, shared.work_handoff);
   Pipeline queries(shared.queries, shared.query_handoff);
   for (;; works.release()) {
-    const KeyWork& work = works.wait();
+    const KeyWork work = uniform(works.wait());
     if (work.keys == 0) return;
     if (work.steps < NOTICE) shared.work_wanted.arrive();
     for (int n = 0; n < work.steps; n++, queries.advance()) {
@@ -148,30 +156,31 @@ DEVICE void load_queries(const HopperBackwardParams& params, Shared& shared) {
       }
       queries.filled().arrive_after_copies();
     }
-    __syncwarp();
   }
 }
 
+// `n` counts from the first step of a tile of keys, while the teams alternate across tiles.
 DEVICE void add_d_q(const BackwardParams& g, Shared& shared, int team) {
   Pipeline works(shared.works, shared.work_handoff);
   Pipeline queries(shared.queries, shared.query_handoff);
   queries.advance(team);
   for (int n = team;; works.release()) {
-    const KeyWork& work = works.wait();
+    const KeyWork work = uniform(works.wait());
     if (work.keys == 0) return;
     for (; n < work.steps; n += TEAMS, queries.advance(TEAMS)) {
-      if (lane_id() > 0) continue;
       const Step step = work.step(g, n);
-      float* const sums = g.rows.sum_row(work.row_index(g, step));
       if (g.rows.turns) work.await_turn(g, step), fence_global_copies();
-      shared.d_q_filled[queries.index()].wait(queries.parity());
-      start_adding(sums, queries.current().d_q, min(work.q_len - step.query, TILE_ROWS) * SUM_DIM);
-      await_addends_read();
-      queries.emptied().arrive();
-      if (g.rows.turns) await_additions(), fence_global_copies(), work.pass_turn(g, step);
+      shared.d_q_filled[queries.index()].wait(queries.parity());  // one lane alone would spin, not sleep
+      if (lane_id() == 0) {
+        const int rows = min(work.q_len - step.query, TILE_ROWS);
+        start_adding(g.rows.sum_row(work.row_index(g, step)), queries.current().d_q, rows * SUM_DIM);
+        await_addends_read();
+        queries.emptied().arrive_alone();
+        if (g.rows.turns) await_additions(), fence_global_copies(), work.pass_turn(g, step);
+      }
+      __syncwarp();
     }
     n -= work.steps;
-    __syncwarp();
   }
 }
 

@@ -13,7 +13,7 @@ struct Walk {
   int span;        // the keys in a tile, if they are sparse
   int parts;       // a power of two
   int abreast;     // the units whose tiles are dealt in alternation
-  int triangular;  // whether later keys meet fewer queries
+  int last_tiles;  // those that are dealt longest first; none unless later keys meet fewer queries
 };
 
 struct BackwardParams {

@@ -43,15 +43,14 @@ struct alignas(16) KeyWork {
   }
 
   // For repeatable sums, the key tiles add to a step's dQ in their order. The one before was dealt earlier,
-  // so waiting for it cannot deadlock. One thread calls these, before the additions and once they are
-  // complete.
+  // so waiting for it cannot deadlock. The turn is passed on only once the additions are complete.
   DEVICE void await_turn(const BackwardParams& g, Step step) const {
     if (step.query >= followed) return;
-    const int* turn = g.rows.turns + row_index(g, step);
-    int next;
-    do {
-      asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(next) : "l"(turn) : "memory");
-    } while (next != tile);
+    asm volatile(
+        "{ .reg .b32 next; .reg .pred waits; RETRY: ld.acquire.gpu.global.b32 next, [%0];"
+        "  setp.ne.b32 waits, next, %1; @waits bra.uni RETRY; }" ::"l"(g.rows.turns + row_index(g, step)),
+        "r"(tile)
+        : "memory");
   }
   DEVICE void pass_turn(const BackwardParams& g, Step step) const {
     asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(g.rows.turns + row_index(g, step)), "r"(tile + 1)
@@ -145,12 +144,16 @@ class KeyWalk {
     return own_rows = s.kv_len ? KeyRange{min(taken, s.kv_begin), end} : KeyRange{taken, reach};
   }
 
-  // A unit's tiles are dealt in runs, whose blocks read the same queries at about the same time and so find
-  // them in L2. Where later keys meet fewer queries, each run is half of what is left, and all units have
-  // their long tiles dealt before any has its short ones.
+  // A unit's tiles are dealt in a run, whose blocks read the same queries at about the same time and so find
+  // them in L2. To even out the end of the launch, the last units all have the first half of their tiles
+  // dealt, then the next quarter, and so on.
   static DEVICE void order(const Walk& walk, u32 rank, u32 tiles, u32 units, int& tile, int& unit) {
-    u32 first = 0, run = tiles;
-    if (walk.triangular) {
+    const u32 whole = units - min(ceil_div<u32>(walk.last_tiles, tiles), units);
+    u32 first = 0, run = tiles, passed = 0;
+    if (rank < whole * tiles) {
+      units = whole;
+    } else {
+      passed = whole, units -= whole, rank -= whole * tiles;
       const u32 left = tiles - rank / units, later = left > 1 ? 1 << 31 - __clz(left - 1) : 0;
       first = tiles - min(max(2 * later, 1), tiles), run = tiles - later - first;
       rank -= first * units;
@@ -158,6 +161,6 @@ class KeyWalk {
     const u32 first_unit = rank / (run * walk.abreast) * walk.abreast;
     const u32 abreast = min(walk.abreast, units - first_unit);
     rank -= first_unit * run;
-    tile = first + rank / abreast, unit = first_unit + rank % abreast;
+    tile = first + rank / abreast, unit = passed + first_unit + rank % abreast;
   }
 };

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import cupyattn as ca
 from cupyattn.cuda import backward
 from cupyattn.cuda.backward_passes import Passes
 from cupyattn.cuda.program import Program
@@ -54,6 +55,8 @@ def on_hopper(gradients):
         {"dim": 64, "dtype": FLOAT16},
         {"dim": 72, "value_dim": 32},
         {"dim": 192, "value_dim": 128},
+        {"dim": 256},
+        {"dim": 192},
         {"dim": 64, "softcap": 30.0, "alibi_slopes": True, "dropout": True},
     ],
     ids=str,
@@ -146,6 +149,9 @@ def test_fewer_tiles_than_blocks(invariant):
         {"dim": 72, "value_dim": 24},
         {"dim": 96, "value_dim": 160},
         {"dim": 192, "value_dim": 128, "invariant": True},
+        {"dim": 256, "softcap": 4.0, "invariant": True},
+        {"dim": 136, "value_dim": 184},
+        {"dim": 40, "value_dim": 256},
     ],
     ids=str,
 )
@@ -161,6 +167,19 @@ def test_options_and_head_dims(options):
 )
 def test_layouts(layouts):
     check_gradients(CUPY, *training_forms(layouts=layouts, causal=True, **SMALL))
+
+
+@pytest.mark.gpu
+def test_keys_and_values_that_sequences_and_heads_share():
+    q, k, v = (torch.randn(n, 200, h, 64, device=CUPY.device).half() for n, h in ((3, 2), (1, 2), (3, 1)))
+    shared = {"q": q, "k": k.expand_as(q), "v": v.expand_as(q), "invariant": True}
+
+    def gradients(arguments):
+        out, pullback = differentiate(CUPY, ca.attention, arguments, tuple("qkv"))
+        return pullback(out)
+
+    copies = {name: shared[name].contiguous() for name in "kv"}
+    torch.testing.assert_close(gradients(shared), gradients(shared | copies), rtol=0, atol=0)
 
 
 @pytest.mark.gpu
