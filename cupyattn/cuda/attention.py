@@ -22,8 +22,7 @@ def attend(program: Program, problem: Problem) -> None:
         mean, all_short = batch.q_rows // max(batch.count, 1), batch.q_rows < batch.count + short
 
     splits = all_short or _needs_split_keys(program, problem)
-    maybe_equal = mean <= short and mean * batch.count == batch.q_rows
-    tile = choose_tile(program, problem, mean if splits or maybe_equal else 1)
+    tile = choose_tile(program, problem, mean if splits or mean <= short else 1)
     self_attention = batch.q_offsets and batch.kv_offsets is batch.q_offsets
 
     # A prefill never splits a row's keys, and counts its tiles from key 0: that is all that invariance takes.

@@ -172,6 +172,12 @@ def test_which_kernels_a_paged_call_launches(settings, expected):
     assert entries(paged(**settings)) == expected
 
 
+@pytest.mark.parametrize("tokens", [1024, 1023, 1000])
+def test_drafts_of_unequal_lengths_read_their_keys_once(tokens):
+    decode = paged(tokens=tokens, batch=64).launches[-1]
+    assert dict(decode.kernel.macros)["TILE_ROWS"] == 64
+
+
 def test_hopper_falls_back_where_the_copy_engine_cannot_read():
     x = fake((1, 4096, 8, 136))
     assert entries(plan(ca.attention, *[x[..., :128]] * 3)) == ["prefill_sm90"]
