@@ -219,7 +219,7 @@ DEVICE void load_stream(const HopperParams& params, Shared& shared, Tiles tiles)
       next = work.tile_before(tile);
       // The scheduler is asked for more when one tile is left after this.
       if (!VALUES && (next == work.first_tile || work.last_tile == work.first_tile))
-        shared.work_wanted.arrive();
+        shared.work_wanted.arrive(1, params.schedule.counter);
       if constexpr (SOURCE == SPARSE) {
         load_listed_tiles<VALUES>(params, shared, work, tiles, tile);
       } else {

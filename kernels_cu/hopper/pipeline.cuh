@@ -61,7 +61,7 @@ class Barrier {
 
   // Arrives, and holds the phase open until the warp's cp.async copies have landed.
   DEVICE void arrive_after_copies() {
-#ifdef SYNCCHECK  // which takes the instruction's brief rise of the count for an overflow, and stops
+#ifdef SYNCCHECK  // which takes the instruction for an arrival, though its net count is zero, and stops
     await_copies();
 #else
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
