@@ -38,7 +38,8 @@ def linear(x: Array, weight: Array, add_to: Array | None = None) -> Array:
         return product if add_to is None else np.add(add_to, product, out=add_to)
     from nvmath.linalg.advanced import matmul  # CuPy's own product cannot be captured in a graph
 
-    options = {"inplace": add_to is not None, "memory_limit": 32 << 20}
+    # Given a workspace, cuBLAS splits some products into two launches, which slows a decode step.
+    options = {"inplace": add_to is not None, "memory_limit": 0}
     return matmul(x, weight.T, add_to, beta=None if add_to is None else 1, options=options)
 
 

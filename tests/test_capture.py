@@ -31,8 +31,8 @@ def test_replays_follow_their_inputs_and_leave_other_arrays_alone():
     for _ in range(3):
         pool.free_all_blocks()
         others = [cupy.full(size, 7, np.uint8) for size in (q.nbytes, q.nbytes, 1 << 20)]
-        assert (replay() == ca.attention(q + q, k, v, kv_lens=lens)).all()
-        assert all((array == 7).all() for array in others)
+        assert np.array_equal(replay().get(), ca.attention(q + q, k, v, kv_lens=lens).get())
+        assert all((array.get() == 7).all() for array in others)
     assert lens.tolist() == [1400, 403]
 
 
