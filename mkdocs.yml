@@ -14,6 +14,7 @@ nav:
   - guide.md
   - torch.md
   - transformers.md
+  - models.md
   - distributed.md
   - migrating.md
   - api.md
