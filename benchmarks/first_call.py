@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,18 +65,17 @@ class FirstCall(Workload):
 
 @functools.cache
 def _cold_then_cached() -> tuple[dict[str, Any], dict[str, Any]]:
-    """Each cold call has a process, a cache and two cores of its own. One more process reads those caches."""
+    """Each cold call has a process and a cache of its own, and runs alone. One more reads the caches."""
     with tempfile.TemporaryDirectory() as folder:
-        full_cache = Path(folder, "full")
-
-        def cold_call(subject: str) -> Any:
-            found = _finish(_start(Path(folder, subject), subject), subject)[subject]
+        full_cache, cold = Path(folder, "full"), {}
+        reader = _start(full_cache, *SUBJECTS)
+        children = {subject: _start(Path(folder, subject), subject) for subject in SUBJECTS}
+        for child in (reader, *children.values()):
+            assert child.stdout is not None
+            child.stdout.readline()  # its imports are done
+        for subject, child in children.items():
+            cold |= _finish(child, subject)
             shutil.copytree(Path(folder, subject), full_cache, dirs_exist_ok=True)
-            return found
-
-        reader = _start(full_cache, *SUBJECTS)  # now, so that its imports take no time later
-        with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2)) as threads:
-            cold = dict(zip(SUBJECTS, threads.map(cold_call, SUBJECTS), strict=True))
         return cold, _finish(reader, *SUBJECTS)
 
 
@@ -116,6 +114,8 @@ if __name__ == "__main__":
     import cupy
 
     cupy.cuda.nvrtc.getVersion()  # importing CuPy and opening NVRTC are not part of a call
+    torch.zeros(1, device="cuda")
+    print("ready", flush=True)
     sys.stdin.read()  # ends when the parent turns to this process
     calls = {name: functools.partial(_first_call, SUBJECTS[name]) for name in sys.argv[1:]}
     print(json.dumps(timing.attempt(calls)))

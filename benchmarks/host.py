@@ -15,7 +15,7 @@ from . import timing
 from .attention import Attention
 from .workload import OURS, Contenders, Inputs, Workload
 
-_PER_TURN = 60
+_PER_TURN = 30
 _CALLS = _PER_TURN * (1 + timing.HOST_TURNS * timing.FULL.rounds)
 _PREFILL = Attention(((128, 128),), heads=8, kv_heads=8)
 _DECODE = Attention(((1, 128),), heads=8, kv_heads=8, page_size=16)

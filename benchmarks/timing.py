@@ -18,7 +18,7 @@ Turn = Callable[[bool], float]  # is told whether the turn before it was its own
 Results = dict[str, float | str]  # a figure, or why there is none
 
 L2_BYTES = 50 << 20
-HOST_TURNS = 5  # to a round
+HOST_TURNS = 20  # to a round; short turns let every contender meet the same states of the host
 
 
 class Method(NamedTuple):

@@ -12,9 +12,8 @@ from .compiler import Constant
 from .structs import divisor, indices, per_head
 from .tiles import Widths, padded_dim
 
-_SMALLEST_UNIT = (
-    1e-20  # folding a smaller, or negative, scale into the exponent would break the running maximum
-)
+# Folding a smaller, or negative, scale into the exponent would break the running maximum.
+_SMALLEST_UNIT = 1e-20
 
 
 class Packing(NamedTuple):
@@ -42,9 +41,8 @@ def most_token_tiles(problem: Problem, packing: Packing) -> int:
     batch = problem.batch
     if batch.q_offsets is None:
         return batch.count * -(-batch.q_rows // packing.tokens)
-    return batch.q_rows // packing.tokens + min(
-        batch.count + 2, batch.q_rows
-    )  # each may end in a partial tile
+    partial_tiles = min(batch.count + 2, batch.q_rows)  # each sequence may end in one
+    return batch.q_rows // packing.tokens + partial_tiles
 
 
 def widths(problem: Problem) -> Widths:

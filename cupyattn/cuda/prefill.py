@@ -133,9 +133,8 @@ def _paired_packing(problem: Problem, rows: int, blocks: int) -> Packing | None:
     if not _tiles_vary(problem) and -(-batch.q_rows // packing.tokens) * packing.units_per_kv_head % 2 == 0:
         return packing
     if group % 2 == 0 and batch.q_rows >= PAIRED_QUERIES * (batch.count if batch.q_offsets else 1):
-        return Packing.of(
-            problem, rows, math.gcd(group // 2, MAX_PACKED_HEADS)
-        )  # the same queries, other heads
+        # The same queries, with the other half of the heads.
+        return Packing.of(problem, rows, math.gcd(group // 2, MAX_PACKED_HEADS))
     return None
 
 

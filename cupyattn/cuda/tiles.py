@@ -195,11 +195,13 @@ def decode_tile(widths: Widths, target: Target, rows: int, long: bool, latent: b
     if target.arch < 80:
         keys = min(keys, 32 * key_warps)
     most_threads = 512 if widths.widest <= 64 and widths.itemsize == 2 and row_warps == 1 else 256
+    if row_warps == 4 and widths.value_dim == 256:  # more blocks would need over 64 MiB for their states
+        most_threads = 128
     usual = WarpTile(16 * row_warps, keys, row_warps, key_warps, columns, True, most_threads)
     doubled = usual._replace(keys=2 * keys, key_warps=2 * key_warps)
     choices = [doubled, usual] if long or row_bytes > 384 else [usual]
     choices += [WarpTile(16, 16 * count, 1, count, columns, decodes=True) for count in (2, 1)]
     if latent and columns > 1:  # with more warps to the columns, the states fit in a tile of K
-        shapes = [(32, 64, 2, 1) if rows > 16 else (16, 64, 1, 2), (16, 32, 1, 1)]
+        shapes = [(32, 64, 2, 1) if rows > 16 else (16, 64, 1, 2), (16, 64, 1, 1), (16, 32, 1, 1)]
         choices[:0] = [WarpTile(*shape, column_warps=4, decodes=True, latent=True) for shape in shapes]
     return next((tile for tile in choices if tile.fits(widths, target)), None)

@@ -79,3 +79,42 @@ class SequenceScan {
     return sequence;
   }
 };
+
+// Walks the batch with one warp, giving each sequence `size(sequence)` consecutive indices.
+template <class Index>
+class BatchCursor {
+  SequenceScan scan;
+  Sequence own;
+  Index own_begin = 0, own_end = 0;
+
+ public:
+  Index passed = 0;  // the indices of the sequences read so far
+
+  template <class Size>
+  DEVICE bool read_more(const Batch& batch, Size size) {
+    if (scan.done(batch)) return false;
+    own = scan.next(batch);
+    const Index own_size = size(own);
+    own_end = passed + warp_scan(own_size, [](Index a, Index b) { return a + b; });
+    own_begin = own_end - own_size;
+    passed = __shfl_sync(ALL_LANES, own_end, 31);
+    return true;
+  }
+
+  // After one read. With offsets, the rows before the first sequence have a lane too.
+  DEVICE Index size_of_first(const Batch& batch) const {
+    return __shfl_sync(ALL_LANES, own_end - own_begin, bool(batch.q_offsets));
+  }
+
+  // Finds the sequence that has `index`, and its first index. `index` must not fall from call to call.
+  template <class Size>
+  DEVICE bool seek(const Batch& batch, Size size, Index index, Sequence& sequence, Index& begin) {
+    while (index >= passed) {
+      if (!read_more(batch, size)) return false;
+    }
+    const int lane = __ffs(__ballot_sync(ALL_LANES, index < own_end)) - 1;
+    sequence = from_lane(own, lane);
+    begin = __shfl_sync(ALL_LANES, own_begin, lane);
+    return true;
+  }
+};

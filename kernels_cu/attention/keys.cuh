@@ -4,7 +4,7 @@
 constexpr int NO_KEY = 0x7fffffff;  // a position that every mask hides
 
 // The position of the n-th key of a listing, if it is in `wanted`.
-DEVICE int listed_key(const AttentionParams& p, const Listing& list, KeyRange wanted, int n) {
+DEVICE int listed_key(const AttentionParams& p, const Listing& list, Range wanted, int n) {
   const Indices &blocks = p.sparse.block_offset, &columns = p.sparse.column_index;
   const int column = n - list.blocks * SPARSE_BLOCK;
   int key = NO_KEY;
@@ -112,7 +112,7 @@ DEVICE int common_tiles(const AttentionParams& p, const Listing& a, const Listin
 // Fills in the key tiles of sparse work.
 DEVICE void read_lists(Work& work, const AttentionParams& p) {
   int longest = 1, bad = work.bad;
-  UNROLL
+#pragma unroll 1
   for (int i = 0; i < LISTS; i++) {
     const int first_row = i * SPARSE_BLOCK < work.tokens ? i * SPARSE_BLOCK : 0;  // no rows: follow list 0
     Listing list = {};

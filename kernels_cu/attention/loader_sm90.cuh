@@ -83,11 +83,6 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 // Where two teams' sparse lists differ, each gets a tile of its own, one after the other.
 DEVICE bool teams_share(const Work& work, int tile) { return SOURCE != SPARSE || tile < work.shared_tiles; }
 
-// A tensor map has length 1 on an axis that is broadcast.
-DEVICE BoxCorner corner_in(const Strided& array, int outer, int row, int head) {
-  return {array.strides[0] ? outer : 0, row, array.strides[2] ? head : 0};
-}
-
 DEVICE void schedule_work(const HopperParams& params, Shared& shared) {
   Pipeline works(shared.works, shared.work_handoff);
   Scheduler scheduler;
@@ -201,7 +196,7 @@ DEVICE void load_listed_tiles(const HopperParams& params, Shared& shared, const 
 #pragma unroll 1
   for (int team = 0; team < (both ? 1 : LISTS); team++) {
     const Listing& list = work.lists[team];
-    const KeyRange wanted = work.seen_by_any(p, 64 * team, both ? TILE_ROWS : 64 * team + 63);
+    const Range wanted = work.seen_by_any(p, 64 * team, both ? TILE_ROWS : 64 * team + 63);
     auto key_at = [&](int column) { return listed_key(p, list, wanted, tile * KEYS + column); };
     load_tile<VALUES>(params, work, tiles, key_at, (tile + 1) * KEYS <= list.blocks * SPARSE_BLOCK, [&] {
       if (!VALUES) shared.notes[tiles.index()].note(key_at);
@@ -218,8 +213,8 @@ DEVICE void load_stream(const HopperParams& params, Shared& shared, Tiles tiles)
     for (int tile = work.last_tile, next; tile >= work.first_tile; tile = next) {
       next = work.tile_before(tile);
       // The scheduler is asked for more when one tile is left after this.
-      if (!VALUES && (next == work.first_tile || work.last_tile == work.first_tile))
-        shared.work_wanted.arrive(1, params.schedule.counter);
+      const bool nearly_done = next == work.first_tile || work.last_tile == work.first_tile;
+      if (!VALUES && nearly_done && params.schedule.counter) shared.work_wanted.arrive();
       if constexpr (SOURCE == SPARSE) {
         load_listed_tiles<VALUES>(params, shared, work, tiles, tile);
       } else {

@@ -89,7 +89,7 @@ DEVICE void multiply(const AttentionParams& p, Shared& shared, int warp) {
   LeftOperand<KEYS> weights;  // of the tile before
   Accumulator<VALUE_DIM> sums;
   const Work* work;
-  KeyRange clear;
+  Range clear;
   int tile, first_tile, shared_tiles = 0;
   bool weights_shared;
 

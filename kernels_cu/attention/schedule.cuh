@@ -61,7 +61,7 @@ class Scheduler {
     if constexpr (SOURCE == SPARSE) {
       read_lists(work, p);
     } else {
-      const KeyRange seen = work.seen_by_any(p, 0, TILE_ROWS);
+      const Range seen = work.seen_by_any(p, 0, TILE_ROWS);
       __syncwarp();
       work.cover(seen);
     }

@@ -12,10 +12,10 @@ struct ConsecutiveKeys {
   DEVICE int position(int i) const {
     return first + Accumulator<8>::first_column() + Accumulator<8>::column_step(i);
   }
-  DEVICE bool all_in(KeyRange range, int columns) const { return range.holds(first, columns); }
+  DEVICE bool all_in(Range range, int columns) const { return range.holds(first, columns); }
 
   template <class Bits, int COUNT>
-  DEVICE Bits bits_in(KeyRange range) const {
+  DEVICE Bits bits_in(Range range) const {
     auto before = [&](int key) {
       const int steps = min(max(key - position(0), 0), 4 * COUNT);
       const int count = steps / 8 * 2 + min(steps % 8, 2);
@@ -31,10 +31,10 @@ struct ListedKeys {
   int lowest, highest;
 
   DEVICE int position(int i) const { return positions[ConsecutiveKeys{0}.position(i)]; }
-  DEVICE bool all_in(KeyRange range, int) const { return lowest >= range.begin && highest < range.end; }
+  DEVICE bool all_in(Range range, int) const { return lowest >= range.begin && highest < range.end; }
 
   template <class Bits, int COUNT>
-  DEVICE Bits bits_in(KeyRange range) const {
+  DEVICE Bits bits_in(Range range) const {
     Bits bits = 0;
 #pragma unroll 4
     for (int i = 0; i < COUNT; i++) bits |= Bits(range.holds(position(i))) << i;
@@ -99,7 +99,7 @@ DEVICE void hide_by_position(const AttentionParams& p, const Work& work, int fir
 
 // Scores the 16 rows of a tile from `first_row`. `clear` is the caller's copy of work.clear.
 template <int N, class Keys, class Entries = DirectEntries>
-DEVICE void score(const AttentionParams& p, const Work& work, KeyRange clear, int first_row,
+DEVICE void score(const AttentionParams& p, const Work& work, Range clear, int first_row,
                   Accumulator<N, Real>& s, const Keys& keys, const Entries& entries = {}) {
   UNROLL
   for (int i = 0; i < N / 2; i++) {

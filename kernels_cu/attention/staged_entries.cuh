@@ -29,7 +29,8 @@ struct StagedEntries {
 
   // For a thread's i-th column.
   DEVICE Entry operator()(const AttentionParams&, const Work&, const Row&, int, int half, int i) const {
-    const u32 group = threadIdx.x % 32 / 4, member = threadIdx.x % 4, row = 8 * half, column = i / 2 * 8;
+    const u32 group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
+    const int row = 8 * half, column = i / 2 * 8;
     Entry entry = {0, true};
 #if BIASED
     entry.bias = widen(bias.read<2>(group, 2 * member, {row, column})[i % 2]);

@@ -94,7 +94,7 @@ class Stream {
 
   // Runs work that was started, and starts `next` if there is one, so that memory never falls idle.
   DEVICE void run(const Work& work, const Work* next, Result& result) {
-    const KeyRange clear = work.clear;
+    const Range clear = work.clear;
     const bool has_next = next && uniform(next->tokens);
     const int first_tile = uniform(work.first_tile), last_tile = uniform(work.last_tile);
     const int reach = work.seen_by_any(p, 0, p.packing.heads.quotient(first_row + WARP_ROWS - 1)).end;
@@ -201,7 +201,7 @@ class Stream {
     }
   }
 
-  DEVICE void score_keys(Scores (&scores)[SLABS], const Work& work, KeyRange clear, const KeyTile& keys,
+  DEVICE void score_keys(Scores (&scores)[SLABS], const Work& work, Range clear, const KeyTile& keys,
                          ConsecutiveKeys positions, const Real (&scales)[SLABS][2]) const {
     multiply_transposed<Factor, COLUMN_WARPS>(scores, tiles.queries, first_row, keys, first_key, warp);
 #if COLUMN_WARPS > 1

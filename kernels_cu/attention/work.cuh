@@ -1,7 +1,7 @@
 // One tile of query rows, and the keys that it meets.
 #include "attention/params.cuh"
 
-struct KeyRange {
+struct Range {
   int begin, end;
 
   DEVICE bool holds(int first, int count = 1) const { return first >= begin && first <= end - count; }
@@ -17,14 +17,14 @@ constexpr int LISTS = SOURCE == SPARSE ? ceil_div(TILE_ROWS, SPARSE_BLOCK) : 1;
 
 struct alignas(16) Work {
   int first_tile, last_tile;
-  KeyRange clear;  // keys that no position hides from any row
+  Range clear;  // keys that no position hides from any row
   int sequence;
   int token, tokens;  // the first query in its sequence, and how many; none once the work runs out
   int q_row;          // of the first query, in q and out
   int position;       // of the first query, among the keys
   int head, heads, kv_head;
   int kv_begin;
-  KeyRange live;     // keys that some query of the sequence sees; the memory of others may hold anything
+  Range live;        // keys that some query of the sequence sees; the memory of others may hold anything
   int bad;           // a bit for each list
   int shared_tiles;  // the leading tiles on which the lists agree
   Listing lists[LISTS];
@@ -40,7 +40,7 @@ struct alignas(16) Work {
   }
 
   // The keys that any of the queries from `first` to `last` of this tile sees.
-  DEVICE KeyRange seen_by_any(const AttentionParams& p, int first, int last) const {
+  DEVICE Range seen_by_any(const AttentionParams& p, int first, int last) const {
     first = min(first, tokens - 1), last = min(last, tokens - 1);
     return {max(position + first - p.left, 0), min(position + last + p.right + 1, live.end)};
   }
@@ -48,7 +48,7 @@ struct alignas(16) Work {
   DEVICE void find_clear_keys(const AttentionParams& p) { clear = seen_by_any(p, TILE_ROWS, 0); }
 
   // Even with no keys there is one tile, wholly masked, so that no kernel needs a case for it.
-  DEVICE void cover(KeyRange keys) {
+  DEVICE void cover(Range keys) {
     if (keys.end <= keys.begin) keys = {0, 1}, live = {0, 0};
     first_tile = u32(keys.begin) / KEYS, last_tile = u32(keys.end - 1) / KEYS;
   }
@@ -59,7 +59,7 @@ DEVICE int token_tiles(const AttentionParams& p, const Sequence& sequence) {
   return p.packing.tokens.quotient(sequence.q_len - 1) + 1;
 }
 
-DEVICE KeyRange live_keys(const AttentionParams& p, const Sequence& sequence) {
+DEVICE Range live_keys(const AttentionParams& p, const Sequence& sequence) {
   return {max(sequence.kv_len - sequence.q_len - p.left, 0), sequence.kv_len};
 }
 
@@ -96,44 +96,5 @@ struct Row {
   template <class Item>
   DEVICE Item* in(const Strided& array, const Work& work) const {
     return array.at<Item>(work.sequence, work.q_row + token, head);
-  }
-};
-
-// Walks the batch with one warp, giving each sequence `size(sequence)` consecutive indices.
-template <class Index>
-class BatchCursor {
-  SequenceScan scan;
-  Sequence own;
-  Index own_begin = 0, own_end = 0;
-
- public:
-  Index passed = 0;  // the indices of the sequences read so far
-
-  template <class Size>
-  DEVICE bool read_more(const Batch& batch, Size size) {
-    if (scan.done(batch)) return false;
-    own = scan.next(batch);
-    const Index own_size = size(own);
-    own_end = passed + warp_scan(own_size, [](Index a, Index b) { return a + b; });
-    own_begin = own_end - own_size;
-    passed = __shfl_sync(ALL_LANES, own_end, 31);
-    return true;
-  }
-
-  // After one read. With offsets, the rows before the first sequence have a lane too.
-  DEVICE Index size_of_first(const Batch& batch) const {
-    return __shfl_sync(ALL_LANES, own_end - own_begin, bool(batch.q_offsets));
-  }
-
-  // Finds the sequence that has `index`, and its first index. `index` must not fall from call to call.
-  template <class Size>
-  DEVICE bool seek(const Batch& batch, Size size, Index index, Sequence& sequence, Index& begin) {
-    while (index >= passed) {
-      if (!read_more(batch, size)) return false;
-    }
-    const int lane = __ffs(__ballot_sync(ALL_LANES, index < own_end)) - 1;
-    sequence = from_lane(own, lane);
-    begin = __shfl_sync(ALL_LANES, own_begin, lane);
-    return true;
   }
 };

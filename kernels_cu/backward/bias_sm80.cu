@@ -9,14 +9,14 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // Takes this block's index on one axis out of `number`. Where the bias is broadcast, the block has them all.
-DEVICE KeyRange own_indices(u32& number, int count, i64 stride) {
+DEVICE Range own_indices(u32& number, int count, i64 stride) {
   if (stride == 0) return {0, count};
   const int index = number % count;
   number /= count;
   return {index, index + 1};
 }
 
-DEVICE void add_steps(const BackwardParams& g, int head, KeyRange query_tiles, Shared& shared) {
+DEVICE void add_steps(const BackwardParams& g, int head, Range query_tiles, Shared& shared) {
   const KeyWork& work = shared.inputs.work;
   if (work.steps == 0) return;
   auto position = [&](int row) { return work.first_key + row; };
@@ -25,7 +25,7 @@ DEVICE void add_steps(const BackwardParams& g, int head, KeyRange query_tiles, S
       shared.totals[column + s.first_column() + s.column_step(i)][row + s.row(half)] += x;
     });
   };
-  const KeyRange seeing = work.seeing_any(g.attention, work.first_key, work.first_key + KEYS - 1);
+  const Range seeing = work.seeing_any(g.attention, work.first_key, work.first_key + KEYS - 1);
   const int first = max(query_tiles.begin, seeing.begin / TILE_ROWS);
   for (int tile = first; tile < query_tiles.end && tile * TILE_ROWS < seeing.end; tile++) {
     const Step step = {tile * TILE_ROWS, head};
@@ -44,10 +44,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   const i64* strides = g.d_bias.strides;
   Shared& shared = shared_memory<Shared>();
   u32 number = blockIdx.x;
-  const KeyRange key_tiles = own_indices(number, ceil_div(batch.capacity, KEYS), strides[3]);
-  const KeyRange query_tiles = own_indices(number, ceil_div(batch.q_rows, TILE_ROWS), strides[2]);
-  const KeyRange heads = own_indices(number, g.walk.kv_heads * g.walk.group.value, strides[1]);
-  const KeyRange sequences = own_indices(number, batch.count, strides[0]);
+  const Range key_tiles = own_indices(number, ceil_div(batch.capacity, KEYS), strides[3]);
+  const Range query_tiles = own_indices(number, ceil_div(batch.q_rows, TILE_ROWS), strides[2]);
+  const Range heads = own_indices(number, g.walk.kv_heads * g.walk.group.value, strides[1]);
+  const Range sequences = own_indices(number, batch.count, strides[0]);
   for (int i = threadIdx.x; i < TILE_ROWS * KEYS; i += THREADS) shared.totals[i / KEYS][i % KEYS] = 0;
   await_prior_kernel();
 
@@ -57,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     bad |= sequence.bad;
     for (int head = heads.begin; head < heads.end; head++) {
       for (int tile = key_tiles.begin; tile < key_tiles.end; tile++) {
-        const KeyRange rows = {sequence.kv_begin, batch.capacity};
+        const Range rows = {sequence.kv_begin, batch.capacity};
         if (threadIdx.x == 0)
           KeyWalk::describe(shared.inputs.work, g, sequence, rows, tile, g.walk.group.quotient(head));
         __syncthreads();

@@ -65,12 +65,12 @@ struct Source {
   // Starts filling a tile with zeros, but for its `live` rows: in a product, 0 * NaN would spread. TMA takes
   // the tile if the others lie past the array; otherwise the warp gathers it.
   template <int ROWS, int COLUMNS>
-  DEVICE void load(Tile<ROWS, COLUMNS>& tile, int sequence, int row, int head, KeyRange live,
+  DEVICE void load(Tile<ROWS, COLUMNS>& tile, int sequence, int row, int head, Range live,
                    Barrier& filled) const {
     if (live.holds(0, min(ROWS, rows - row))) {
       if (lane_id() > 0) return;
       filled.expect(sizeof(tile));
-      copy_box(tile, 0, map, corner(sequence, row, head), filled);
+      copy_box(tile, 0, map, corner_in(array, sequence, row, head), filled);
       return;
     }
     const int chunk = lane_id() % 8;
@@ -84,16 +84,11 @@ struct Source {
       }
     }
   }
-
-  // A tensor map has length 1 on an axis that is broadcast.
-  DEVICE BoxCorner corner(int sequence, int row, int head) const {
-    return {array.strides[0] ? sequence : 0, row, array.strides[2] ? head : 0};
-  }
 };
 
 template <class Tiles>
 DEVICE void load_key_rows(const Source& source, const KeyWork& work, Tiles& tiles) {
-  const KeyRange live = {work.live.begin - work.first_key, work.live.end - work.first_key};
+  const Range live = {work.live.begin - work.first_key, work.live.end - work.first_key};
   auto& tile = tiles.claim();
   source.load(tile, work.sequence, work.k_row, work.kv_head, live, tiles.filled());
   __syncwarp();
@@ -117,8 +112,10 @@ DEVICE void walk_keys(const HopperBackwardParams& params, Shared& shared) {
     works.advance();
     if (!more) return;
     if (work.steps) {
-      if (lane_id() == 0) prefetch_box<KeyTile>(k.map, k.corner(work.sequence, work.k_row, work.kv_head));
-      if (lane_id() == 0) prefetch_box<ValueTile>(v.map, v.corner(work.sequence, work.k_row, work.kv_head));
+      if (lane_id() == 0)
+        prefetch_box<KeyTile>(k.map, corner_in(k.array, work.sequence, work.k_row, work.kv_head));
+      if (lane_id() == 0)
+        prefetch_box<ValueTile>(v.map, corner_in(v.array, work.sequence, work.k_row, work.kv_head));
       // In the order in which they find room.
       if (KEY_STAGES > 1) load_key_rows(k, work, keys);
       load_key_rows(v, work, values);
@@ -145,7 +142,7 @@ DEVICE void load_queries(const HopperBackwardParams& params, Shared& shared) {
       if (n == work.steps - NOTICE) shared.work_wanted.arrive();
       const Step step = work.step(g, n);
       const int row = work.q_begin + step.query;
-      const KeyRange live = {0, work.q_len - step.query};
+      const Range live = {0, work.q_len - step.query};
       QueryTiles& tiles = queries.claim();
       q.load(tiles.q, work.sequence, row, step.head, live, queries.filled());
       d_out.load(tiles.d_out, work.sequence, row, step.head, live, queries.filled());

@@ -133,14 +133,7 @@ struct Gradient : Patch<FEATURES, TOKENS, MOST> {
     if constexpr (sizeof(T) > 2) {
       return Kind::template load<Role::RIGHT>(tile, row, step);
     } else {
-      const u32 lane = lane_id(), own = swizzled(lane / 16 * 8 + lane % 8, lane / 8 % 2);
-      Block block;
-      u32* q = block.quarters;
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
-                   : "r"(tile.address(row, step / 4) + (own ^ step % 4 * 32))
-                   : "memory");
-      return block;
+      return load_block<Role::LEFT_TRANSPOSED>(tile, row, step);
     }
   }
 

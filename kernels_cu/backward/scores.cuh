@@ -86,8 +86,8 @@ class Scores {
     if (__builtin_expect(__all_sync(ALL_LANES, work.clear.holds(step.query, N)), true)) return;
     UNROLL
     for (int half = 0; half < 2; half++) {
-      const KeyRange queries =
-          work.live.holds(keys[half]) ? work.seeing_any(p, keys[half], keys[half]) : KeyRange{0, 0};
+      const Range queries =
+          work.live.holds(keys[half]) ? work.seeing_any(p, keys[half], keys[half]) : Range{0, 0};
       visible[half] = ConsecutiveKeys{step.query}.bits_in<u32, N / 4>(queries);
       UNROLL
       for (int i = 0; i < s.PER_ROW; i++) {

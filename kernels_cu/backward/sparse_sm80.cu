@@ -16,7 +16,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && SPARSE_BLOCK % TILE_ROWS == 0);
 // what it names outside the span is left out.
 class ListReader {
   Listing list = {};
-  KeyRange wanted;
+  Range wanted;
   int entry = 0, taken = 0;  // the first of 32 entries, and how many of their keys earlier tiles had
 
  public:
@@ -36,7 +36,7 @@ class ListReader {
   DEVICE void fill(const SparseLists& lists, int (&positions)[KEYS]) {
     int filled = 0;
     while (filled < KEYS && entry < list.blocks + list.columns) {
-      const KeyRange own = keys_of(lists, entry + lane_id());
+      const Range own = keys_of(lists, entry + lane_id());
       const int count = own.end > own.begin ? own.end - own.begin : 0;
       const int end = warp_scan(count, [](int a, int b) { return a + b; }) - taken;
       const int left = __shfl_sync(ALL_LANES, end, 31), used = min(left, KEYS - filled);
@@ -48,7 +48,7 @@ class ListReader {
   }
 
  private:
-  DEVICE KeyRange keys_of(const SparseLists& lists, int n) const {
+  DEVICE Range keys_of(const SparseLists& lists, int n) const {
     if (n >= list.blocks + list.columns) return {0, 0};
     const Indices &blocks = lists.block_offset, &columns = lists.column_index;
     const int width = n < list.blocks ? SPARSE_BLOCK : 1;

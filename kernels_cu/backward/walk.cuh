@@ -14,12 +14,12 @@ struct Step {
 // bad.
 struct alignas(16) KeyWork {
   int steps, top;  // `top` numbers the first step among all (query tile, head of the group)
-  KeyRange clear;  // queries that see every key of the tile
+  Range clear;     // queries that see every key of the tile
   int sequence, kv_head;
   int out_head;     // in d_k and d_v
   int k_row, keys;  // the first row in k, v and their gradients, and how many; none once the work runs out
   int first_key;    // its position
-  KeyRange live;    // positions that some query sees; the memory of others may hold anything
+  Range live;       // positions that some query sees; the memory of others may hold anything
   int q_begin, q_len;
   int position;  // of query 0, among the keys
   int bad;
@@ -38,7 +38,7 @@ struct alignas(16) KeyWork {
   }
 
   // The queries that see any of the live keys from position `first` to `last`.
-  DEVICE KeyRange seeing_any(const AttentionParams& p, int first, int last) const {
+  DEVICE Range seeing_any(const AttentionParams& p, int first, int last) const {
     return {max(first - position - p.right, 0), min(last - position + p.left + 1, q_len)};
   }
 
@@ -63,7 +63,7 @@ class KeyWalk {
   BatchCursor<int> cursor;
   int index = -1;
   // Packed keys only: the rows of k that go with the sequence which this lane last read.
-  KeyRange own_rows;
+  Range own_rows;
   int own_sequence, rows_taken = 0;
 
  public:
@@ -73,11 +73,9 @@ class KeyWalk {
     const Batch& batch = g.attention.batch;
     const int units = g.walk.kv_heads * g.walk.parts;
     Sequence sequence;
-    KeyRange rows = {0, batch.capacity};
+    Range rows = {0, batch.capacity};
     int first, tile, unit;
-    auto tiles_of = [&](KeyRange rows) -> int {
-      return ceil_div<u32>(rows.end - rows.begin, span_of(g.walk));
-    };
+    auto tiles_of = [&](Range rows) -> int { return ceil_div<u32>(rows.end - rows.begin, span_of(g.walk)); };
     if (batch.q_offsets) {
       auto size = [&](const Sequence& s) { return tiles_of(claim_rows(batch, s)) * units; };
       if (!cursor.seek(batch, size, index, sequence, first)) return work.keys = 0;
@@ -95,7 +93,7 @@ class KeyWalk {
     return true;
   }
 
-  static DEVICE void describe(KeyWork& work, const BackwardParams& g, const Sequence& sequence, KeyRange rows,
+  static DEVICE void describe(KeyWork& work, const BackwardParams& g, const Sequence& sequence, Range rows,
                               int tile, int unit) {
     const AttentionParams& p = g.attention;
     const int parts = g.walk.parts, group = g.walk.group.value, part_bits = __ffs(parts) - 1;
@@ -108,8 +106,8 @@ class KeyWalk {
     w.bad = sequence.bad;
 
     const int first = max(w.first_key, w.live.begin), last = min(w.first_key + span, w.live.end) - 1;
-    const KeyRange queries = first <= last ? w.seeing_any(p, first, last) : KeyRange{0, 0};
-    w.clear = SOURCE != SPARSE && last - first == KEYS - 1 ? w.seeing_any(p, last, first) : KeyRange{0, 0};
+    const Range queries = first <= last ? w.seeing_any(p, first, last) : Range{0, 0};
+    w.clear = SOURCE != SPARSE && last - first == KEYS - 1 ? w.seeing_any(p, last, first) : Range{0, 0};
     w.followed = tile > 0 && first > w.live.begin && first <= last ? w.seeing_any(p, 0, first - 1).end : 0;
     const int lowest = u32(queries.begin) / TILE_ROWS * group;
     const int highest = ceil_div<u32>(queries.end, TILE_ROWS) * group - 1;
@@ -133,7 +131,7 @@ class KeyWalk {
 
   // A sequence takes the rows that those before it left, up to the end of its keys, and the last takes the
   // rest. So whatever the offsets hold, no row is left out.
-  DEVICE KeyRange claim_rows(const Batch& batch, const Sequence& s) {
+  DEVICE Range claim_rows(const Batch& batch, const Sequence& s) {
     own_sequence = s.index;
     if (!batch.kv_offsets) return own_rows = {0, s.index >= 0 ? batch.capacity : 0};
     int end = s.index >= 0 ? batch.kv_offsets(s.index + 1) : 0;
@@ -141,7 +139,7 @@ class KeyWalk {
     const int reach = warp_scan(max(end, rows_taken), [](int a, int b) { return max(a, b); });
     const int lower = __shfl_up_sync(ALL_LANES, reach, 1), taken = lane_id() ? lower : rows_taken;
     rows_taken = __shfl_sync(ALL_LANES, reach, 31);
-    return own_rows = s.kv_len ? KeyRange{min(taken, s.kv_begin), end} : KeyRange{taken, reach};
+    return own_rows = s.kv_len ? Range{min(taken, s.kv_begin), end} : Range{taken, reach};
   }
 
   // A unit's tiles are dealt in a run, whose blocks read the same queries at about the same time and so find

@@ -49,18 +49,20 @@ struct LeftOperand {
   }
 };
 
-enum class Role { LEFT, RIGHT_TRANSPOSED, RIGHT };  // of A in A B, of B in A B^T, and of B in A B
+// Of A in A B and in A^T B, and of B in A B and in A B^T.
+enum class Role { LEFT, LEFT_TRANSPOSED, RIGHT, RIGHT_TRANSPOSED };
 
 // The block of `tile` at `row`, a multiple of 8, and at column 16 * step.
 template <Role ROLE, class AnyTile>
 DEVICE Block load_block(const AnyTile& tile, int row, u32 step) {
   const int lane = lane_id();
-  const u32 own = ROLE == Role::RIGHT_TRANSPOSED ? swizzled(lane / 16 * 8 + lane % 8, lane / 8 % 2)
-                                                 : swizzled(lane % 16, lane / 16);
+  const u32 own = ROLE == Role::LEFT_TRANSPOSED || ROLE == Role::RIGHT_TRANSPOSED
+                      ? swizzled(lane / 16 * 8 + lane % 8, lane / 8 % 2)
+                      : swizzled(lane % 16, lane / 16);
   const u32 address = tile.address(row, step / 4) + (own ^ step % 4 * 32);
   Block block;
   u32* q = block.quarters;
-  if constexpr (ROLE == Role::RIGHT) {
+  if constexpr (ROLE == Role::RIGHT || ROLE == Role::LEFT_TRANSPOSED) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
                  : "r"(address)

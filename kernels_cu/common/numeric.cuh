@@ -17,7 +17,7 @@ using SumType = Choose<SAME<T, double>, double, float>;
 
 #define INF __int_as_float(0x7f800000)
 #define NOT_A_NUMBER __int_as_float(0x7fffffff)
-[[maybe_unused]] constexpr double LOG2_E = 1.4426950408889634, LN_2 = 0.6931471805599453;
+[[maybe_unused]] constexpr double LOG2_E = 1.4426950408889634;
 
 DEVICE float widen(f16 x) {
   float wide;

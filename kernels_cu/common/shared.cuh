@@ -14,8 +14,8 @@ DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 
 // The corner of a block in a tile. Its row is a multiple of 8, and its column of a power of two no less than
 // its width.
-struct Origin {
-  u32 row, column;
+struct Corner {
+  int row, column;
 };
 
 // Stored as panels 128 bytes wide. A row's chunks are permuted by the row number, which keeps a column of
@@ -32,16 +32,16 @@ struct alignas(1024) Tile {
     return shared_address(bytes) + panel * PANEL_BYTES + row * 128;
   }
 
-  // N items from a multiple of N, in the block at `origin`. What is known at compile time belongs in that,
+  // N items from a multiple of N, in the block at `corner`. What is known at compile time belongs in that,
   // where it costs no instruction.
   template <int N>
-  DEVICE Vector<Item, N> read(u32 row, u32 column, Origin origin = {}) const {
+  DEVICE Vector<Item, N> read(u32 row, u32 column, Corner corner = {}) const {
     constexpr int PIECE = N * sizeof(Item) > 16 ? 16 / sizeof(Item) : N;
     Vector<Item, N> items;
     UNROLL
     for (int i = 0; i < N; i += PIECE) {
-      const u32 at = (column + i) * sizeof(Item), skip = origin.column * sizeof(Item);
-      const char* block = bytes + skip / 128 * PANEL_BYTES + origin.row * 128;
+      const u32 at = (column + i) * sizeof(Item), skip = corner.column * sizeof(Item);
+      const char* block = bytes + skip / 128 * PANEL_BYTES + corner.row * 128;
       const char* piece =
           block + (at / 128 * PANEL_BYTES + row * 128 + (at % 128 ^ row % 8 * 16) ^ skip % 128);
       reinterpret_cast<Vector<Item, PIECE>&>(items.items[i]) =
@@ -64,8 +64,8 @@ struct alignas(1024) RemoteTile {
   } rows[ROWS];
 
   template <int N>
-  DEVICE Vector<Item, N> read(u32 row, u32 column, Origin origin = {}) const {
-    row += origin.row, column += origin.column;
+  DEVICE Vector<Item, N> read(u32 row, u32 column, Corner corner = {}) const {
+    row += corner.row, column += corner.column;
     Vector<Item, N> items = {};
     UNROLL
     for (int i = 0; i < N; i++) {

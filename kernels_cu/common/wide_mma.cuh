@@ -85,10 +85,11 @@ struct WideOperands {
     UNROLL
     for (u32 i = 0; i < 8; i++) {
       const u32 half = i / 4, k = i % 4;
-      [[maybe_unused]] const Origin rows = {row + 8 * half, column};
+      [[maybe_unused]] const Corner rows = {int(row + 8 * half), int(column)};
       Real& x = block.at[half][k];
       if constexpr (ROLE == Role::RIGHT) {  // summed over in the order of an accumulator's columns
-        x = widen(tile.template read<1>(2 * member + k % 2, group, {row + k / 2 * 8, column + 8 * half})[0]);
+        x = widen(tile.template read<1>(2 * member + k % 2, group,
+                                        {int(row + k / 2 * 8), int(column + 8 * half)})[0]);
       } else if constexpr (SAME<Real, double>) {
         x = widen(tile.template read<2>(group, 4 * member + k / 2 * 2, rows)[k % 2]);
       } else if constexpr (!AnyTile::SWIZZLED || !SAME<typename AnyTile::Item, float>) {

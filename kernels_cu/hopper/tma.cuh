@@ -1,4 +1,5 @@
 // Copies by the tensor memory accelerator, from arrays with the axes (outer, row, head, column).
+#include "common/strided.cuh"
 #include "hopper/pipeline.cuh"
 
 struct alignas(64) TensorMap {
@@ -39,6 +40,11 @@ DEVICE bool elected() {
 struct BoxCorner {
   int outer, row, head;
 };
+
+// A tensor map has length 1 on an axis that is broadcast.
+DEVICE BoxCorner corner_in(const Strided& array, int outer, int row, int head) {
+  return {array.strides[0] ? outer : 0, row, array.strides[2] ? head : 0};
+}
 
 // Copies the map's box into every panel of `tile`, from `first_row` on. TO_PAIR does so in both blocks of a
 // cluster.

@@ -1,11 +1,6 @@
 // Asynchronous matrix products of a warpgroup: four warps with 16 rows each.
 #include "common/mma.cuh"
 
-// Where an operand starts in a tile: at a multiple of 8 rows, and at the start of a panel.
-struct Corner {
-  int row, column;
-};
-
 // How wgmma finds an operand in shared memory.
 struct Descriptor {
   u32 low;

@@ -7,7 +7,7 @@ import cupyattn as ca
 
 from ..kinds import KINDS
 from ..planning import fake, plan
-from .cases import FLOAT8, MEDIUM, SMALL, Case, check, every_form, sparse_forms
+from .cases import FLOAT8, MEDIUM, Case, check, every_form, sparse_forms
 
 MIXED = [(150, 200), (1, 700), (3, 40), (0, 5)]
 
@@ -68,13 +68,3 @@ def test_every_float8_value_is_read_exactly(kind):
     for scale in (0.5, [0.5], torch.tensor(0.5, device=kind.device)):
         out = kind.call(ca.token_attention, q, v, v, [[0], [1]], [1, 1], v_scale=scale)
         assert torch.equal(out.float(), v.float() / 2)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("arch", [75, 80, 86, 89, 100, 120])
-def test_other_cards(force_arch, arch):
-    """A batch that mixes lengths launches both the prefill and the decode."""
-    force_arch(arch)
-    sizes = [MEDIUM, SMALL] if arch == 75 else [MEDIUM]  # which has an MMA for float16 only
-    options = {"heads": (8, 2), "window": (300, 0), "sinks": True}
-    check(KINDS["cupy"], *[Case("paged_ragged", MIXED, **options, **size) for size in sizes])

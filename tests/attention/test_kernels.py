@@ -119,8 +119,16 @@ def test_the_widest_rows_compile(arch):
 
 @pytest.mark.parametrize("arch", [80, 90, 100])
 @pytest.mark.parametrize("queries", [1, 2, 1000])
-def test_latent_values_are_not_loaded(arch, queries):
-    assert dict(cached(576, 512, queries=queries, arch=arch).launches[0].kernel.macros)["LATENT"]
+@pytest.mark.parametrize("stored", ["bfloat16", "float8_e4m3fn"])
+def test_latent_values_are_not_loaded(arch, queries, stored):
+    program = cached(576, 512, stored=stored, queries=queries, arch=arch)
+    assert dict(program.launches[0].kernel.macros)["LATENT"]
+
+
+def test_wide_float8_values_keep_the_scratch_bounded():
+    k, v = (fake((999, 64, 8, dim), "float8_e4m3fn") for dim in (128, 256))
+    indices = fake((64, 64), "int32"), fake((64,), "int32")
+    assert plan(ca.paged_attention, fake((64, 8, 64, 128)), k, v, *indices).scratch_bytes <= 64 << 20
 
 
 def test_a_mask_is_summarised_once_for_all_that_share_it():
