@@ -8,7 +8,9 @@ using Staging = Tile<16, PANEL>;
 template <int N, class Store>
 DEVICE void store_in_chunks(const LeftOperand<N>& values, Staging& staging, Store store) {
   int chunk = threadIdx.x;
-  asm volatile("" : "+r"(chunk));  // or the addresses would hold registers through the caller's main loop
+  // Or the addresses would hold registers through the caller's main loop. Narrower sums leave enough for
+  // that.
+  if (N >= 128) asm volatile("" : "+r"(chunk));
   chunk &= 7;
   UNROLL
   for (int first = 0; first < N; first += PANEL) {
