@@ -29,7 +29,7 @@ def add_gradients(*functions: Function) -> None:
     RULES[plan_attention] = Rule(forward, backward, parameters, (*others, *functions))
 
 
-def forward(arrays: Arrays, options: tuple, wrt: tuple[str, ...]) -> tuple[Any, tuple[Array, Array]]:
+def forward(arrays: Arrays, options: tuple, wrt: tuple[str, ...]) -> tuple[Any, tuple[Array, ...]]:
     """`options` are those of `plan_attention`."""
     form, return_lse = options[0], flag("return_lse", options[5])
     if form.keys != ("packed" if form.packed else "dense"):
@@ -37,20 +37,28 @@ def forward(arrays: Arrays, options: tuple, wrt: tuple[str, ...]) -> tuple[Any, 
             f"{wrt[0]} requires a gradient, but attention over a cache has none, because the cache may be "
             "overwritten before the backward pass. Train on dense or packed keys, or use torch.no_grad()."
         )
-    state = run(plan_attention, arrays, *options[:5], True, *options[6:])
-    return state if return_lse else state[0], state
+    extras = options[6:]
+    if arrays.get("bias") is not None:
+        extras = ((extras[0] if extras else NO_EXTRAS)._replace(with_remainder=True),)
+    saved = run(plan_attention, arrays, *options[:5], True, *extras)
+    return saved[:2] if return_lse else saved[0], saved
 
 
 def backward(
     arrays: Arrays, options: tuple, wrt: tuple[str, ...], saved: tuple[Array, ...], grad_out: Array,
     grad_lse: Array = None,
 ) -> tuple[Array, ...]:  # fmt: skip
-    """`saved` is `(out, lse)`. If that is the state of more keys than these, this is their share."""
+    """`saved` is `(out, lse)`, and with a bias the lse's remainder.
+
+    Without a bias it may be the state of more keys than these, and then this is their share.
+    """
     extras = options[6] if len(options) > 6 else NO_EXTRAS
     torch = sys.modules.get("torch")
     if extras.deterministic or (torch and torch.are_deterministic_algorithms_enabled()):
         extras = extras._replace(invariant=True)
     results = {"saved_out": saved[0], "saved_lse": saved[1], "grad_out": grad_out, "grad_lse": grad_lse}
+    if len(saved) > 2:
+        results["saved_remainder"] = saved[2]
     return run(plan_attention_backward, arrays | results, *options[:5], extras, wrt)
 
 
@@ -84,6 +92,8 @@ def _read_results(call: Call, attention: Attention) -> Views:
                         f"{name} has shape {view.shape}, but must have {result}'s, {axes.shape}."
                     )
                 rows[key] = axes.in_order(view)
+    if call.has("bias"):
+        rows["lse_remainder"] = attention.lse_axes.in_order(call.array("saved_remainder", like=rows["lse"]))
     return rows
 
 

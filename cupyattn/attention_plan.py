@@ -19,7 +19,7 @@ from .views import BYTE, FLOAT8, INT64, Buffer, Shape, View, contiguous_strides,
 Views = dict[str, View]
 
 
-def plan_attention(call: Call, *options: Any) -> View | tuple[View, View]:
+def plan_attention(call: Call, *options: Any) -> View | tuple[View, ...]:
     """The planner behind every attention function. The options are those of `describe_attention`."""
     problems, result = describe_attention(call, *options)
     for problem in problems:
@@ -40,18 +40,19 @@ def describe_attention(
     window: Any,
     return_lse: Any,
     extras: Extras = NO_EXTRAS,
-) -> tuple[list[Problem], View | tuple[View, View]]:
+) -> tuple[list[Problem], View | tuple[View, ...]]:
     """Checks every argument and writes nothing. Returns the work to do, and the call's result."""
     attention = Attention(call, form, scale, softcap, causal, window, extras)
     with_lse = flag("return_lse", return_lse)
     out = call.output("out", attention.out_axes.shape, attention.q.dtype)
     rows = {"out": attention.out_axes.in_order(out)}
-    if with_lse:
-        lse = call.output("lse", attention.lse_axes.shape, sum_dtype(out.dtype))
-        rows["lse"] = attention.lse_axes.in_order(lse)
+    results = [out]
+    for name in ["lse"] * with_lse + ["lse_remainder"] * extras.with_remainder:
+        results.append(call.output(name, attention.lse_axes.shape, sum_dtype(out.dtype)))
+        rows[name] = attention.lse_axes.in_order(results[-1])
     has_work = call.computes and any(view.size for view in rows.values())
     parts = attention.problems(rows, {}, {}) if has_work else ()
-    return [problem for problem, _ in parts], (out, lse) if with_lse else out
+    return [problem for problem, _ in parts], tuple(results) if with_lse else out
 
 
 class ResultAxes(NamedTuple):
@@ -137,6 +138,7 @@ class Attention:
             v_scales=part.get("v_scale"),
             v_scale=self.v_scale,
             invariant=self.invariant,
+            lse_remainder=part.get("lse_remainder"),
         )
 
     def _per_sequence_arrays(self) -> Views:

@@ -21,6 +21,7 @@ class Extras(NamedTuple):
     v_scale: Any = None
     invariant: Any = False
     deterministic: bool = False  # `invariant` for the backward pass alone
+    with_remainder: bool = False  # `Problem.lse_remainder` is a third result
 
 
 NO_EXTRAS = Extras()

@@ -86,6 +86,9 @@ class Problem:
     v_scales: View | None = None
     v_scale: float = 1.0
     invariant: bool = False
+    # Like lse: what rounding took from it, which beside a huge bias is all of log(sum). The GPU's backward
+    # pass needs it whenever there is a bias.
+    lse_remainder: View | None = None
 
     @property
     def group(self) -> int:

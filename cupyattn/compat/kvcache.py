@@ -74,7 +74,7 @@ def attend_cache(
 def _plan(
     call: Call, appended: int, kv_len: int | None, interleaved: Any, scale: Any, softcap: Any, causal: Any,
     window: Any, lse: Any,
-) -> View | tuple[View, View]:  # fmt: skip
+) -> View | tuple[View, ...]:  # fmt: skip
     form = Form(
         "paged" if call.has("page_table") else "dense", lse_heads_first=True, appended=appended, kv_len=kv_len
     )

@@ -15,6 +15,8 @@ def attend(problem: Problem) -> None:
     fill_spare_rows(problem, problem.out, 0)
     if problem.lse is not None:
         fill_spare_rows(problem, problem.lse, -np.inf)
+    if problem.lse_remainder is not None:
+        problem.lse_remainder.numpy()[...] = 0  # the backward pass calls `lse_in_parts` instead
     with np.errstate(all="ignore"):  # NaN and infinity in the inputs pass through quietly, as on the GPU
         for queries in query_blocks(problem):
             _attend_rows(problem, queries)
@@ -44,6 +46,16 @@ def _attend_rows(problem: Problem, queries: Queries) -> None:
     queries.write(problem.out, out)
     if problem.lse is not None:
         queries.write(problem.lse, lse)
+
+
+def lse_in_parts(problem: Problem, queries: Queries, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's peak, and the rest of its lse. Scores here can be wider than an lse and its remainder."""
+    softmax = _Softmax(q, 0, problem.sinks)
+    for keys in key_blocks(problem, queries):
+        scores = capped_scores(problem, queries, q, keys)
+        add_terms_and_masks(problem, queries, keys, scores)
+        softmax.absorb(scores)
+    return softmax.peak[..., 0], np.log(softmax.total[..., 0])
 
 
 def capped_scores(problem: Problem, queries: Queries, q: np.ndarray, keys: Keys) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..problem import Gradients, Problem
 from ..views import FLOAT64, View
-from .attention import add_terms_and_masks, capped_scores, fill_spare_rows
+from .attention import add_terms_and_masks, capped_scores, fill_spare_rows, lse_in_parts
 from .attention_blocks import Keys, Queries, block_dtype, by_kv_head, grouped_matmul, key_blocks, query_blocks
 from .dropout import kept
 
@@ -30,14 +30,16 @@ def _differentiate_rows(
 ) -> None:
     assert problem.lse is not None
     q, d_out, lse = queries.read(problem.q), queries.read(gradients.d_out), queries.read(problem.lse)
+    # Beside a huge bias, the saved lse has lost the sum of the weights.
+    lse, rest = lse_in_parts(problem, queries, q) if problem.bias else (lse, np.zeros_like(lse))
     # A score's gradient is its weight times the sum of the weight's own gradient and this.
     shift = -(d_out * queries.read(problem.out)).sum(axis=-1)
     if gradients.d_lse is not None:
         shift += queries.read(gradients.d_lse)
     empty = lse == -np.inf
-    d_out[empty] = shift[empty] = lse[empty] = 0
+    d_out[empty] = shift[empty] = lse[empty] = rest[empty] = 0
     if gradients.d_sinks and problem.sinks:
-        weights = np.exp(problem.sinks.numpy().astype(q.dtype)[:, None] - lse)
+        weights = np.exp(problem.sinks.numpy().astype(q.dtype)[:, None] - lse - rest)
         gradients.d_sinks.numpy()[...] += (weights * shift).sum(axis=(0, 2))
     if problem.dropout:
         d_out /= 1 - problem.dropout.rate
@@ -47,7 +49,8 @@ def _differentiate_rows(
         scores = capped_scores(problem, queries, q, keys)
         slope = problem.scale * (1 if problem.softcap is None else 1 - (scores / problem.softcap) ** 2)
         add_terms_and_masks(problem, queries, keys, scores)
-        weights = spared = np.exp(scores - lse[..., None])
+        scores -= lse[..., None]
+        weights = spared = np.exp(scores - rest[..., None])
         if problem.dropout:
             ids = queries.sequences.ids
             spared = weights * kept(problem.dropout, ids, q.shape[1], queries.rows, keys.positions)

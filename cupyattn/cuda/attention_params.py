@@ -122,6 +122,7 @@ def values(problem: Problem, packing: Packing, lengths: Lengths) -> dict[str, An
         "sinks": per_head(problem.sinks and problem.sinks.expand_dims(0)),
         "dropout": problem.dropout and _dropout(problem.dropout),
         "sparse": problem.sparse and _sparse(problem.sparse),
+        "lse_remainder": strided(problem.lse_remainder),
     }
 
 

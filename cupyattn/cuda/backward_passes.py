@@ -136,6 +136,7 @@ class Passes:
                 "sinks": per_head(problem.sinks.expand_dims(0)),
                 "rows": self.rows,
                 "sequences": d_q.shape[0],
+                "lse_remainder": strided(problem.lse_remainder),
             }
             self.program.launch(self._kernel("sum_sinks", True), d_q.shape[2], 1024, values)
 
@@ -165,6 +166,7 @@ class Passes:
             VALUE_DIM=widths.value_dim,
             VECTORS=vectors,
             WOVEN=self.woven,
+            BIASED=self.problem.bias is not None,
         )
 
 

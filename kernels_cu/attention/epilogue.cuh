@@ -10,16 +10,22 @@ DEVICE Real inverse(RowTotal total) { return total.sum == 0 ? 0 : reciprocal(tot
 // The same with those. A sink is one more key with no value. Also stores the row's lse, if `stores`.
 DEVICE Real finish_row(const AttentionParams& p, const Work& work, const Row& row, RowTotal total,
                        bool stores) {
-  Real lse = fma(total.top, Real(p.unit), sizeof(T) == 2 ? __logf(total.sum) : log(total.sum));
+  // A huge bias would round the sum away, so with a bias the lse counts from `origin` until it is stored.
+  Real origin = total.top, lse = sizeof(T) == 2 ? __logf(total.sum) : log(total.sum);
+  if (!BIASED) lse = fma(total.top, Real(p.unit), lse);
   Real factor = inverse(total);
   if (p.sinks && work.sequence >= 0) {
+    auto sink = [&] { return p.sinks.at<Real>(0, row.head); };
+    if (BIASED) origin = fmax(origin, sink()), lse += total.top - origin;
     MergedState<Real, 1> state;
     state.absorb(lse, {factor});
-    state.absorb(p.sinks.at<Real>(0, row.head), {0});
+    state.absorb(BIASED ? sink() - origin : sink(), {0});
     lse = state.finish(), factor = state.values[0];
   }
   if (FLOAT8 && p.v_scales && work.sequence >= 0) factor *= p.v_scales.at<Real>(work.sequence, work.kv_head);
-  if (p.lse && row.exists && stores) *row.in<Real>(p.lse, work) = lse;
+  if (p.lse && row.exists && stores) *row.in<Real>(p.lse, work) = BIASED ? origin + lse : lse;
+  if (BIASED && p.lse_remainder && row.exists && stores)
+    *row.in<Real>(p.lse_remainder, work) = lse == -INF ? 0 : origin - (origin + lse) + lse;
   return FLOAT8 || DROPOUT ? factor * p.value_scale : factor;
 }
 

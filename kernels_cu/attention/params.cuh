@@ -61,6 +61,7 @@ struct AttentionParams {
   Strided bias, mask;  // (sequence, head, query, key)
   MaskSummary summary;
   SparseLists sparse;
+  Strided lse_remainder;  // what rounding took from the lse, for the gradients of a call with a bias
 
   DEVICE int key_columns() const { return PADDED ? dim : DIM; }
   DEVICE int value_columns() const { return PADDED ? value_dim : VALUE_DIM; }

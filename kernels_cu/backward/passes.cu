@@ -161,6 +161,7 @@ struct SinkParams {
   PerHead sinks;
   RowScratch rows;
   int sequences;
+  Strided lse_remainder;  // if BIASED
 };
 
 // A block for each head. A sink is a key with no value, so its dP is 0.
@@ -174,7 +175,8 @@ extern "C" __global__ void __launch_bounds__(1024) sum_sinks(const __grid_consta
     const int sequence = n / p.rows.head_rows, row = n % p.rows.head_rows;
     const Real lse = *p.lse.at<Real>(sequence, row, head),
                delta = *p.rows.delta(p.rows.index(sequence, head, row));
-    if (lse != -INF) total -= pow2((sink - lse) * Real(LOG2_E)) * delta;
+    const Real remainder = BIASED ? *p.lse_remainder.at<Real>(sequence, row, head) : 0;
+    if (lse != -INF) total -= pow2((sink - lse - remainder) * Real(LOG2_E)) * delta;
   }
   for (int half = 512; half; half /= 2) {
     totals[threadIdx.x] = total;

@@ -132,6 +132,11 @@ class Scores {
                 key = min(max(keys[half], 0), work.live.end - 1);
       const Entry entry = Entry::read(p, work.sequence, step.head, min(query, work.q_len - 1), key);
       x = with_terms(p, capped, slope, work.position + query - key, entry);
+      if (HAS_BIAS) {
+        const Real remainder =
+            *p.lse_remainder.at<Real>(work.sequence, min(query, work.q_len - 1), step.head);
+        return pow2((x - shift - remainder) * Real(LOG2_E));
+      }
     }
     return pow2(PRESCALE ? (x - shift) * Real(LOG2_E) : fma(x, Real(p.log2_unit), -shift));
   }

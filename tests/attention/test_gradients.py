@@ -20,6 +20,7 @@ from .sparse_lists import Lists
 
 NUMPY = KINDS["numpy"]
 OPTIONS = {"scale": 0.2, "softcap": 4.0, "alibi_slopes": "bh", "window": (120, 9), "sinks": True}
+HUGE = [-1e9, torch.finfo(torch.float32).min, 1e9]
 each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
@@ -63,6 +64,66 @@ def test_all_options_across_many_small_blocks(monkeypatch, dtype):
 def test_a_bias_that_broadcasts(backend, axes):
     cases = training_forms(bias=axes, bias_dtype=torch.float16, sinks=True, return_lse=False, **SMALL)
     check_gradients(backend, *cases[:2])
+
+
+@pytest.mark.parametrize("huge", HUGE)
+@pytest.mark.parametrize("sinks", [0, 1])
+def test_keys_that_share_a_huge_bias_share_the_gradient(kind, huge, sinks):
+    """Four equal scores, of which the last may be a sink. Values count from 0, and gradients come in as 1."""
+    keys, x = 4 - sinks, torch.zeros(1, 4, 2, 64, dtype=torch.float16, device=kind.device)
+    q, k, v = x[:, :1].clone(), x[:, :keys].clone(), x[:, :keys].clone()
+    q[..., 0] = 8
+    k[..., 1] = v[..., 0] = torch.arange(keys, device=kind.device)[:, None]
+    arguments = {"q": q, "k": k, "v": v, "bias": torch.full((2, 1, keys), huge, device=kind.device)}
+    arguments["sinks"] = torch.full((2,), huge if sinks else -math.inf, device=kind.device)
+    state, pullback = differentiate(kind, ca.attention, arguments | {"return_lse": True}, tuple(arguments))
+    d_q, d_k, d_v, d_bias, d_sinks = pullback(*map(torch.ones_like, state))
+
+    d_scores = [1 / 16, 5 / 16, 9 / 16] if sinks else [-1 / 8, 1 / 8, 3 / 8, 5 / 8]  # (v - out + 1) / 4
+    for actual, expected in (
+        (state[0][..., 0], 0.75 if sinks else 1.5),
+        (d_q[..., 1], 23 / 128 if sinks else 11 / 32),
+        (d_k[..., 0].mT, d_scores),
+        (d_v, 1 / 4),
+        (d_bias, d_scores),
+        (d_sinks, sinks / 16),
+    ):
+        assert (actual.cpu() - torch.tensor(expected)).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "error"), [(torch.float16, 64, 3e-3), (torch.float64, 16, 1e-6)], ids=str
+)
+@pytest.mark.parametrize(("queries", "keys"), [(150, 200), (5, 1100)])
+def test_rows_with_a_huge_bias_among_others(backend, dtype, dim, error, queries, keys):
+    """Float32 rounds such a row's scores to its bias, and float64 still holds them to 1e-7 beside 1e9."""
+    shapes = (2, queries, 4, dim), (2, keys, 2, dim), (2, keys, 2, dim), (2, 4, queries, keys), (4,)
+    q, k, v, bias, sinks = (x.to(dtype) for x in doubles(backend.device, *shapes))
+    wide = torch.promote_types(dtype, torch.float32)
+    levels = torch.tensor([0, *HUGE], dtype=wide, device=backend.device)
+    bias = bias + levels[torch.randint(4, (2, 4, queries, 1), device=backend.device)]
+    sinks[1:] = -math.inf
+    arguments = {"q": q, "k": k, "v": v, "bias": bias, "sinks": sinks.to(wide)}
+    options = {"causal": True, "return_lse": True}
+    result, pullback = differentiate(backend, ca.attention, arguments | options, tuple(arguments))
+
+    q, k, v, bias, sinks = leaves = [x.detach().double().requires_grad_() for x in arguments.values()]
+    scores = torch.einsum("bihd,bjhd->bhij", q, k.repeat_interleave(2, dim=2)) * dim**-0.5 + bias
+    rounding = (scores.to(wide) - scores).detach()
+    scores = (scores + rounding).masked_fill(torch.ones_like(scores).triu(keys - queries + 1) > 0, -math.inf)
+    scores = torch.cat([scores, sinks[:, None, None].expand(2, 4, queries, 1)], dim=-1)
+    scores = scores - scores.detach().amax(-1, keepdim=True)  # or logsumexp's own gradient loses the sum
+    out = torch.einsum("bhij,bjhd->bihd", scores.softmax(-1)[..., :-1], v.repeat_interleave(2, dim=2))
+    incoming = [torch.randn_like(x) for x in result]
+    exact = torch.autograd.grad((out, scores.logsumexp(-1).mT), leaves, [x.double() for x in incoming])
+    for name, actual, expected in zip(arguments, pullback(*incoming), exact, strict=True):
+        reference.assert_close(actual, expected, error * expected.abs().max().clamp(min=1), f"d_{name}")
+
+
+def test_a_huge_bias_that_is_wider_than_the_lse():
+    x = np.zeros((4, 8), np.float32)
+    out, pullback = ca.vjp(ca.attention, x[:1], x, x, bias=np.full(4, -1e30), wrt="v")
+    np.testing.assert_allclose(pullback(out + 1)[0], 1 / 4)
 
 
 @pytest.mark.parametrize(
