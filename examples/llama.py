@@ -74,11 +74,11 @@ class Llama:
         self.xp = np if isinstance(self.embedding, np.ndarray) else cupy
         if config.get("tie_word_embeddings"):
             weights["lm_head.weight"] = self.embedding
-        self.head = weights.pop("lm_head.weight")
+        self.head = weights.pop("lm_head.weight").copy("F")  # cuBLAS reads columns a little faster
 
-        def stack(layer: int, *names: str) -> Array:
+        def stack(layer: int, *names: str, order: str = "F") -> Array:
             parts = [weights.pop(f"model.layers.{layer}.{name}.weight") for name in names]
-            return parts[0] if len(parts) == 1 else self.xp.concatenate(parts)
+            return self.xp.concatenate(parts).copy(order)
 
         self.layers = [  # projections of the same input become one product
             {
