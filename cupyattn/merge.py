@@ -29,8 +29,6 @@ def merge_state(
 ) -> tuple[Array, Array]:
     """Combine attention over two disjoint sets of keys into attention over both.
 
-    Only one of the two calls should have had `sinks`, or they count twice.
-
     Parameters
     ----------
     out_a, out_b : array, shape (..., D)

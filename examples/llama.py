@@ -76,9 +76,9 @@ class Llama:
             weights["lm_head.weight"] = self.embedding
         self.head = weights.pop("lm_head.weight").copy("F")  # cuBLAS reads columns a little faster
 
-        def stack(layer: int, *names: str) -> Array:
+        def stack(layer: int, *names: str, order: str = "F") -> Array:
             parts = [weights.pop(f"model.layers.{layer}.{name}.weight") for name in names]
-            return self.xp.concatenate(parts).copy("F")
+            return self.xp.concatenate(parts).copy(order)
 
         self.layers = [  # projections of the same input become one product
             {
