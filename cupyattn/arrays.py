@@ -164,6 +164,12 @@ class Torch(Library):
         self.torch = torch = sys.modules["torch"]
         self.dtypes = {d: getattr(torch, d.name) for d in (*FLOATS, FLOAT8, INT32, INT64, BOOL, BYTE)}
         self.address = torch.Tensor.data_ptr
+        # What may have a say in a call.
+        self.count_modes, self.autocasts = (
+            torch._C._len_torch_dispatch_stack,
+            torch._C._is_any_autocast_enabled,
+        )
+        self.forward_ad = torch.autograd.forward_ad
         if hasattr(torch._C, "_cuda_getDevice"):
             self._bind_cuda(torch._C)
 

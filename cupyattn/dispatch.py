@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
-from .arrays import library_of
+from .arrays import Library
 from .call import Call
 from .gradients import RULES, Arrays, Intercepted, intercepting
 from .replay import Replay, Result, build_replay
@@ -30,11 +30,8 @@ _plans: dict[Hashable, Family] = {}
 _checking = contextvars.ContextVar("cupyattn.checked", default=False)
 
 
-def execute(planner: Planner, arrays: dict[str, Any], options: tuple) -> Any:
-    """`entry.run`, for arrays that have memory and their final dtypes."""
-    for first in arrays.values():  # noqa: B007, the quickest way to the first
-        break
-    library = library_of(type(first))
+def execute(planner: Planner, arrays: dict[str, Any], options: tuple, library: Library | None) -> Any:
+    """`entry.run`, for arrays that have memory and their final dtypes. `library` is that of the first."""
     signature = library and library.signature(arrays, (planner, options))
     if intercepting.get():
         raise Intercepted(planner, arrays, options)

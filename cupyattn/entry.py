@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from .arrays import Torch, library_of
 from .dispatch import Planner, execute
 
 
@@ -16,16 +17,17 @@ def run(planner: Planner, arrays: dict[str, Any], *options: Any) -> Any:
     modes, autocast and autograd. The compiler traces this function, and whatever leads to it.
     """
     compiler = sys.modules.get("torch.compiler")  # quicker than any attribute of torch itself
-    if compiler is not None and (
-        compiler.is_dynamo_compiling()
-        or (native := sys.modules["torch._C"])._len_torch_dispatch_stack()
-        or native._is_any_autocast_enabled()
-        or sys.modules["torch.autograd.forward_ad"]._current_level >= 0
-    ):
-        from .torch_ops import divert
+    if compiler is None or not compiler.is_dynamo_compiling():
+        for first in arrays.values():  # noqa: B007, the quickest way to the first
+            break
+        library = library_of(type(first))
+        if type(library) is not Torch or not (
+            library.count_modes() or library.autocasts() or library.forward_ad._current_level >= 0
+        ):
+            return execute(planner, arrays, options, library)
+    from .torch_ops import divert
 
-        return divert(planner, arrays, options)
-    return execute(planner, arrays, options)
+    return divert(planner, arrays, options)
 
 
 def forward_of(planner: Planner) -> Callable[..., tuple[Any, tuple[()]]]:

@@ -31,8 +31,9 @@ def build_replay(call: Call, result: Result, trace: Trace | None = None) -> Repl
     rules, launches, local = call.separations(), program.launches, threading.local()
     objects = [f"arrays[{name!r}]" for name in call.slots] + [f"r{v.buffer.slot}" for v in call.allocated]
 
+    switch = f"if not is_current({device}): return switch_to({device}, replay, arrays, addresses, layouts)"
     body = [
-        f"if not is_current({device}): return switch_to({device}, replay, arrays, addresses, layouts)",
+        *([] if program.target.only_device else [switch]),
         f"{''.join(f'a{slot}, ' for slot in call.slots.values())}= addresses",
         *(line for i, rule in enumerate(rules) for line in _separation(f"rules[{i}]", rule)),
     ]
@@ -95,12 +96,15 @@ def _launch(index: int, launch: Launch) -> Iterator[str]:
     yield f"bench = benches[{index}]; words = bench.words; words[{STREAM_WORD}] = stream"
     for word, view in launch.pointers:
         yield f"words[{word}] = {_address(view)}"
-    for code, position, number in launch.numbers:
-        yield f"bench.numbers[{code!r}][{position}] = {spell(number)}"
+    for code in sorted({code for code, _, _ in launch.numbers}):
+        yield f"numbers = bench.numbers[{code!r}]"
+        yield from (f"numbers[{at}] = {spell(number)}" for kind, at, number in launch.numbers if kind == code)
+    if launch.maps:
+        yield f"{''.join(f'map{i}, ' for i in range(len(launch.maps)))}= bench.maps"
     for i, (_, tensor_map) in enumerate(launch.maps):
         address, sizes = _address(tensor_map.view), tensor_map.sizes()
-        update = f"bench.maps[{i}].update({address}, {spell(sizes)})"
-        yield update if any(map(varies, sizes)) else f"if bench.maps[{i}].address != {address}: {update}"
+        update = f"map{i}.update({address}, {spell(sizes)})"
+        yield update if any(map(varies, sizes)) else f"if map{i}.address != {address}: {update}"
     yield f"launches[{index}].start(bench)"
 
 

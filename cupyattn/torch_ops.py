@@ -24,6 +24,7 @@ from .autocast import autocast
 from .autograd import record
 from .call import Call
 from .dispatch import Planner, execute, needs_autograd
+from .entry import run
 from .gradients import RULES, Arrays, intercepting, refuse_gradient
 from .views import Buffer, Shape, View, contiguous_strides
 
@@ -38,7 +39,7 @@ def divert(planner: Planner, arrays: Arrays, options: tuple) -> Any:
     """Stands in for `execute`. The compiler traces no further than this."""
     if isinstance(next(iter(arrays.values())), torch.Tensor):
         return call_planner(f"{planner.__module__}:{planner.__name__}", arrays, options)
-    return (_untraced if torch.compiler.is_dynamo_compiling() else execute)(planner, arrays, options)
+    return _untraced(planner, arrays, *options)
 
 
 def call_planner(path: str, arrays: Arrays, options: tuple) -> Any:
@@ -48,7 +49,7 @@ def call_planner(path: str, arrays: Arrays, options: tuple) -> Any:
             raise NotImplementedError(f"{name} has a tangent, but cupyattn has no forward-mode derivatives.")
     arrays = autocast(planner.__name__, arrays)
     if not torch._C._len_torch_dispatch_stack() or intercepting.get():
-        return execute(planner, arrays, options)
+        return execute(planner, arrays, options, torch_library())
 
     tensors = {name: x for name, x in arrays.items() if isinstance(x, torch.Tensor)}
     plain = [_encode(name, None if name in tensors else x) for name, x in arrays.items()]
@@ -175,7 +176,7 @@ def _unpack(recipe: str, tensors: Tensors) -> tuple[Planner, Arrays, tuple]:
 
 
 def _compute(tensors: Tensors, recipe: str) -> list[torch.Tensor]:
-    return list(_members(execute(*_unpack(recipe, tensors))))
+    return list(_members(execute(*_unpack(recipe, tensors), torch_library())))
 
 
 def _fake(tensors: Tensors, recipe: str) -> list[torch.Tensor]:
@@ -228,4 +229,4 @@ for _name in {"call", *(name.removeprefix("plan_") for name in _PLANNERS)}:
     )
 
 torch.compiler.allow_in_graph(call_planner)
-_untraced = torch.compiler.disable(execute)
+_untraced = torch.compiler.disable(run)

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cupyattn as ca
-from cupyattn import arrays, dispatch
+from cupyattn import arrays, dispatch, entry
 from cupyattn.arrays import Torch, cupy_library
 from cupyattn.tracing import Trace, spell
 
@@ -272,7 +272,7 @@ def test_torch_tensors_take_the_same_path(monkeypatch):
     library = Torch()
     library._bind_cuda(native)
     monkeypatch.setattr(pytest.importorskip("cupy").cuda.runtime, "getDevice", lambda: 0)
-    for module in (arrays, dispatch):
+    for module in (arrays, entry):
         monkeypatch.setattr(module, "library_of", lambda kind: library)
     q, k, out = (torch.zeros(2, n, 4, 64).half().as_subclass(OnGpu) for n in (1, 400, 1))
     with StubGpu().installed() as gpu:

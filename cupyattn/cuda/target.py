@@ -16,6 +16,7 @@ class Target(NamedTuple):
     arch: int  # compute capability, 90 for 9.0
     processors: int
     shared_bytes: int
+    only_device: bool = False  # that the process sees, so a call need not ask which is current
 
     @classmethod
     def of(cls, arch: int, processors: int = 132) -> Target:
@@ -31,16 +32,21 @@ def find_target(device: int) -> Target:
             "or later. If `nvidia-smi -L` lists a newer GPU n: export CUDA_VISIBLE_DEVICES=n. Otherwise pass "
             "NumPy arrays or CPU tensors, which need no GPU: array.get() or tensor.cpu()."
         )
+    target = Target.of(_chosen_arch(device, arch), processors)
+    return target._replace(only_device=import_cupy().cuda.runtime.getDeviceCount() == 1)
+
+
+def _chosen_arch(device: int, arch: int) -> int:
     forced = os.environ.get("CUPYATTN_ARCH")
     if not forced:
-        return Target.of(arch, processors)
+        return arch
     limit = Target.of(arch).shared_bytes
     # Only Hopper runs Hopper's kernels. Later cards' kernels need no instruction that Hopper lacks.
     allowed = [str(a) for a in SHARED_KIB if min(a, 90) <= arch and Target.of(a).shared_bytes <= limit]
     allowed = [a for a in allowed if a != "90" or arch == 90]
     if forced not in allowed:
         raise ValueError(f"CUPYATTN_ARCH is {forced!r}, but GPU {device} can run only {', '.join(allowed)}.")
-    return Target.of(int(forced), processors)
+    return int(forced)
 
 
 @functools.cache

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import cupyattn as ca
-from cupyattn import arrays
+from cupyattn import arrays, dispatch
+from cupyattn.call import Call
+from cupyattn.cuda import target
 from tools import sanitize, scaling
 
 from ..stub_gpu import StubGpu, placed
@@ -113,6 +115,19 @@ def test_a_call_runs_on_the_device_of_its_arrays_and_leaves_the_current_one(gpu)
     assert launched_on == [(0, 0), (1, 1)] * 2 and current == [0]
     with pytest.raises(ValueError, match="k is on"):
         ca.attention(empty(ONE), on_second_gpu(ONE), empty(ONE))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_only_a_process_with_several_devices_asks_which_is_current(gpu, count):
+    is_current = mock.Mock(return_value=True)
+    with (
+        mock.patch.object(target, "device_properties", lambda device: (90, 132)),
+        mock.patch.object(cupy.cuda.runtime, "getDeviceCount", lambda: count),
+        mock.patch.object(dispatch, "Call", Call),
+        mock.patch.object(arrays.cupy_library(), "is_current", is_current),
+    ):
+        ca.attention(*[empty(ONE)] * 3)
+    assert is_current.called == (count > 1)
 
 
 @pytest.mark.parametrize("card", [75, 86, 90])
