@@ -67,11 +67,10 @@ class Epilogue {
       rows[half] = row.exists ? address : nullptr;
     }
     if (!p.lse && !p.sinks && !FLOAT8 && !DROPOUT) return;
-    UNROLL
-    for (int half = 0; half < 2; half++) {
-      const Row row(p, work, first_row + Accumulator<8>::row(half));
-      factors[half] = finish_row(p, work, row, totals[half], lane_id() % 4 == 0);
-    }
+    const int half = lane_id() % 2;  // of the four lanes that hold two rows, each finishes one
+    const Row row(p, work, first_row + Accumulator<8>::row(half));
+    const Real factor = finish_row(p, work, row, half ? totals[1] : totals[0], lane_id() % 4 < 2);
+    factors[0] = __shfl_sync(ALL_LANES, factor, 0, 2), factors[1] = __shfl_sync(ALL_LANES, factor, 1, 2);
   }
 
   // Only 16-bit values are staged.

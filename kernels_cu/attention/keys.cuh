@@ -112,7 +112,7 @@ DEVICE int common_tiles(const AttentionParams& p, const Listing& a, const Listin
 // Fills in the key tiles of sparse work.
 DEVICE void read_lists(Work& work, const AttentionParams& p) {
   int longest = 1, bad = work.bad;
-#pragma unroll 1
+  NO_UNROLL
   for (int i = 0; i < LISTS; i++) {
     const int first_row = i * SPARSE_BLOCK < work.tokens ? i * SPARSE_BLOCK : 0;  // no rows: follow list 0
     Listing list = {};

@@ -175,7 +175,7 @@ DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles
   } else {
     constexpr int STEP = KEYS % 32 || TEAMS > 2 ? 16 : 32;
     slot = find_slot(p, work, key_at(lane_id() % STEP));
-#pragma unroll 1
+    NO_UNROLL
     for (int row = 0; row < KEYS; row += STEP) {
       const T* address = slot.in(array, work);
       if (row + STEP < KEYS) slot = find_slot(p, work, key_at(row + STEP + lane_id() % STEP));
@@ -193,7 +193,7 @@ DEVICE void load_listed_tiles(const HopperParams& params, Shared& shared, const 
                               int tile) {
   const AttentionParams& p = params.attention;
   const bool both = teams_share(work, tile);
-#pragma unroll 1
+  NO_UNROLL
   for (int team = 0; team < (both ? 1 : LISTS); team++) {
     const Listing& list = work.lists[team];
     const Range wanted = work.seen_by_any(p, 64 * team, both ? TILE_ROWS : 64 * team + 63);

@@ -23,30 +23,46 @@ struct Partials {
   int places, rows;
 };
 
-// Merges `count` states that lie `stride` rows apart into `destination`, or if that is null into the result.
+// A thread merges this many columns, and the weights' sum as one more.
+constexpr int PIECE = 4;
+using Piece = Vector<Real, PIECE>;
+using MergedPiece = MergedState<Real, PIECE + 1>;
+
+// Reads up to BATCH rows that lie `stride` apart, all at once.
 template <int BATCH>
+DEVICE void absorb_rows(MergedPiece& merged, const StateRow* rows, int count, int stride, int column) {
+  Real tops[BATCH], columns[BATCH][PIECE + 1];
+  UNROLL
+  for (int i = 0; i < BATCH; i++) {
+    const StateRow& row = rows[min(i, count - 1) * stride];
+    const Piece sums = reinterpret_cast<const Piece&>(row.sums[column]);
+    const RowTotal total = row.total;
+    tops[i] = i < count ? total.top : -INF;
+    UNROLL
+    for (int j = 0; j < PIECE; j++) columns[i][j] = sums[j];
+    columns[i][PIECE] = total.sum;
+  }
+  merged.absorb(tops, columns);
+}
+
+// Merges `count` states that lie `stride` rows apart into `destination`, or if that is null into the result.
+// That is quickest with no more than FEW.
+template <int FEW>
 DEVICE void merge_rows(const AttentionParams& p, const Work& work, const StateRow* states, int count,
                        int stride, StateRow* destination) {
-  constexpr int PIECE = 4, PIECES = VALUE_DIM / PIECE;
-  using Piece = Vector<Real, PIECE>;
+  constexpr int PIECES = VALUE_DIM / PIECE, MANY = 64 / sizeof(Real);
   const int pieces = work.tokens * p.packing.heads.value * PIECES;
+  NO_UNROLL
   for (u32 piece = threadIdx.x; piece < pieces; piece += blockDim.x) {
     const int r = piece / PIECES, column = piece % PIECES * PIECE;
-    MergedState<Real, PIECE + 1> merged;  // the weights' sum is merged as one more column
+    MergedPiece merged;
     merged.log2_base = p.log2_unit;
-    for (int first = 0; first < count; first += BATCH) {
-      Real tops[BATCH], columns[BATCH][PIECE + 1];
-      UNROLL
-      for (int i = 0; i < BATCH; i++) {
-        const StateRow& row = states[min(first + i, count - 1) * stride + r];
-        const Piece sums = reinterpret_cast<const Piece&>(row.sums[column]);
-        const RowTotal total = row.total;
-        tops[i] = first + i < count ? total.top : -INF;
-        UNROLL
-        for (int j = 0; j < PIECE; j++) columns[i][j] = sums[j];
-        columns[i][PIECE] = total.sum;
-      }
-      merged.absorb(tops, columns);
+    if (count <= FEW) {
+      absorb_rows<FEW>(merged, states + r, count, stride, column);
+    } else {
+      NO_UNROLL
+      for (int first = 0; first < count; first += MANY)
+        absorb_rows<MANY>(merged, states + first * stride + r, count - first, stride, column);
     }
     const Real* sums = merged.values;
     const RowTotal total = {merged.peak, sums[PIECE]};
@@ -85,8 +101,7 @@ struct Split {
       left = ceil_div(left, FAN_IN);
       const StateRow* states = state(partials, level, group * FAN_IN);
       StateRow* destination = left == 1 ? nullptr : state(partials, level + 1, group);
-      if (count <= 4) merge_rows<4>(p, work, states, count, partials.rows, destination);
-      if (count > 4) merge_rows<64 / sizeof(Real)>(p, work, states, count, partials.rows, destination);
+      merge_rows<4>(p, work, states, count, partials.rows, destination);
     }
   }
 

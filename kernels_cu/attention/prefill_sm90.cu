@@ -111,7 +111,7 @@ DEVICE void multiply(const AttentionParams& p, Shared& shared, int warp) {
   };
   auto issue_qk = [&] { queries.issue_product(scores, keys.wait(tile < shared_tiles)); };
   auto issue_pv = [&] { issue_add(sums, weights, values.wait(weights_shared)); };
-  auto weigh = [&](bool first_product) {
+  auto score_tile = [&](bool first_product) {
     queries.used(first_product, tile == first_tile);
     if constexpr (SOURCE == SPARSE) {
       score(p, *work, clear, first_row, scores, shared.notes[keys.index()]);
@@ -121,8 +121,13 @@ DEVICE void multiply(const AttentionParams& p, Shared& shared, int warp) {
       score(p, *work, clear, first_row, scores, ConsecutiveKeys{tile * KEYS}, entries());
     }
     if (tile > first_tile) request_entries(work->tile_before(tile));
+  };
+  auto drop = [&] { drop_weights(p, *work, first_row, scores, {tile * KEYS}); };
+  auto weigh_first = [&] { score_tile(true), softmax.restart(p, scores), drop(); };
+  auto weigh = [&] {
+    score_tile(false);
     const Shrink shrink = softmax.absorb(p, scores);
-    drop_weights(p, *work, first_row, scores, {tile * KEYS});
+    drop();
     return shrink;
   };
   auto keep_weights = [&] { weights.narrow_from<T>(scores), weights_shared = tile < shared_tiles; };
@@ -136,14 +141,13 @@ DEVICE void multiply(const AttentionParams& p, Shared& shared, int warp) {
     const Epilogue<STAGED_OUTPUT> epilogue(p, works.current(), first_row, softmax);
     __syncwarp();
     works.release();
-    softmax = Softmax();
     return epilogue;
   };
 
   if (!begin(works.wait())) return;
   turn.take(), issue_qk(), turn.pass();
   await_product<0>(scores);
-  weigh(true);
+  weigh_first();
   keep_weights();
 
   while (true) {
@@ -151,7 +155,7 @@ DEVICE void multiply(const AttentionParams& p, Shared& shared, int warp) {
     while ((tile = work->tile_before(tile)) >= first_tile) {
       turn.take(), issue_qk(), issue_pv(), turn.pass();
       await_product<1>(scores);  // P V stays in flight
-      const Shrink shrink = weigh(false);
+      const Shrink shrink = weigh();
       finish_softmax_first();
       await_pv();  // until here the tensor cores own `sums` and `weights`
       keep_weights();
@@ -163,7 +167,7 @@ DEVICE void multiply(const AttentionParams& p, Shared& shared, int warp) {
     turn.take(), issue_qk(), issue_pv(), turn.pass();
     const auto epilogue = close();
     await_product<1>(scores);
-    weigh(true);
+    weigh_first();
     await_pv();
     keep_weights();
     epilogue.store(p, sums, shared.staging + warp);

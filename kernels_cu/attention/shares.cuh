@@ -26,6 +26,7 @@ struct LengthsCopy {
   static DEVICE bool holds(const Batch& source) { return source.count < ROOM && !source.kv_starts; }
 
   DEVICE void init(const Batch& source) {
+    NO_UNROLL
     for (int i = threadIdx.x; i < sizeof(Batch) / 8; i += blockDim.x) {
       reinterpret_cast<u64*>(&batch)[i] = reinterpret_cast<const u64*>(&source)[i];
     }
@@ -42,6 +43,7 @@ struct LengthsCopy {
   // Copies them again, and returns whether any had changed.
   DEVICE bool refresh(const Batch& source) {
     bool changed = false;
+    NO_UNROLL
     for (int i = threadIdx.x; i <= source.count; i += blockDim.x) {
       auto read = [&](const Indices& array, bool exists) {
         return array && exists ? array.request(array.offset(i)) : PendingIndex{};
@@ -66,10 +68,12 @@ class Share {
 
  public:
   DEVICE void find(const AttentionParams& p, const Batch& batch, const Sharing& sharing) {
-    cursor = {};
-    cursor.read_more(batch, Cost{p, sharing});
-    BatchCursor<COST> ahead = cursor;
-    while (ahead.read_more(batch, Cost{p, sharing})) continue;
+    BatchCursor<COST> ahead = {};
+    cursor = ahead;
+    NO_UNROLL
+    for (int reads = 0; ahead.read_more(batch, Cost{p, sharing}); reads++) {
+      if (reads == 0) cursor = ahead;
+    }
     const bool equal = ahead.passed == cursor.size_of_first(batch) * i64(batch.count);
     teams = equal ? sharing.even_teams : sharing.all_teams;
     total = max(ahead.passed, COST(TILE_COST * teams.value));  // so that no share falls between two tiles

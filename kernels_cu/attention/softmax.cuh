@@ -61,15 +61,19 @@ class Softmax {
       }
       if (shrink.needed) raise_tops(p, s, peak, shrink, shift);
     }
-    UNROLL
-    for (int i = 0; i < N / 2; i++) {
-      const int half = i / 2 % 2;
-      const Real x = s.values[i];
-      s.values[i] =
-          pow2(ALWAYS_SUBTRACTS ? (x - top[half]) * p.log2_unit : fma(x, Real(p.log2_unit), -shift[half]));
-      sum[half] += s.values[i];
-    }
+    exponentiate(p, s, shift);
     return shrink;
+  }
+
+  // Starts afresh with `s`, to the same bits as a new softmax would absorb it.
+  template <int N>
+  DEVICE void restart(const AttentionParams& p, Accumulator<N, Real>& s) {
+    *this = Softmax();
+    Shrink unused;
+    Real shift[2];
+    raise_tops(p, s, {exact_peak(s, 0), exact_peak(s, 1)}, unused, shift);
+    sum[0] = sum[1] = 0;  // the compiler cannot tell that shrinking leaves them so
+    exponentiate(p, s, shift);
   }
 
   // Stops the compiler from putting off the sums past this point.
@@ -83,6 +87,18 @@ class Softmax {
   }
 
  private:
+  template <int N>
+  DEVICE void exponentiate(const AttentionParams& p, Accumulator<N, Real>& s, const Real (&shift)[2]) {
+    UNROLL
+    for (int i = 0; i < N / 2; i++) {
+      const int half = i / 2 % 2;
+      const Real x = s.values[i];
+      s.values[i] =
+          pow2(ALWAYS_SUBTRACTS ? (x - top[half]) * p.log2_unit : fma(x, Real(p.log2_unit), -shift[half]));
+      sum[half] += s.values[i];
+    }
+  }
+
   DEVICE Real limit(const AttentionParams& p, int half) const {
     return fma(SLACK, Real(p.inverse_log2_unit), top[half]);
   }

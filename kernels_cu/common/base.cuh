@@ -1,6 +1,7 @@
 // Names that every kernel uses. The host defines ARCH, the compute capability whose code paths to take.
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")  // less code to compile, and fewer registers
 
 using u8 = unsigned char;
 using u16 = unsigned short;

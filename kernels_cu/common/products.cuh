@@ -36,7 +36,7 @@ DEVICE void multiply_transposed(Accumulator<N, SumType<T>> (&sums)[SLABS], const
         for (int slab = 0; slab < SLABS; slab++) multiply_add<T>(sums[slab], n, lefts[slab], block);
       }
     } else {
-#pragma unroll 1
+      NO_UNROLL
       for (u32 column = 16 * step; column < 16 * step + 16; column += 4) {
         UNROLL
         for (int j = 0; j < SLABS * N / 2; j++) {
@@ -94,7 +94,7 @@ DEVICE void multiply_weights(Accumulator<N, SumType<T>> (&sums)[SLABS], Weights<
       }
     }
   } else {
-#pragma unroll 1
+    NO_UNROLL
     for (int member = 0; member < 4; member++) {  // of the four lanes that hold a row of weights
       UNROLL
       for (int j = 0; j < SLABS * K / 4; j++) {
