@@ -115,8 +115,9 @@ def _differentiate(call: Call, attention: Attention, rows: Views, wanted: Views)
 
     leading = () if form.packed else attention.sequences
     d_q = written("q", leading + attention.q.shape[-3:], out)
+    added_to = call.has(SPARSE_NAMES[0]) and not attention.invariant
     d_k, d_v = (
-        clear(call, written(name, shape, lse)) if call.has(SPARSE_NAMES[0]) else written(name, shape, out)
+        clear(call, written(name, shape, lse)) if added_to else written(name, shape, out)
         for name, shape in (("k", leading + attention.k.shape[-3:]), ("v", leading + attention.v.shape[-3:]))
     )
     d_bias, d_sinks = (

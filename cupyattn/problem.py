@@ -102,8 +102,8 @@ class Gradients:
 
     A back end writes all of `d_q`, `d_k` and `d_v`, with zeros for padding. They are contiguous on their last
     axis and never broadcast. It adds to `d_bias` and `d_sinks`, which have the dtype of `lse`, and sums over
-    the axes of `d_bias` that have stride 0. With sparse lists, `d_k` and `d_v` have that dtype too, and start
-    as zeros.
+    the axes of `d_bias` that have stride 0. With sparse lists, `d_k` and `d_v` have that dtype too and start
+    as zeros, unless the problem is invariant.
     """
 
     problem: Problem

@@ -105,7 +105,10 @@ def sparse(data: Data) -> Any:
     return (
         index,
         index.to_mask(300, 330),
-        data.with_gradients(ca.sparse_attention, q, k, k, index, causal=True),
+        *[
+            data.with_gradients(ca.sparse_attention, q, k, k, index, causal=True, invariant=x)
+            for x in (False, True)
+        ],
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..problem import MAX_LENGTH, SPARSE_BLOCK, Gradients, Problem
+from ..problem import MAX_LENGTH, Gradients, Problem
 from ..views import INT32, View, sum_dtype
 from . import attention_params as params
 from .attention_params import Lengths, Packing, strided
@@ -43,9 +43,8 @@ class Passes:
         self.woven = woven
         outer, length, heads, _ = problem.q.shape
         dims = params.widths(problem)
-        self.sum_dim = -(-dims[0] // 32) * 32
-        self.span = _sparse_span(problem, resident_blocks) if problem.sparse else keys
-        tiles = _most_key_tiles(problem, self.span) * problem.k.shape[2]
+        self.lanes = 8 if woven or dims.widest <= 64 else 16 if dims.widest <= 128 else 32  # that share a row
+        tiles = _most_key_tiles(problem, MAX_LENGTH if problem.sparse else keys) * problem.k.shape[2]
         self.parts = (
             _sparse_parts(problem, rows) if problem.sparse else _parts(problem, rows, tiles, resident_blocks)
         )
@@ -57,16 +56,17 @@ class Passes:
                 f"q has shape {problem.q.shape} and k {problem.k.shape}, but for gradients each must have "
                 "fewer than 2**30 rows in all heads together."
             )
-        self.blocks = min(tiles, resident_blocks)
+        self.tiles, self.blocks = tiles, min(tiles, resident_blocks)
+        self.takes_turns = problem.invariant and not problem.sparse
         varies = problem.batch.q_offsets or problem.batch.kv_lens or problem.sparse or _has_window(problem)
-        self.counter = program.scratch((1,), INT32) if varies or problem.invariant else None
+        self.counter = program.scratch((1,), INT32) if varies or self.takes_turns else None
 
         real, shape = sum_dtype(problem.q.dtype), (outer, heads, length)
         self.rows = {
             "shifts": program.scratch(shape, real),
             "deltas": program.scratch(shape, real),
-            "sums": program.scratch((-(-math.prod(shape) // 8) * 8, self.sum_dim), real),
-            "turns": program.scratch(shape, INT32) if problem.invariant else None,
+            "sums": program.scratch((-(-math.prod(shape) // 8) * 8, -(-dims.dim // 32) * 32), real),
+            "turns": program.scratch(shape, INT32) if self.takes_turns else None,
             "sequence_rows": 0 if problem.batch.q_offsets else heads * length,
             "head_rows": length,
         }
@@ -87,9 +87,8 @@ class Passes:
                 "counter": self.counter,
                 "group": divisor(problem.group),
                 "kv_heads": problem.k.shape[2],
-                "span": self.span,
                 "parts": self.parts,
-                "abreast": _ABREAST if problem.invariant else 1,
+                "abreast": _ABREAST if self.takes_turns else 1,
                 "last_tiles": _LAST_ROUNDS * self.blocks * _is_triangular(problem),
             },
             "scale": {"wide": problem.scale, "narrow": problem.scale},
@@ -150,11 +149,10 @@ class Passes:
 
     def _launch_on_rows(self, entry: str, values: dict[str, Any], *arrays: View) -> None:
         outer, length, heads, _ = arrays[0].shape
-        count, widest = outer * length * heads, params.widths(self.problem).widest
-        lanes = 8 if self.woven or widest <= 64 else 16 if widest <= 128 else 32
+        count = outer * length * heads
         grid = {"heads": divisor(heads), "rows": divisor(length), "count": count}
         kernel = self._kernel(entry, all(view.vectorizes() for view in arrays))
-        self.program.launch(kernel, -(-count // (_THREADS // lanes)), _THREADS, {"grid": grid, **values})
+        self.program.launch(kernel, -(-count // (_THREADS // self.lanes)), _THREADS, {"grid": grid, **values})
 
     def _kernel(self, entry: str, vectors: bool) -> Kernel:
         dtype, widths = self.problem.q.dtype, params.widths(self.problem)
@@ -165,6 +163,7 @@ class Passes:
             DIM=widths.dim,
             VALUE_DIM=widths.value_dim,
             VECTORS=vectors,
+            LANES=self.lanes,
             WOVEN=self.woven,
             BIASED=self.problem.bias is not None,
         )
@@ -200,19 +199,15 @@ def _parts(problem: Problem, rows: int, tiles: int, blocks: int) -> int:
     return parts
 
 
-def _sparse_span(problem: Problem, blocks: int) -> int:
-    """A whole sequence, or for repeatable sums as many keys as give each block one span."""
-    outer, length, heads, _ = problem.k.shape
-    return (
-        min(outer * length * heads // blocks + SPARSE_BLOCK, MAX_LENGTH) if problem.invariant else MAX_LENGTH
-    )
-
-
 def _sparse_parts(problem: Problem, rows: int) -> int:
-    """About one for each step, even in a packed sequence that is longer than most."""
+    """About one for each step, even in a packed sequence that is longer than most.
+
+    The passes for fixed-point sums share out the keys among them too.
+    """
     batch = problem.batch
-    queries = min(8 * batch.q_rows // max(batch.count, 1), batch.q_rows) if batch.q_offsets else batch.q_rows
+    length = batch.q_rows * problem.group + batch.capacity * problem.invariant
+    length = min(8 * length // max(batch.count, 1), length) if batch.q_offsets else length
     parts = 1
-    while not problem.invariant and parts < min(queries * problem.group // rows, _MOST_SPARSE_PARTS):
+    while parts < min(length // rows, _MOST_SPARSE_PARTS):
         parts *= 2
     return parts

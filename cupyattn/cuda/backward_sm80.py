@@ -7,6 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 from ..problem import Gradients, Problem
+from ..views import FLOAT64, INT64, sum_dtype
 from . import attention_params as params
 from .backward_passes import Passes
 from .compiler import Kernel
@@ -16,6 +17,7 @@ from .tiles import Widths
 
 _WARPS = 8  # on a multiprocessor, so that each thread may have 255 registers
 _KEPT_BYTES = 128 << 10  # of dK and dV: half of those registers
+_SPARSE = "sparse_sm80.cu", "sparse_backward"
 _SHAPES = ((64, 128), (64, 64), (32, 64), (32, 32), (16, 32), (16, 16))
 
 
@@ -47,7 +49,8 @@ class Tile(NamedTuple):
             1024 if self.remote else tile(rows, dim) for rows in (self.rows, self.keys) for dim in widths[:2]
         )
         terms = self.rows * (2 * widths.sum_size + 8 * needs.dropout) // 1024 * 1024 + 1024  # with the work
-        positions = 0 if needs.keeps_keys else 1024  # or the padding of the bias's totals
+        # With their scales; or else the padding of the bias's totals.
+        positions = 0 if needs.keeps_keys else 256 * widths.sum_size
         return inputs + terms + tile(self.keys, 2 * self.rows) + positions
 
     def fits(self, needs: Needs, target: Target) -> bool:
@@ -69,13 +72,39 @@ def launch(program: Program, gradients: Gradients) -> None:
     tile = choose_tile(Needs.of(problem, not problem.sparse), target)
     passes = Passes(program, gradients, tile.rows, tile.keys, tile.blocks * target.processors, woven=True)
     passes.before()
-    kernel = (
-        ("sparse_sm80.cu", "sparse_backward") if problem.sparse else ("backward_sm80.cu", "backward_sm80")
-    )
-    _launch(passes, *kernel, tile, passes.blocks, passes.values())
+    if not problem.sparse:
+        _launch(passes, "backward_sm80.cu", "backward_sm80", tile, passes.blocks, passes.values())
+    elif problem.invariant:
+        _launch_in_fixed_point(passes, tile)
+    else:
+        _launch(passes, *_SPARSE, tile, passes.blocks, passes.values(), FIXED_POINT=False)
     if gradients.d_bias and gradients.d_bias.size:
         _launch_for_bias(passes)
     passes.after()
+
+
+def _launch_in_fixed_point(passes: Passes, tile: Tile) -> None:
+    """The sparse kernel, among the passes of backward/fixed_sums.cu."""
+    program, problem, widths = passes.program, passes.problem, params.widths(passes.problem)
+    outer, length, heads, _ = problem.k.shape
+    keys, words = outer * length * heads, (widths.dim + widths.value_dim) * (1 + (widths.itemsize > 2))
+    values = passes.values()
+    values["fixed"] = {
+        "words": program.scratch((-(-keys // 8) * 8, words), INT64),
+        "scales": program.scratch((keys, 2), sum_dtype(problem.q.dtype)),
+        "bounds": program.scratch((problem.batch.count, heads * passes.parts, 3), FLOAT64),
+        "sequence_rows": 0 if problem.batch.q_offsets else heads * length,
+        "head_rows": length,
+    }
+
+    def launch_pass(entry: str) -> None:
+        kernel = Kernel.of("backward/fixed_sums.cu", entry, **params.macros(problem, tile.rows, tile.keys))
+        program.launch(kernel, passes.tiles, 256, values | {"walk": values["walk"] | {"counter": None}})
+
+    launch_pass("bound_sums")
+    launch_pass("start_sums")
+    _launch(passes, *_SPARSE, tile, passes.blocks, values, FIXED_POINT=True)
+    launch_pass("finish_sums")
 
 
 def _launch_for_bias(passes: Passes) -> None:
@@ -88,9 +117,12 @@ def _launch_for_bias(passes: Passes) -> None:
     _launch(passes, "bias_sm80.cu", "bias_backward", tile, blocks, values)
 
 
-def _launch(passes: Passes, file: str, entry: str, tile: Tile, blocks: int, values: dict[str, Any]) -> None:
+def _launch(
+    passes: Passes, file: str, entry: str, tile: Tile, blocks: int, values: dict[str, Any], **macros: bool
+) -> None:
     problem, warps = passes.problem, _WARPS // tile.blocks
-    vectors = all(view.vectorizes() for view in (problem.q, problem.k, problem.v, passes.d_out))
+    arrays = problem.q, problem.k, problem.v, passes.d_out, passes.d_k, passes.d_v
+    vectors = all(view.vectorizes() for view in arrays)
     shared_bytes = tile.shared_bytes(Needs.of(problem, entry == "backward_sm80"))
     kernel = Kernel.of(
         f"backward/{file}",
@@ -100,5 +132,6 @@ def _launch(passes: Passes, file: str, entry: str, tile: Tile, blocks: int, valu
         BLOCKS_PER_SM=tile.blocks,
         REMOTE=tile.remote,
         SHARED_BYTES=shared_bytes,
+        **macros,
     )
     passes.program.launch(kernel, blocks, 32 * warps, values, shared_bytes)

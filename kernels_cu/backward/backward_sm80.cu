@@ -10,18 +10,51 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+// Swaps the rows and columns of 8 x 8 values of 16 bits, of which each lane has a pair.
+DEVICE u32 transposed(u32 pair) {
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// Four lanes gather 16 features of a key, so that their stores fill a sector.
+template <int FEATURES>
+DEVICE void store_sectors(const KeyGradient<FEATURES, KEPT>& gradient, Real factor, const Strided& array,
+                          int features, const KeyWork& work) {
+  const bool odd = lane_id() % 2;
+  const int key = gradient.column + lane_id() / 4, feature = gradient.row + odd * 8 + lane_id() / 2 % 2 * 4;
+  T* const first = array.at<T>(work.sequence, work.k_row + key, work.out_head) + feature;
+  const int keys = gradient.exists ? work.keys - key : 0;
+  UNROLL
+  for (int n = 0; n < gradient.WIDTH / 8; n++) {
+    UNROLL
+    for (int slab = 0; slab < gradient.SLABS; slab++) {
+      const Real* x = gradient.slabs[slab].values + 4 * n;
+      const u32 low = transposed(narrow_pair<T>(x[0] * factor, x[1] * factor));
+      const u32 high = transposed(narrow_pair<T>(x[2] * factor, x[3] * factor));
+      const u32 other = __shfl_xor_sync(ALL_LANES, odd ? low : high, 1);
+      if (8 * n < keys && (!PADDED || 16 * slab < features - feature))
+        *reinterpret_cast<uint2*>(first + 8 * n * array.strides[1] + 16 * slab) =
+            odd ? uint2{other, high} : uint2{low, other};
+    }
+  }
+}
+
 template <int FEATURES>
 DEVICE void store(KeyGradient<FEATURES, KEPT>& gradient, Real factor, const Strided& array, int features,
                   const KeyWork& work) {
-  T* const first = array.at<T>(work.sequence, work.k_row + gradient.first_token(), work.out_head) +
-                   gradient.first_feature();
-  const int keys = work.keys - gradient.first_token();
-  features -= gradient.first_feature();
   if (work.bad) factor = NOT_A_NUMBER;
-  auto put = [&](int key, int feature, Real x) {
-    if (!PADDED || feature < features) (first + key * array.strides[1])[feature] = narrow<T>(x * factor);
-  };
-  gradient.for_each([&](int key) { return key < keys; }, put);
+  if constexpr (sizeof(T) == 2 && VECTORS) {
+    store_sectors<FEATURES>(gradient, factor, array, features, work);
+  } else {
+    T* const first = array.at<T>(work.sequence, work.k_row + gradient.first_token(), work.out_head) +
+                     gradient.first_feature();
+    const int keys = work.keys - gradient.first_token();
+    features -= gradient.first_feature();
+    auto put = [&](int key, int feature, Real x) {
+      if (!PADDED || feature < features) (first + key * array.strides[1])[feature] = narrow<T>(x * factor);
+    };
+    gradient.for_each([&](int key) { return key < keys; }, put);
+  }
 }
 
 DEVICE void differentiate_tile(const BackwardParams& g, Inputs& inputs, ScoreTile& scores) {
@@ -35,7 +68,7 @@ DEVICE void differentiate_tile(const BackwardParams& g, Inputs& inputs, ScoreTil
   await_copies();
   __syncthreads();
 
-#pragma unroll 1
+  NO_UNROLL
   for (int n = 0; n < steps; n++) {
     const Step step = work.step(g, n);
     inputs.fill(scores, g, step, position);

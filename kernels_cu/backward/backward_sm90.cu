@@ -150,7 +150,7 @@ DEVICE void multiply(const BackwardParams& g, Shared& shared, int warp) {
     if (work.keys == 0) return;
     d_k.sums.clear(), d_v.sums.clear();
     if (work.steps) keys.wait(), values.wait();
-#pragma unroll 1
+    NO_UNROLL
     for (int n = 0; n < work.steps; n++) {
       const Step step = work.step(g, n);
       queries.wait();

@@ -75,10 +75,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     if (row + rows > TILE_ROWS || column + columns > KEYS) continue;
     if (query >= batch.q_rows || key >= batch.capacity) continue;
     Real total = bad ? NOT_A_NUMBER : 0;
-#pragma unroll 1
+    NO_UNROLL
     for (int r = row; r < row + rows; r++) {
       Real part = 0;
-#pragma unroll 1
+      NO_UNROLL
       for (int c = column; c < column + columns; c++) part += shared.totals[r][c];
       total += part;
     }

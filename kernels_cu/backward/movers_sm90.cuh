@@ -75,7 +75,7 @@ struct Source {
     }
     const int chunk = lane_id() % 8;
     const T* from = array.at<T>(sequence, row + lane_id() / 8, head) + chunk * CHUNK;
-#pragma unroll 1
+    NO_UNROLL
     for (int own = lane_id() / 8; own < ROWS; own += 4, from += 4 * array.strides[1]) {
       UNROLL
       for (int panel = 0; panel < tile.PANELS; panel++) {

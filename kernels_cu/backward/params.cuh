@@ -3,14 +3,13 @@
 // prepare_rows (passes.cu) fills the scratch. A main kernel then takes one tile of keys at a time, writes its
 // dK and dV, and adds its share of dQ to the sums, which finish_rows scales and rounds.
 #include "attention/params.cuh"
-#include "backward/row_scratch.cuh"
+#include "backward/fixed_sums.cuh"
 
 // How the key tiles are dealt out: see walk.cuh.
 struct Walk {
   int* counter;  // without one, blocks take tiles in rotation
   Divisor group;
   int kv_heads;
-  int span;        // the keys in a tile, if they are sparse
   int parts;       // a power of two
   int abreast;     // the units whose tiles are dealt in alternation
   int last_tiles;  // those that are dealt longest first; none unless later keys meet fewer queries
@@ -23,4 +22,5 @@ struct BackwardParams {
   RowScratch rows;
   Walk walk;
   Number scale;
+  FixedSums fixed;
 };

@@ -6,11 +6,7 @@
 constexpr int PIECE = 16 / sizeof(T), THREADS = 256;
 using Piece = Real[PIECE];
 
-// The threads that share a row: as cuda/backward_passes.py counts them.
-constexpr int WIDEST = DIM > VALUE_DIM ? DIM : VALUE_DIM;
-constexpr int LANES = WOVEN || WIDEST <= 64 ? 8 : WIDEST <= 128 ? 16 : 32;
-
-// The rows of an array with the axes (sequence, row, head, column), a team of threads to each.
+// The rows of an array with the axes (sequence, row, head, column), a team of LANES threads to each.
 struct RowGrid {
   Divisor heads, rows;
   int count;

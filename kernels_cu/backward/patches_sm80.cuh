@@ -58,7 +58,7 @@ struct Patch {
 
   template <class Visit>
   static DEVICE void for_own_numbers(Visit visit) {
-#pragma unroll 1
+    NO_UNROLL
     for (u32 first = 0; first < COUNT; first += WARPS) {
       const u32 number = first + threadIdx.x / 32 % WARPS;
       if (COUNT % WARPS == 0 || number < COUNT) visit(number);
@@ -107,18 +107,26 @@ struct Gradient : Patch<FEATURES, TOKENS, MOST> {
   DEVICE int first_token() const { return column + slabs[0].first_column(); }
   DEVICE int first_feature() const { return row + slabs[0].row(0); }
 
-  // For each token that is `wanted`, calls `visit(token, feature, sum)`. Both count from this thread's first,
-  // and so are constants.
-  template <class Wanted, class Visit>
-  DEVICE void for_each(Wanted wanted, Visit visit) {
+  // Calls `visit(token, for_each_feature)`, whose second argument calls its own with `(feature, sum)`. Tokens
+  // and features count from this thread's first, and so are constants.
+  template <class Visit>
+  DEVICE void for_each_token(Visit visit) {
     if (!exists) return;
     UNROLL
     for (int i = 0; i < WIDTH / 4; i++) {
-      const int token = slabs[0].column_step(i);
-      if (!wanted(token)) continue;
-      UNROLL
-      for (int j = 0; j < 2 * SLABS; j++) visit(token, 8 * j, slabs[j / 2].at(j % 2, i));
+      visit(slabs[0].column_step(i), [&](auto use) {
+        UNROLL
+        for (int j = 0; j < 2 * SLABS; j++) use(8 * j, slabs[j / 2].at(j % 2, i));
+      });
     }
+  }
+
+  // Calls `visit(token, feature, sum)` for each token that is `wanted`.
+  template <class Wanted, class Visit>
+  DEVICE void for_each(Wanted wanted, Visit visit) {
+    for_each_token([&](int token, auto for_each_feature) {
+      if (wanted(token)) for_each_feature([&](int feature, Real& sum) { visit(token, feature, sum); });
+    });
   }
 
   template <class Visit>

@@ -5,6 +5,12 @@ using T = ELEMENT;
 using Real = SumType<T>;
 constexpr int SUM_DIM = (DIM + 31) / 32 * 32;
 
+// The mma.sync kernels add to eight columns of four alternate rows at once, so in their sums those lie
+// together.
+DEVICE u64 woven(u64 row, u32 column, int columns) {
+  return row / 8 * 8 * columns + (column / 8 * 64 + u32(row) % 2 * 32 + u32(row) % 8 / 2 * 8 + column % 8);
+}
+
 // Arrays with the axes (sequence, head, row).
 struct RowScratch {
   void* shifts;       // the lse as scores.cuh wants it; +inf if the row has no key
@@ -20,11 +26,7 @@ struct RowScratch {
   DEVICE Real* shift(i64 index) const { return static_cast<Real*>(shifts) + index; }
   DEVICE Real* delta(i64 index) const { return static_cast<Real*>(deltas) + index; }
   DEVICE Real* sum_row(i64 index) const { return static_cast<Real*>(sums) + index * SUM_DIM; }
-
-  // The mma.sync kernels add to eight columns of four alternate rows at once, so there those share a line.
-  DEVICE Real* woven_sum(u64 index, u32 column) const {
-    return sum_row(index / 8 * 8) + (column / 8 * 64 + index % 2 * 32 + index % 8 / 2 * 8 + column % 8);
-  }
+  DEVICE Real* woven_sum(i64 index, int column) const { return sum_row(0) + woven(index, column, SUM_DIM); }
 };
 
 // Where a row of sums keeps a column. Runs of eight move with the row's index, so that a copy of some rows in

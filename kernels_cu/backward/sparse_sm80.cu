@@ -1,19 +1,20 @@
 // The backward pass of sparse attention. In each step a block keeps dQ, streams the listed keys past it, and
 // adds their dK and dV to sums that start at zero.
 //
-// What the walk calls a tile is here a span of keys, and a block takes only the listed keys in its span.
-// Usually that is the whole sequence, in many parts. For repeatable sums it is a piece, with one block to it.
+// What the walk calls a tile is here a whole sequence, in many parts. With FIXED_POINT the sums are those of
+// fixed_sums.cuh, and otherwise d_k and d_v themselves.
 #include "backward/step_sm80.cuh"
 
 struct Shared {
   Inputs inputs;
   ScoreTile scores;
   int positions[KEYS];
+  Real scales[2][KEYS];  // of their fixed-point sums
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && SPARSE_BLOCK % TILE_ROWS == 0);
+static_assert(sizeof(Shared) <= SHARED_BYTES && SPARSE_BLOCK % TILE_ROWS == 0 && 2 * KEYS <= THREADS);
 
 // One warp packs the keys that a step needs into tiles. A bad list needs no check here: its lse is NaN, and
-// what it names outside the span is left out.
+// what it names outside the sequence is left out.
 class ListReader {
   Listing list = {};
   Range wanted;
@@ -23,8 +24,7 @@ class ListReader {
   DEVICE ListReader(const AttentionParams& p, const KeyWork& work, Step step) {
     const SparseLists& lists = p.sparse;
     const int first = work.position + step.query, last = first + min(TILE_ROWS, work.q_len - step.query) - 1;
-    wanted = {max(max(first - p.left, work.first_key), 0),
-              min(min(last + p.right + 1, work.first_key + work.keys), work.live.end)};
+    wanted = {max(first - p.left, 0), min(last + p.right + 1, work.live.end)};
     const int group = step.query / SPARSE_BLOCK;
     if (group >= lists.row_groups) return;
     list = {lists.block_offset.offset(work.sequence, step.head, group),
@@ -60,24 +60,40 @@ class ListReader {
   }
 };
 
-// A key that is twice in a tile gets the same bits twice, so their order does not matter.
-template <int FEATURES, class AnyTile>
-DEVICE void add_to_keys(const Strided& sums, int features, Real factor, const AnyTile& queries, u32 part,
-                        const Shared& shared) {
+DEVICE i64 fixed_index(const BackwardParams& g, const KeyWork& work, int position) {
+  return g.fixed.index(work.sequence, work.kv_head, work.row_of(0)) + position;
+}
+
+template <Part PART>
+DEVICE void add_to_keys(const BackwardParams& g, const Shared& shared) {
+  const AttentionParams& p = g.attention;
   const KeyWork& work = shared.inputs.work;
-  Real* const first = sums.at<Real>(work.sequence, work.row_of(0), work.kv_head);
-  KeyGradient<FEATURES, FLEETING>::for_own_numbers([&](u32 number) {
-    KeyGradient<FEATURES, FLEETING> gradient(number);
-    gradient.add(queries, shared.scores, part);
-    const int own = gradient.first_feature();
-    const int* positions = shared.positions + gradient.first_token();
-    Real* to;
-    auto find = [&](int row) {
-      to = first + own + positions[row] * sums.strides[1];
-      return positions[row] != NO_KEY;
-    };
-    gradient.for_each(find, [&](int, int feature, Real x) {
-      if (!PADDED || feature < features - own) add_atomically(to + feature, x * factor);
+  const Strided& array = PART == D_K ? g.d_k : g.d_v;
+  Real* const first = array.at<Real>(work.sequence, work.row_of(0), work.kv_head);
+  const i64 first_index = fixed_index(g, work, 0);
+  const Real factor = PART == D_K ? Real(g.scale) : 1;
+  using Gradient = KeyGradient<PART == D_K ? DIM : VALUE_DIM, FLEETING>;
+  Gradient::for_own_numbers([&](u32 number) {
+    Gradient gradient(number);
+    if constexpr (PART == D_K) gradient.add(shared.inputs.q, shared.scores, D_SCORES);
+    if constexpr (PART == D_V) gradient.add(shared.inputs.d_out, shared.scores, WEIGHTS);
+    const int own = gradient.first_feature(), features = (PART == D_K ? p.dim : p.value_dim) - own;
+    gradient.for_each_token([&](int token, auto for_each_feature) {
+      const int row = gradient.first_token() + token, position = shared.positions[row];
+      if (position == NO_KEY) return;
+      if constexpr (FIXED_POINT) {
+        const i64 index = first_index + position;
+        const FixedRow sums(g.fixed, index, PART, own);
+        const Real scale = shared.scales[PART][row];
+        bool fits = true;
+        for_each_feature([&](int feature, Real x) { fits &= sums.add(feature, x * scale); });
+        if (!fits) g.fixed.scale(index, PART) = NOT_A_NUMBER;
+      } else {
+        Real* const sums = first + own + position * array.strides[1];
+        for_each_feature([&](int feature, Real x) {
+          if (!PADDED || feature < features) add_atomically(sums + feature, x * factor);
+        });
+      }
     });
   });
 }
@@ -95,19 +111,20 @@ DEVICE void differentiate_step(const BackwardParams& g, const KeyWork& work, Ste
     if (uniform(position(0)) == NO_KEY) break;
     if (tiles == 0) shared.inputs.load_queries(g, {g, work, step});
     shared.inputs.load_keys(p, position);
+    if (FIXED_POINT && threadIdx.x < 2 * KEYS) {
+      const int row = threadIdx.x / 2;
+      const Part part = Part(threadIdx.x % 2);
+      if (position(row) != NO_KEY)
+        shared.scales[part][row] = g.fixed.scale(fixed_index(g, work, position(row)), part);
+    }
     await_copies();
     __syncthreads();
     shared.inputs.fill(shared.scores, g, step, position);
     __syncthreads();
-    add_to_keys<VALUE_DIM>(g.d_v, p.value_dim, p.value_scale, shared.inputs.d_out, WEIGHTS, shared);
-    add_to_keys<DIM>(g.d_k, p.dim, g.scale, shared.inputs.q, D_SCORES, shared);
+    add_to_keys<D_V>(g, shared), add_to_keys<D_K>(g, shared);
     d_q.add(shared.inputs.k, shared.scores, D_SCORES);
   }
-  if (g.rows.turns && threadIdx.x == 0) work.await_turn(g, step);
-  __syncthreads();
   if (tiles) add_to_sums(d_q, g, work, step);
-  __syncthreads();
-  if (g.rows.turns && threadIdx.x == 0) work.pass_turn(g, step);
 }
 
 DEVICE void spoil(const Strided& sums, int features, const KeyWork& work) {
@@ -124,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   KeyWalk walk;
   await_prior_kernel();
   while (shared.inputs.draw_work(g, walk)) {
-    if (work.bad && work.out_head % g.walk.parts == 0)
+    if (!FIXED_POINT && work.bad && work.out_head % g.walk.parts == 0)
       spoil(g.d_k, g.attention.dim, work), spoil(g.d_v, g.attention.value_dim, work);
     for (int n = 0; n < uniform(work.steps); n++) differentiate_step(g, work, work.step(g, n), shared);
   }

@@ -60,6 +60,7 @@ struct alignas(16) KeyWork {
 
 // One warp of each block runs this, after await_prior_kernel().
 class KeyWalk {
+  static constexpr int SPAN = SOURCE == SPARSE ? 1 << 30 : KEYS;  // the keys in a tile
   BatchCursor<int> cursor;
   int index = -1;
   // Packed keys only: the rows of k that go with the sequence which this lane last read.
@@ -75,7 +76,7 @@ class KeyWalk {
     Sequence sequence;
     Range rows = {0, batch.capacity};
     int first, tile, unit;
-    auto tiles_of = [&](Range rows) -> int { return ceil_div<u32>(rows.end - rows.begin, span_of(g.walk)); };
+    auto tiles_of = [&](Range rows) -> int { return ceil_div<u32>(rows.end - rows.begin, SPAN); };
     if (batch.q_offsets) {
       auto size = [&](const Sequence& s) { return tiles_of(claim_rows(batch, s)) * units; };
       if (!cursor.seek(batch, size, index, sequence, first)) return work.keys = 0;
@@ -97,15 +98,14 @@ class KeyWalk {
                               int tile, int unit) {
     const AttentionParams& p = g.attention;
     const int parts = g.walk.parts, group = g.walk.group.value, part_bits = __ffs(parts) - 1;
-    const int span = span_of(g.walk);
     KeyWork w;
     w.sequence = sequence.index, w.kv_head = unit >> part_bits, w.out_head = unit, w.tile = tile;
-    w.k_row = rows.begin + tile * span, w.keys = min(rows.end - w.k_row, span);
+    w.k_row = rows.begin + tile * SPAN, w.keys = min(rows.end - w.k_row, SPAN);
     w.first_key = w.k_row - sequence.kv_begin, w.live = live_keys(p, sequence);
     w.q_begin = sequence.q_begin, w.q_len = sequence.q_len, w.position = sequence.kv_len - sequence.q_len;
     w.bad = sequence.bad;
 
-    const int first = max(w.first_key, w.live.begin), last = min(w.first_key + span, w.live.end) - 1;
+    const int first = max(w.first_key, w.live.begin), last = min(w.first_key + SPAN, w.live.end) - 1;
     const Range queries = first <= last ? w.seeing_any(p, first, last) : Range{0, 0};
     w.clear = SOURCE != SPARSE && last - first == KEYS - 1 ? w.seeing_any(p, last, first) : Range{0, 0};
     w.followed = tile > 0 && first > w.live.begin && first <= last ? w.seeing_any(p, 0, first - 1).end : 0;
@@ -117,8 +117,6 @@ class KeyWalk {
   }
 
  private:
-  static DEVICE int span_of(const Walk& walk) { return SOURCE == SPARSE ? walk.span : KEYS; }
-
   DEVICE void draw(const Walk& walk) {
     if (!walk.counter) {
       index = index < 0 ? blockIdx.x : index + gridDim.x;

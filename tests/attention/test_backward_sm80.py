@@ -23,6 +23,7 @@ from .storage import WILD
 from .test_backward_kernels import described
 
 CUPY = KINDS["cupy"]
+PACKED_SPARSE = Case("ragged", [(150, 200)] * 3, lists=Lists(), spare_rows=(0, 0), dtype=torch.float64)
 
 
 def planned(arch, bias=None, sparse=False, **settings):
@@ -49,7 +50,9 @@ def planned(arch, bias=None, sparse=False, **settings):
         (80, {"dim": 64, "dtype": FLOAT16}),
         (86, {"dim": 7, "value_dim": 80, "dtype": FLOAT64, "bias": (4096,)}),
         (89, {"dim": 192, "value_dim": 128, "softcap": 3.0, "alibi_slopes": True, "dropout": True}),
+        (75, {"dim": 200, "dtype": FLOAT64, "sparse": True, "invariant": True}),
         (90, {"dim": 128, "sparse": True}),
+        (90, {"dim": 128, "sparse": True, "invariant": True}),
         (100, {"dim": 256}),
         (120, {"dim": 96, "dtype": FLOAT32}),
     ],
@@ -81,6 +84,7 @@ def test_two_blocks_fit_an_a100_at_head_dim_64():
         ({"dim": 63}, ["backward_sm80"]),
         ({"bias": (4096, 4096)}, ["backward_sm80", "bias_backward"]),
         ({"sparse": True}, ["sparse_backward"]),
+        ({"sparse": True, "invariant": True}, ["bound_sums", "start_sums", "sparse_backward", "finish_sums"]),
     ],
     ids=str,
 )
@@ -102,7 +106,11 @@ def test_a_head_dim_that_is_too_wide():
 
 @pytest.mark.parametrize("invariant", [False, True])
 def test_sparse_scratch_is_linear_in_the_rows(invariant):
-    assert planned(90, sparse=True, invariant=invariant).scratch_bytes < 1.03 * 4 * (4 * 4096 * 16 * 128)
+    """dQ in float32, and for repeatable sums dK and dV in 64 bits."""
+    per_element = 4 + 2 * 8 * invariant
+    assert (
+        planned(90, sparse=True, invariant=invariant).scratch_bytes < 1.03 * per_element * 4 * 4096 * 16 * 128
+    )
 
 
 @pytest.mark.gpu
@@ -184,13 +192,14 @@ def test_a_bad_list_spoils_its_own_queries_and_no_other_sequence(field, value):
 @pytest.mark.parametrize(
     ("name", "case", "spoilt"),
     [
-        ("kv_lens", Case("padded", [(150, 200)] * 3, bias="bk", **SMALL), [1]),
-        ("kv_offsets", Case("ragged", [(150, 200)] * 3, lists=Lists(), spare_rows=(0, 0), **SMALL), [0, 1]),
+        ("kv_lens", Case("padded", [(150, 200)] * 3, bias="bk", invariant=True, **SMALL), [1]),
+        ("kv_offsets", PACKED_SPARSE, [0, 1]),
+        ("kv_offsets", replace(PACKED_SPARSE, invariant=True), [0, 1]),
     ],
-    ids=["bias", "sparse"],
+    ids=["bias", "sparse", "repeatable sparse"],
 )
 def test_a_bad_index_spoils_the_gradients_of_its_sequences_alone(name, case, spoilt):
-    inputs = Inputs(replace(case, return_lse=False, invariant=True), CUPY.device)
+    inputs = Inputs(replace(case, return_lse=False), CUPY.device)
     wrt = ("q", "k", "v", "bias") if case.bias else tuple("qkv")
     good = gradients_of(inputs, wrt)
     inputs.arguments[name][1] = WILD
