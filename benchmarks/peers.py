@@ -31,6 +31,8 @@ def for_attention(work: Attention) -> dict[str, Contender]:
     if not additive and not windowed and work.dtype == torch.bfloat16:
         peers["FA3"] = functools.partial(flash_attention_3, splits=1)
         peers["FA3-split"] = functools.partial(flash_attention_3, splits=0)  # 0 lets it choose
+        if decodes and not work.uniform:  # its own choice goes by the longest sequence
+            peers |= {f"FA3-{n}": functools.partial(flash_attention_3, splits=n) for n in (8, 16, 32, 64)}
     if work.uniform and not work.softcap and not windowed and (square or not work.causal):
         names = _WIDE_BACKENDS.get(work.dtype, SDPA_BACKENDS)
         peers |= {name: functools.partial(sdpa, backend=SDPA_BACKENDS[name]) for name in names}

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 import cupyattn as ca
 
 from . import peers
-from .attention import Attention
+from .attention import DEFAULT, Attention
+from .training import Backward
 from .workload import OURS, Contenders, Draw, Inputs, Run
 
 
 @dataclass(frozen=True)
 class BlockSparse(Attention):
-    """For each head, blocks of 128 x 128: the first, the four latest and a random 6%."""
+    """For each head, blocks of 128 x 128: the first, the four latest and a random `share`."""
 
     causal: bool = True
+    share: float = 0.06
 
     @property
     def name(self) -> str:
@@ -28,7 +30,7 @@ class BlockSparse(Attention):
     def blocks(self) -> torch.Tensor:
         count = self.q_lens[0] // peers.FLEX_BLOCK
         row, column = torch.arange(count)[:, None], torch.arange(count)
-        chosen = Draw("cpu").chance(0.06, self.heads, count, count)
+        chosen = Draw("cpu").chance(self.share, self.heads, count, count)
         return (chosen | (column == 0) | (row - column < 4)) & (column <= row)
 
     @property
@@ -39,14 +41,37 @@ class BlockSparse(Attention):
     def contenders(self) -> Contenders:
         return {OURS: type(self).ours, "Flex": functools.partial(peers.flex, blocks=self.blocks)}
 
+    def index(self, x: Inputs) -> ca.SparseIndex:
+        blocks = self.blocks.to(x.q.device).repeat_interleave(2, 1).repeat_interleave(2, 2)
+        return ca.block_mask_to_index(blocks.tril()[None])
+
     def ours(self, first: Inputs) -> Run:
-        blocks = self.blocks.to(first.q.device).repeat_interleave(2, 1).repeat_interleave(2, 2)
-        index = ca.block_mask_to_index(blocks.tril()[None])
+        index = self.index(first)
         return lambda x: ca.sparse_attention(*self.batched(x.q, x.k, x.v), index, causal=True)
 
     def allowed(self, x: Inputs, contender: str, b: int, head: int, rows: torch.Tensor) -> torch.Tensor:
         blocks = self.blocks[head].to(rows.device)
         return blocks[rows // peers.FLEX_BLOCK].repeat_interleave(peers.FLEX_BLOCK, 1)
+
+
+@dataclass(frozen=True)
+class SparseBackward(Backward, BlockSparse):
+    """Its rate counts the listed keys alone, so it is level where the time follows them."""
+
+    causal: bool = True
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}, {self.share:.0%} random"
+
+    def contenders(self) -> Contenders:
+        default = {DEFAULT: lambda work, first: replace(work, invariant=False).pullback(first)}
+        return {OURS: type(self).pullback, **(default if self.invariant else {})}
+
+    def pullback(self, first: Inputs) -> Run:
+        arguments = *self.batched(first.q, first.k, first.v), self.index(first)
+        _, pullback = ca.vjp(ca.sparse_attention, *arguments, causal=True, invariant=self.invariant)
+        return lambda x: pullback(x.grad)
 
 
 @dataclass(frozen=True)

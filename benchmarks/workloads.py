@@ -14,7 +14,7 @@ from .caches import RECAPTURED, Float8, Latent, Replay
 from .elementwise import AppendKV, MergeMany, MergePair, MergeSegments, Rotary, SwiGLU, SwiGLUGradient
 from .first_call import SUBJECTS, FirstCall
 from .host import Host
-from .sparse import BlockSparse, VerticalSlash
+from .sparse import BlockSparse, SparseBackward, VerticalSlash
 from .stand_ins import NATIVE, AttentionStandIn, MergeStandIn
 from .training import Backward, Training
 from .workload import Workload
@@ -86,6 +86,7 @@ GENERAL = [
     Attention(square(4, 4096), 16, 16, bias=True),
     Attention(square(4, 4096), 16, 16, mask=True),
 ]
+NARROW = [Attention(square(4, 4096), 64, 64, 32, causal=causal) for causal in (False, True)]
 WIDE = [
     Attention(square(2, 4096), 16, 16, dim, dtype=dtype)
     for dtype in (torch.float32, torch.float64)
@@ -99,6 +100,8 @@ TRAINING, BACKWARD = (
     ]
     for kind in (Training, Backward)
 )
+SHORT_BACKWARD = [Backward(square(16, 1024), 2048 // dim, 2048 // dim, dim, causal=True) for dim in (64, 128)]
+SPARSE_BACKWARD = [SparseBackward(square(1, 16384), share=share) for share in (0.06, 0.24, 0.96)]
 DECODE = [
     decode(2, 2048, page_size=1, kv_heads=32),
     decode(1, 1024),
@@ -150,21 +153,35 @@ ACCURACY = [
 ]
 FIRST_CALL = [FirstCall(subject, cached) for cached in (False, True) for subject in SUBJECTS]
 
+_FLASHINFER_PREFILL = "FlashInfer-fa2", "FlashInfer-fa3"
+_DECODERS = (
+    "cuDNN",
+    "FA3-split",
+    "FA3-8",
+    "FA3-16",
+    "FA3-32",
+    "FA3-64",
+    "FlashInfer-cores",
+    "FlashInfer-tensor",
+)
+
 GROUPS = [
     Group("prefill", 1.00, 0.95, ("FA3", "cuDNN"), PREFILL),
     Group("shapes", 1.00, 0.95, ("FA3", "cuDNN"), SHAPES),
     Group("uneven", None, 0.95, ("whole-tiles",), UNEVEN),
-    Group("paged", 0.97, 0.94, ("FA3",), PAGED),
-    Group("mixed", 1.05, 1.00, ("FA3", "FA3-split", "FlashInfer-fa2"), MIXED),
+    Group("paged", 0.97, 0.94, ("FA3", *_FLASHINFER_PREFILL), PAGED),
+    Group("mixed", 1.05, 1.00, ("FA3", "FA3-split", *_FLASHINFER_PREFILL), MIXED),
     Group("sparse", 1.20, 1.00, ("Flex",), SPARSE),
     Group("sparse: long context", None, 7.0, ("FA3",), [VerticalSlash(square(1, 131072))], beside=("index",)),
     Group("general", 1.05, 0.90, ("FA3", "cuDNN"), GENERAL),
+    Group("general: head dim 32", None, 0.90, ("FA3", "cuDNN"), NARROW),
     Group("general: hidden tiles", None, 3.0, (ALL_TRUE,), [HiddenTiles(square(4, 4096), 16, 16)]),
     Group("wide", 1.50, 1.30, ("efficient", "math"), WIDE),
-    Group("training", 1.00, 0.92, ("cuDNN",), TRAINING),
-    Group("training: mma", None, 0.90, ("FA2",), BACKWARD, arch=80),
+    Group("training", 1.00, 0.92, ("cuDNN", "FA2"), TRAINING),
+    Group("training: mma", None, 0.90, ("FA2",), BACKWARD + SHORT_BACKWARD, arch=80),
     Group("training: deterministic", None, 1 / 1.4, (DEFAULT,), invariant(TRAINING)),
-    Group("decode", 1.00, 0.95, ("cuDNN", "FA3-split"), DECODE, beside=("floor",), floor_target=0.90),
+    Group("training: sparse", None, 1 / 1.4, (DEFAULT,), invariant(SPARSE_BACKWARD)),
+    Group("decode", 1.00, 0.95, _DECODERS, DECODE, beside=("floor",), floor_target=0.90),
     Group("sweep", None, 0.90, ("floor",), SWEEP),
     Group("replay", None, 1 / 1.10, (RECAPTURED,), REPLAY),
     Group("caches", 0.80, 0.75, ("floor",), CACHES),

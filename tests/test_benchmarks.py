@@ -17,7 +17,7 @@ from benchmarks.__main__ import main
 from benchmarks.accuracy import Accuracy
 from benchmarks.attention import Attention, HiddenTiles
 from benchmarks.caches import Float8, Latent, Replay
-from benchmarks.sparse import BlockSparse, VerticalSlash
+from benchmarks.sparse import BlockSparse, SparseBackward, VerticalSlash
 from benchmarks.stand_ins import AttentionStandIn
 from benchmarks.training import Backward, Training
 from benchmarks.workload import OURS
@@ -125,9 +125,14 @@ def test_one_token_of_any_gradient_can_fail_the_check(spoilt):
     assert isinstance(built["math"], list) and "wrong result" in built["wrong"]
 
 
-@pytest.mark.parametrize("name", [OURS, "FA2"])
-def test_a_backward_pass_can_be_run_alone_and_again(name):
-    work = Backward(((64, 64),) * 2, 2, 2, 16, causal=True)
+@pytest.mark.parametrize(
+    ("work", "name"),
+    [
+        *((Backward(((64, 64),) * 2, 2, 2, 16, causal=True), name) for name in (OURS, "FA2")),
+        *((SparseBackward(((1024, 1024),), **SMALL, invariant=True), name) for name in (OURS, "default")),
+    ],
+)
+def test_a_backward_pass_can_be_run_alone_and_again(work, name):
     [call] = build(work, {name: work.contenders()[name]})[name]
     assert all(map(torch.equal, call(), call()))
 
