@@ -44,7 +44,7 @@ def attention(
     """Compute ``softmax(scale * q @ k.T) @ v`` for each head, without storing the scores.
 
     Query ``i`` sits at position ``p = Lk - Lq + i``, so the last query lines up with the last key. A query
-    that sees no key gives 0, with an `lse` of ``-inf``. The options act in the order listed.
+    that sees no key gives 0, with an `lse` of ``-inf`` or its sink. The options act in the order listed.
 
     It is differentiable, through `vjp` or torch's autograd, in `q`, `k`, `v`, `bias` and `sinks`.
 

@@ -29,6 +29,8 @@ def merge_state(
 ) -> tuple[Array, Array]:
     """Combine attention over two disjoint sets of keys into attention over both.
 
+    Each call of attention counts its `sinks`, so pass them to only one of the two.
+
     Parameters
     ----------
     out_a, out_b : array, shape (..., D)

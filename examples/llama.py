@@ -73,12 +73,14 @@ class Llama:
         self.embedding, self.norm = weights.pop("model.embed_tokens.weight"), weights.pop("model.norm.weight")
         self.xp = np if isinstance(self.embedding, np.ndarray) else cupy
         if config.get("tie_word_embeddings"):
-            weights["lm_head.weight"] = self.embedding
-        self.head = weights.pop("lm_head.weight").copy("F")  # cuBLAS reads columns a little faster
+            weights.pop("lm_head.weight", None)
+            self.head = self.embedding
+        else:
+            self.head = weights.pop("lm_head.weight").copy("F")  # cuBLAS reads columns a little faster
 
-        def stack(layer: int, *names: str, order: str = "F") -> Array:
+        def stack(layer: int, *names: str) -> Array:
             parts = [weights.pop(f"model.layers.{layer}.{name}.weight") for name in names]
-            return self.xp.concatenate(parts).copy(order)
+            return self.xp.concatenate(parts).copy("F")
 
         self.layers = [  # projections of the same input become one product
             {
