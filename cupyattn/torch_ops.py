@@ -19,12 +19,11 @@ import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-from .arrays import Array, Library, torch_library
+from .arrays import Array, Library, library_of, torch_library
 from .autocast import autocast
 from .autograd import record
 from .call import Call
 from .dispatch import Planner, execute, needs_autograd
-from .entry import run
 from .gradients import RULES, Arrays, intercepting, refuse_gradient
 from .views import Buffer, Shape, View, contiguous_strides
 
@@ -39,7 +38,12 @@ def divert(planner: Planner, arrays: Arrays, options: tuple) -> Any:
     """Stands in for `execute`. The compiler traces no further than this."""
     if isinstance(next(iter(arrays.values())), torch.Tensor):
         return call_planner(f"{planner.__module__}:{planner.__name__}", arrays, options)
-    return _untraced(planner, arrays, *options)
+    return _untraced(planner, arrays, options)
+
+
+@torch.compiler.disable
+def _untraced(planner: Planner, arrays: Arrays, options: tuple) -> Any:
+    return execute(planner, arrays, options, library_of(type(next(iter(arrays.values())))))
 
 
 def call_planner(path: str, arrays: Arrays, options: tuple) -> Any:
@@ -229,4 +233,3 @@ for _name in {"call", *(name.removeprefix("plan_") for name in _PLANNERS)}:
     )
 
 torch.compiler.allow_in_graph(call_planner)
-_untraced = torch.compiler.disable(run)

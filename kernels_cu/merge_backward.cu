@@ -94,9 +94,11 @@ extern "C" __global__ void __launch_bounds__(256, 2)
   // Whatever is one number for each state is the job of member i % size.
   Real peak = -INF, sum = 0;
   const auto share = [&](Real logit) { return logit == -INF ? 0 : pow2((logit - peak) * Real(LOG2_E)); };
-  _Pragma("unroll 1") for (i64 i = seat.member; i < count; i += size) peak = max(peak, state(i).logit());
+  NO_UNROLL
+  for (i64 i = seat.member; i < count; i += size) peak = max(peak, state(i).logit());
   peak = over_lanes(peak, size, [](Real a, Real b) { return max(a, b); });
-  _Pragma("unroll 1") for (i64 i = seat.member; i < count; i += size) sum += share(state(i).logit());
+  NO_UNROLL
+  for (i64 i = seat.member; i < count; i += size) sum += share(state(i).logit());
   sum = sum_over_lanes(sum, size);
   const Real inverse = sum == 0 ? 0 : reciprocal(sum);
 
@@ -117,7 +119,8 @@ extern "C" __global__ void __launch_bounds__(256, 2)
       if (states[s].d_lse && ((i + s) & (size - 1)) == seat.member) states[s].d_logit() = dot;
     }
   }
-  _Pragma("unroll 1") for (i64 i = seat.member; i < count; i += size) {
+  NO_UNROLL
+  for (i64 i = seat.member; i < count; i += size) {
     const State mine = state(i);
     const Real weight = share(mine.logit()) * inverse;
     if (mine.d_lse) mine.d_logit() = weight == 0 ? 0 : weight * (mine.d_logit() - mean + d_lse);

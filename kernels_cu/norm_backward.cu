@@ -69,7 +69,8 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     };
     UNROLL
     for (int v = 0; v < VECTORS; v++) add(held[v], weights[v]);
-    _Pragma("unroll 1") for (u32 column = beyond; column < p.columns; column += pitch) {
+    NO_UNROLL
+    for (u32 column = beyond; column < p.columns; column += pitch) {
       add(read(number, column), read_weights(column));
     }
     sum_over_team(sums, p.teams.size.value, warp_sums[round % 2]);
@@ -91,7 +92,8 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     };
     UNROLL
     for (int v = 0; v < VECTORS; v++) write(start + v * pitch, held[v], weights[v], d_weights[v]);
-    _Pragma("unroll 1") for (u32 column = beyond; column < p.columns; column += pitch) {
+    NO_UNROLL
+    for (u32 column = beyond; column < p.columns; column += pitch) {
       Real so_far[WIDTH] = {};
       if (p.partial && round) load<Real, WIDTH>(partial + column * sizeof(Real)).widen_to(so_far);
       write(column, read(number, column), read_weights(column), so_far);

@@ -55,8 +55,10 @@ DEVICE void rotate(Real (&values)[2][WIDTH], const Real (&cos)[WIDTH], const Rea
 
 // A token with a bad position is NaN throughout, even in the columns that no thread visits.
 DEVICE void fill_rest_with_nan(const Member& member, char* first_head, i64 step, int heads) {
-  _Pragma("unroll 1") for (int h = 0; h < heads; h++) {
-    _Pragma("unroll 1") for (int column = member.columns; column < member.dim; column++) {
+  NO_UNROLL
+  for (int h = 0; h < heads; h++) {
+    NO_UNROLL
+    for (int column = member.columns; column < member.dim; column++) {
       store<T, 1>(first_head + h * member.out_head + column * step, {NOT_A_NUMBER});
     }
   }

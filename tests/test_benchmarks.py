@@ -215,12 +215,12 @@ def test_rows_have_their_own_names_and_a_peer_to_be_rated_against():
 @pytest.mark.parametrize(
     ("options", "names"),
     [
-        ([], {"cuDNN", "FA3-split", "floor"}),
+        ([], {"cuDNN", "FA3-split", "FlashInfer-cores", "FlashInfer-tensor", "floor"}),
         (["--peers"], set()),
         (["--peers", "fa2"], {"FA2"}),
         (
-            ["--add", "flashinfer", "--skip", "cudnn", "FA3-split", "FlashInfer-cores"],
-            {"floor", "FlashInfer-tensor"},
+            ["--add", "fa2", "--skip", "cudnn", "FA3-split", "flashinfer"],
+            {"floor", "FA2"},
         ),
     ],
 )

@@ -205,7 +205,7 @@ def _sparse_parts(problem: Problem, rows: int) -> int:
     The passes for fixed-point sums share out the keys among them too.
     """
     batch = problem.batch
-    length = batch.q_rows * problem.group + batch.capacity * problem.invariant
+    length = max(batch.q_rows * problem.group, batch.capacity * problem.invariant)
     length = min(8 * length // max(batch.count, 1), length) if batch.q_offsets else length
     parts = 1
     while parts < min(length // rows, _MOST_SPARSE_PARTS):

@@ -92,14 +92,17 @@ def _launch_in_fixed_point(passes: Passes, tile: Tile) -> None:
     values["fixed"] = {
         "words": program.scratch((-(-keys // 8) * 8, words), INT64),
         "scales": program.scratch((keys, 2), sum_dtype(problem.q.dtype)),
-        "bounds": program.scratch((problem.batch.count, heads * passes.parts, 3), FLOAT64),
+        "bounds": program.scratch((1 + problem.batch.count, heads * passes.parts, 3), FLOAT64),
         "sequence_rows": 0 if problem.batch.q_offsets else heads * length,
         "head_rows": length,
     }
 
+    # Each block scans the whole batch. An odd number of them meets the parts evenly.
+    blocks = min(passes.tiles, 4 * program.target.processors + 1)
+
     def launch_pass(entry: str) -> None:
         kernel = Kernel.of("backward/fixed_sums.cu", entry, **params.macros(problem, tile.rows, tile.keys))
-        program.launch(kernel, passes.tiles, 256, values | {"walk": values["walk"] | {"counter": None}})
+        program.launch(kernel, blocks, 256, values | {"walk": values["walk"] | {"counter": None}})
 
     launch_pass("bound_sums")
     launch_pass("start_sums")

@@ -67,7 +67,7 @@ DEVICE Bounds across_block(const Bounds& own) {
 }
 
 DEVICE Bounds* bounds_of(const BackwardParams& g, const KeyWork& work, int unit) {
-  return g.fixed.bounds + (i64(work.sequence) * g.walk.kv_heads * g.walk.parts + unit);
+  return g.fixed.bounds + (i64(work.sequence + 1) * g.walk.kv_heads * g.walk.parts + unit);
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
@@ -87,9 +87,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
         const Real shift = *g.rows.shift(index), delta = fabs(*g.rows.delta(index));
         const double q = norm_of<DIM>(p.q, start(p.q), p.key_columns(), larger);
         const double d_out = norm_of<VALUE_DIM>(g.d_out, start(g.d_out), p.value_columns(), added);
-        // Other rows add nothing, or else NaN, which must spoil their own keys alone.
-        if (lane_id() == 0 && fabs(shift) + q + d_out + delta < INF)
-          own = own + Bounds{q * d_out, q * delta, d_out};
+        // What is left out adds nothing, or else NaN, which must spoil its own keys alone.
+        if (lane_id() > 0 || !(fabs(shift) + d_out < INF)) continue;
+        own.d_v += d_out;
+        if (q + delta < INF) own.d_k_per_value += q * d_out, own.d_k += q * delta;
       }
     }
     const Bounds total = across_block(own);

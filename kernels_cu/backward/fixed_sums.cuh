@@ -15,7 +15,7 @@ struct Bounds {
 struct FixedSums {
   void* words;        // COLUMNS to a key, woven
   void* scales;       // of dK and of dV; NaN once something has been added that no integer holds
-  Bounds* bounds;     // (sequence, unit) instead
+  Bounds* bounds;     // (1 + sequence, unit) instead, since rows of no sequence have the number -1
   i64 sequence_rows;  // 0 if the rows are packed
   int head_rows;
 

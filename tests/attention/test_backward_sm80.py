@@ -113,6 +113,11 @@ def test_sparse_scratch_is_linear_in_the_rows(invariant):
     )
 
 
+def test_blocks_that_each_scan_the_batch_are_few():
+    launches = planned(90, sparse=True, invariant=True).launches
+    assert max(launch.blocks for launch in launches) <= 5 * Target.of(90).processors
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [SMALL, MEDIUM], ids=["64", "128"])
 @pytest.mark.parametrize("invariant", [False, True])

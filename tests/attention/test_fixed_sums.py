@@ -85,3 +85,23 @@ def test_a_gradient_that_is_not_finite_reaches_its_keys_and_no_other_sequence(dt
         assert not actual[listed, 1, 11].isfinite().any()
         assert torch.equal(actual.view(3, -1)[::2], expected.view(3, -1)[::2])
         assert torch.equal(actual[:, 0], expected[:, 0])
+
+
+@each_dtype
+def test_nan_in_v_leaves_the_gradient_of_v_as_it_was(dtype):
+    arguments, d_out = packed(dtype)
+    _, good = key_gradients(arguments, d_out.fill_(1))
+    arguments["v"][200:400, :, 3] = math.nan
+    d_k, d_v = key_gradients(arguments, d_out)
+    assert d_k[200:400].isnan().any() and torch.equal(d_v, good)
+
+
+def test_packed_rows_with_no_sequence_at_all():
+    x, counts = (
+        torch.randn(300, 2, 64, device=CUPY.device).bfloat16(),
+        torch.zeros(0, 2, 5, dtype=torch.int32),
+    )
+    index = ca.SparseIndex(*[counts, counts[..., None]] * 2)
+    offsets = torch.zeros(1, dtype=torch.int32)
+    arguments = {"q": x, "k": x, "v": x, "index": index, "q_offsets": offsets, "invariant": True}
+    assert not any(gradient.any() for gradient in key_gradients(arguments, x))
