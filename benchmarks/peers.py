@@ -31,7 +31,7 @@ def for_attention(work: Attention) -> dict[str, Contender]:
     if not additive and not windowed and work.dtype == torch.bfloat16:
         peers["FA3"] = functools.partial(flash_attention_3, splits=1)
         peers["FA3-split"] = functools.partial(flash_attention_3, splits=0)  # 0 lets it choose
-        if decodes and not work.uniform:  # its own choice goes by the longest sequence
+        if decodes and not work.uniform:  # in case its own choice does not suit a skewed batch
             peers |= {f"FA3-{n}": functools.partial(flash_attention_3, splits=n) for n in (8, 16, 32, 64)}
     if work.uniform and not work.softcap and not windowed and (square or not work.causal):
         names = _WIDE_BACKENDS.get(work.dtype, SDPA_BACKENDS)

@@ -67,14 +67,18 @@ class Passes:
             "deltas": program.scratch(shape, real),
             "sums": program.scratch((-(-math.prod(shape) // 8) * 8, -(-dims.dim // 32) * 32), real),
             "turns": program.scratch(shape, INT32) if self.takes_turns else None,
-            "sequence_rows": 0 if problem.batch.q_offsets else heads * length,
-            "head_rows": length,
+            "order": self.row_order(problem.q),
         }
         # A broadcast gradient, such as that of a sum, would otherwise rule out the fast kernels.
         d_out = gradients.d_out
         self.copies_d_out = not mappable(d_out) and d_out.size > 0
         self.d_out = program.scratch(d_out.shape, d_out.dtype) if self.copies_d_out else d_out
         self.d_k, self.d_v = self._in_parts(gradients.d_k), self._in_parts(gradients.d_v)
+
+    def row_order(self, view: View) -> dict[str, int]:
+        """The `RowOrder` of scratch for each row of q, or of k."""
+        _, length, heads, _ = view.shape
+        return {"sequence_rows": 0 if self.problem.batch.q_offsets else heads * length, "head_rows": length}
 
     def values(self) -> dict[str, Any]:
         problem = self.problem

@@ -93,8 +93,7 @@ def _launch_in_fixed_point(passes: Passes, tile: Tile) -> None:
         "words": program.scratch((-(-keys // 8) * 8, words), INT64),
         "scales": program.scratch((keys, 2), sum_dtype(problem.q.dtype)),
         "bounds": program.scratch((1 + problem.batch.count, heads * passes.parts, 3), FLOAT64),
-        "sequence_rows": 0 if problem.batch.q_offsets else heads * length,
-        "head_rows": length,
+        "order": passes.row_order(problem.k),
     }
 
     # Each block scans the whole batch. An odd number of them meets the parts evenly.

@@ -3,6 +3,7 @@
 // No weight exceeds 1, so a key's dV is at most the sum over its queries of |dO|. Its dK / scale is at most
 // that of |q| (|dO| |v| + |delta|). The norm of dO adds up its columns, and the others take the largest.
 #include "backward/walk.cuh"
+#include "common/team_sums.cuh"
 
 constexpr int WARPS = 8;
 
@@ -26,7 +27,7 @@ DEVICE void for_own_keys(const BackwardParams& g, const KeyWork& work, Visit vis
   NO_UNROLL
   for (int key = work.out_head % g.walk.parts * WARPS + warp_id(); key < work.keys;
        key += g.walk.parts * WARPS)
-    visit(work.k_row + key, g.fixed.index(work.sequence, work.kv_head, work.k_row + key));
+    visit(work.k_row + key, g.fixed.order.index(work.sequence, work.kv_head, work.k_row + key));
 }
 
 // Calls `visit(column)` for this lane's columns, counting from its first.
@@ -53,17 +54,11 @@ DEVICE Bounds operator+(const Bounds& a, const Bounds& b) {
   return {a.d_k_per_value + b.d_k_per_value, a.d_k + b.d_k, a.d_v + b.d_v};
 }
 
-// In a fixed order, and for every thread.
 DEVICE Bounds across_block(const Bounds& own) {
-  __shared__ Bounds totals[32 * WARPS];
-  totals[threadIdx.x] = own;
-  __syncthreads();
-  NO_UNROLL
-  for (int half = 16 * WARPS; half; half /= 2) {
-    if (threadIdx.x < half) totals[threadIdx.x] = totals[threadIdx.x] + totals[threadIdx.x + half];
-    __syncthreads();
-  }
-  return totals[0];
+  __shared__ double warp_sums[3][32];
+  double sums[3] = {own.d_k_per_value, own.d_k, own.d_v};
+  sum_over_team(sums, 32 * WARPS, warp_sums);
+  return {sums[0], sums[1], sums[2]};
 }
 
 DEVICE Bounds* bounds_of(const BackwardParams& g, const KeyWork& work, int unit) {

@@ -13,15 +13,11 @@ struct Bounds {
 
 // Arrays with the axes (sequence, KV head, key).
 struct FixedSums {
-  void* words;        // COLUMNS to a key, woven
-  void* scales;       // of dK and of dV; NaN once something has been added that no integer holds
-  Bounds* bounds;     // (1 + sequence, unit) instead, since rows of no sequence have the number -1
-  i64 sequence_rows;  // 0 if the rows are packed
-  int head_rows;
+  void* words;     // COLUMNS to a key, woven
+  void* scales;    // of dK and of dV; NaN once something has been added that no integer holds
+  Bounds* bounds;  // (1 + sequence, unit) instead, since rows of no sequence have the number -1
+  RowOrder order;
 
-  DEVICE i64 index(int sequence, int head, int row) const {
-    return sequence * sequence_rows + i64(head) * head_rows + row;
-  }
   DEVICE Real& scale(i64 index, Part part) const { return static_cast<Real*>(scales)[2 * index + part]; }
 };
 
@@ -33,7 +29,6 @@ class FixedRow {
   i64* first;
 
  public:
-  FixedRow() = default;
   DEVICE FixedRow(const FixedSums& sums, i64 index, Part part, int first_column)
       : first(static_cast<i64*>(sums.words) + woven(index, (part == D_V) * DIM + first_column, COLUMNS)) {}
 

@@ -2,6 +2,7 @@
 #include "backward/row_scratch.cuh"
 #include "common/per_head.cuh"
 #include "common/strided.cuh"
+#include "common/team_sums.cuh"
 
 constexpr int PIECE = 16 / sizeof(T), THREADS = 256;
 using Piece = Real[PIECE];
@@ -73,7 +74,7 @@ struct PrepareParams {
 
 extern "C" __global__ void __launch_bounds__(THREADS) prepare_rows(const __grid_constant__ PrepareParams p) {
   const RowSeat seat(p.grid);
-  const i64 index = p.rows.index(seat.sequence, seat.head, seat.row);
+  const i64 index = p.rows.order.index(seat.sequence, seat.head, seat.row);
   await_prior_kernel();
   const Real lse = *seat.in<Real>(p.lse), d_lse = p.d_lse ? *seat.in<Real>(p.d_lse) : 0;
   Real delta = 0;
@@ -115,7 +116,7 @@ struct FinishParams {
 
 extern "C" __global__ void __launch_bounds__(THREADS) finish_rows(const __grid_constant__ FinishParams p) {
   const RowSeat seat(p.grid);
-  const i64 index = p.rows.index(seat.sequence, seat.head, seat.row);
+  const i64 index = p.rows.order.index(seat.sequence, seat.head, seat.row);
   await_prior_kernel();
   for (int column = seat.lane * PIECE; seat.exists && column < p.dim; column += LANES * PIECE) {
     const auto sums = sums_at<PIECE>(p.rows, index, column);
@@ -162,23 +163,18 @@ struct SinkParams {
 
 // A block for each head. A sink is a key with no value, so its dP is 0.
 extern "C" __global__ void __launch_bounds__(1024) sum_sinks(const __grid_constant__ SinkParams p) {
-  __shared__ Real totals[1024];
+  __shared__ Real warp_sums[1][32];
   const int head = blockIdx.x;
   await_prior_kernel();
   const Real sink = p.sinks.at<Real>(0, head);
-  Real total = 0;
-  for (u32 n = threadIdx.x; n < p.sequences * p.rows.head_rows; n += 1024) {
-    const int sequence = n / p.rows.head_rows, row = n % p.rows.head_rows;
+  Real total[1] = {};
+  for (u32 n = threadIdx.x; n < p.sequences * p.rows.order.head_rows; n += 1024) {
+    const int sequence = n / p.rows.order.head_rows, row = n % p.rows.order.head_rows;
     const Real lse = *p.lse.at<Real>(sequence, row, head),
-               delta = *p.rows.delta(p.rows.index(sequence, head, row));
+               delta = *p.rows.delta(p.rows.order.index(sequence, head, row));
     const Real remainder = BIASED ? *p.lse_remainder.at<Real>(sequence, row, head) : 0;
-    if (lse != -INF) total -= pow2((sink - lse - remainder) * Real(LOG2_E)) * delta;
+    if (lse != -INF) total[0] -= pow2((sink - lse - remainder) * Real(LOG2_E)) * delta;
   }
-  for (int half = 512; half; half /= 2) {
-    totals[threadIdx.x] = total;
-    __syncthreads();
-    if (threadIdx.x < half) total += totals[threadIdx.x + half];
-    __syncthreads();
-  }
-  if (threadIdx.x == 0) *p.d_sinks.at<Real>(head, 0, 0) += total;
+  sum_over_team(total, 1024, warp_sums);
+  if (threadIdx.x == 0) *p.d_sinks.at<Real>(head, 0, 0) += total[0];
 }

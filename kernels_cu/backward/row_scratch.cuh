@@ -11,18 +11,23 @@ DEVICE u64 woven(u64 row, u32 column, int columns) {
   return row / 8 * 8 * columns + (column / 8 * 64 + u32(row) % 2 * 32 + u32(row) % 8 / 2 * 8 + column % 8);
 }
 
-// Arrays with the axes (sequence, head, row).
-struct RowScratch {
-  void* shifts;       // the lse as scores.cuh wants it; +inf if the row has no key
-  void* deltas;       // dO.O - d_lse
-  void* sums;         // SUM_DIM columns of dQ / scale, in the order of sum_column() or of woven_sum()
-  int* turns;         // for repeatable sums: at a tile's first row, the number of the key tile that adds next
+// Of arrays with the axes (sequence, head, row).
+struct RowOrder {
   i64 sequence_rows;  // 0 if the rows are packed
   int head_rows;
 
   DEVICE i64 index(int sequence, int head, int row) const {
     return sequence * sequence_rows + i64(head) * head_rows + row;
   }
+};
+
+struct RowScratch {
+  void* shifts;  // the lse as scores.cuh wants it; +inf if the row has no key
+  void* deltas;  // dO.O - d_lse
+  void* sums;    // SUM_DIM columns of dQ / scale, in the order of sum_column() or of woven_sum()
+  int* turns;    // for repeatable sums: at a tile's first row, the number of the key tile that adds next
+  RowOrder order;
+
   DEVICE Real* shift(i64 index) const { return static_cast<Real*>(shifts) + index; }
   DEVICE Real* delta(i64 index) const { return static_cast<Real*>(deltas) + index; }
   DEVICE Real* sum_row(i64 index) const { return static_cast<Real*>(sums) + index * SUM_DIM; }

@@ -61,7 +61,7 @@ class ListReader {
 };
 
 DEVICE i64 fixed_index(const BackwardParams& g, const KeyWork& work, int position) {
-  return g.fixed.index(work.sequence, work.kv_head, work.row_of(0)) + position;
+  return g.fixed.order.index(work.sequence, work.kv_head, work.row_of(0)) + position;
 }
 
 template <Part PART>

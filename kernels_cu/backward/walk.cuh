@@ -34,7 +34,7 @@ struct alignas(16) KeyWork {
 
   // Of a step's first query, in RowScratch.
   DEVICE i64 row_index(const BackwardParams& g, Step step) const {
-    return g.rows.index(sequence, step.head, q_begin + step.query);
+    return g.rows.order.index(sequence, step.head, q_begin + step.query);
   }
 
   // The queries that see any of the live keys from position `first` to `last`.
