@@ -70,6 +70,15 @@ def sparse(a: Arrays, length: int) -> Callable[[], Any]:
     return bound(ca.sparse_attention, q, k, v, index, causal=True)
 
 
+def repeatable_sparse_backward(a: Arrays, count: int) -> Callable[[], Any]:
+    """Of sequences of 128 tokens, whose queries all list the first 64 keys."""
+    ones, zeros = a.upload(np.ones((count, 32, 2), np.int32)), a.zeros((count, 32, 2, 1), "int32")
+    index = ca.SparseIndex(ones, zeros, zeros[..., 0], zeros)
+    return backward(
+        ca.sparse_attention, *a.qkv(count * 128), index, q_offsets=a.offsets(count, 128), invariant=True
+    )
+
+
 def rotary(a: Arrays, length: int) -> Callable[[], Any]:
     table = a.zeros((length, 64), "float32")
     return bound(ca.rotary, tuple(a.qkv(length)[:2]), table, table)
@@ -96,6 +105,7 @@ WORKLOADS = {
     "mixed, sequences": Workload(mixed, 64),
     "append, sequences": Workload(append, 8192),
     "sparse, tokens": Workload(sparse, 32768),
+    "sparse backward, sequences": Workload(repeatable_sparse_backward, 256),
     "estimate, tokens": Workload(
         lambda a, n: bound(ca.vertical_slash_index, *a.qkv(1, n)[:2], verticals=1000, slashes=1000), 131072
     ),

@@ -222,6 +222,7 @@ BUILDERS = {
         "padded", _PREFILLS, (*QKV, "bias"), bias="bhqk", mask="bhqk", alibi_slopes="bh"
     ),
     "sparse_training": attention("dense", [(150, 150)] * BATCH, QKV, lists=Lists()),
+    "ragged_sparse_training": attention("ragged", MIXED, QKV, lists=Lists()),
     **{
         builder.__name__: builder
         for builder in (

@@ -13,7 +13,17 @@ from ..attention.gradient_cases import check_gradients
 from ..attention.sparse_lists import Lists
 from ..kinds import KINDS
 from ..rowwise import large
-from .samples import BUILDERS, assert_same_bits, each_sample, make, normal, with_gradients
+from .samples import (
+    BATCH,
+    BUILDERS,
+    QKV,
+    assert_same_bits,
+    attention,
+    each_sample,
+    make,
+    normal,
+    with_gradients,
+)
 
 MANY = 70_002
 NUMPY, CUPY, TORCH = (KINDS[name] for name in ("numpy", "cupy", "torch_cuda"))
@@ -76,6 +86,15 @@ def test_results_may_pass_2_31_elements(name):
     """The largest does, and so does scratch that grows with it. Most batches pass 65,535 too."""
     sample = make(name)
     assert_repeats(sample, 2**31 // max(x[0].numel() for x in sample.run(TORCH)) + 3)
+
+
+@large
+def test_sparse_gradients_that_are_summed_in_any_order_may_too():
+    """The samples' gradients are all repeatable, which for sparse keys is another path."""
+    options = {"heads": (2, 2), "lists": Lists(), "invariant": False}
+    sample = attention("dense", [(150, 150)] * BATCH, QKV, **options)(seed=0)
+    sample = sample._replace(arrays={name: x.cuda() for name, x in sample.arrays.items()})
+    assert_repeats(sample, 2**31 // sample.arrays["k"][0].numel() + 3)
 
 
 @large
