@@ -7,7 +7,7 @@ import importlib.util
 import sys
 from pathlib import Path
 
-from . import page, records
+from benchmarks.report import page, records
 
 
 def merge(args: argparse.Namespace) -> None:
@@ -33,7 +33,7 @@ def compare(args: argparse.Namespace) -> None:
 def draw(args: argparse.Namespace) -> None:
     """Rewrite the page's marked tables, and draw the plots in the folder `plots` beside it."""
     _require("matplotlib", "Drawing needs matplotlib: pip install matplotlib")
-    from . import plots
+    from benchmarks.report import plots
 
     record = records.load(args.file)
     args.page.write_text(page.rewrite(args.page.read_text(encoding="utf-8"), record), encoding="utf-8")

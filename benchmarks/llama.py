@@ -114,7 +114,7 @@ def weight_bytes(peer: Any) -> int:
 
 def read_rate() -> float:
     """Bytes a second, of a launch that only reads."""
-    from . import timing, yardsticks
+    from benchmarks.harness import timing, yardsticks
 
     data = torch.randn(2, 1 << 29, device="cuda")
     times = timing.race({"read": lambda: [functools.partial(yardsticks.read, *data)]})

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from . import timing
-from .rehearsal import compiling_only, kernels_of
-from .report import Report, describe_machine, find_commit
-from .workload import OURS, Contenders, Workload
-from .workloads import GROUPS, Group
+from benchmarks.harness import timing
+from benchmarks.harness.rehearsal import compiling_only, kernels_of
+from benchmarks.harness.workload import OURS, Contenders, Workload
+from benchmarks.report.report import Report, describe_machine, find_commit
+from benchmarks.workloads.groups import GROUPS, Group
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:

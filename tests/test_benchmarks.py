@@ -11,16 +11,18 @@ import sys
 import pytest
 import torch
 
-from benchmarks import elementwise, page, peers, records, rehearsal, report, timing, workloads, yardsticks
 from benchmarks import run as cli
 from benchmarks.__main__ import main
-from benchmarks.accuracy import Accuracy
-from benchmarks.attention import Attention, HiddenTiles
-from benchmarks.caches import Float8, Latent, Replay
-from benchmarks.sparse import BlockSparse, SparseBackward, VerticalSlash
-from benchmarks.stand_ins import AttentionStandIn
-from benchmarks.training import Backward, Training
-from benchmarks.workload import OURS
+from benchmarks.harness import rehearsal, timing, yardsticks
+from benchmarks.harness.workload import OURS
+from benchmarks.report import page, records, report
+from benchmarks.workloads import elementwise, groups, peers
+from benchmarks.workloads.accuracy import Accuracy
+from benchmarks.workloads.attention import Attention, HiddenTiles
+from benchmarks.workloads.caches import Float8, Latent, Replay
+from benchmarks.workloads.sparse import BlockSparse, SparseBackward, VerticalSlash
+from benchmarks.workloads.stand_ins import AttentionStandIn
+from benchmarks.workloads.training import Backward, Training
 from cupyattn.cuda.compiler import compile_cubin
 
 SMALL = {"heads": 4, "kv_heads": 2, "dim": 16}
@@ -50,8 +52,7 @@ ATTENTION = [
 ]
 REPLAY = Replay(((1, 64), (1, 16)), **SMALL, page_size=16, table_keys=128, earlier=((1, 128),) * 2)
 ELEMENTWISE = [
-    dataclasses.replace(row, tokens=64)
-    for row in workloads.ELEMENTWISE + workloads.COPIES + workloads.STAND_INS[-1:]
+    dataclasses.replace(row, tokens=64) for row in groups.ELEMENTWISE + groups.COPIES + groups.STAND_INS[-1:]
 ]
 
 
@@ -162,7 +163,7 @@ def test_a_replay_is_captured_at_the_earlier_lengths_and_checked_at_the_later(mo
     assert isinstance(built[OURS], Graph) and "wrong result" in built["frozen"]
 
 
-@pytest.mark.parametrize("work", [row for row in workloads.HOST if row.kind == "torch"], ids=name_of)
+@pytest.mark.parametrize("work", [row for row in groups.HOST if row.kind == "torch"], ids=name_of)
 def test_host_rows_change_their_pointers_only_if_they_say_so(work):
     calls = work.ours("cpu")
     assert len(calls) == len(work.sdpa("cpu"))
@@ -178,14 +179,14 @@ def test_the_error_of_a_rounded_result_is_that_of_bfloat16():
 
 
 def test_work_is_counted_by_visible_pairs():
-    assert workloads.find("prefill", "4 x 4096, 16/16, d 128").flops == 4 * 128 * 16 * 4 * 4096**2
+    assert groups.find("prefill", "4 x 4096, 16/16, d 128").flops == 4 * 128 * 16 * 4 * 4096**2
     assert Attention(((2, 5), (1, 3)), 1, 1, 8, dim_v=4, causal=True).flops == 2 * 12 * (4 + 5 + 3)
     assert Attention(((4, 4),), 2, 1, window=1).visible_pairs == 2 * (1 + 2 + 2 + 2)
-    assert workloads.find("sweep", "window").visible_keys == 32 * 4096
-    assert workloads.find("decode", "64 x 4096").nbytes == 2**30 + 2 * 64 * 32 * 128 * 2
-    assert workloads.find("training", "d 128").flops == 3.5 * 4 * 128 * 16 * 4 * 4096**2
-    assert workloads.find("caches", "576").nbytes == 64 * 2 * (4096 * 576 + 16 * (576 + 512))
-    assert workloads.find("caches", "float8").nbytes == 2**29 + 2 * 64 * 32 * 128 * 2
+    assert groups.find("sweep", "window").visible_keys == 32 * 4096
+    assert groups.find("decode", "64 x 4096").nbytes == 2**30 + 2 * 64 * 32 * 128 * 2
+    assert groups.find("training", "d 128").flops == 3.5 * 4 * 128 * 16 * 4 * 4096**2
+    assert groups.find("caches", "576").nbytes == 64 * 2 * (4096 * 576 + 16 * (576 + 512))
+    assert groups.find("caches", "float8").nbytes == 2**29 + 2 * 64 * 32 * 128 * 2
     assert elementwise.SwiGLU(8192).nbytes == 3 * 8192 * 14336 * 2
     blocks = BlockSparse(((1024, 1024),), **SMALL)
     assert (
@@ -207,7 +208,7 @@ def test_flex_attention_is_given_the_same_pattern_with_its_full_blocks_marked(sp
 
 
 def test_rows_have_their_own_names_and_a_peer_to_be_rated_against():
-    for group in workloads.GROUPS:
+    for group in groups.GROUPS:
         assert len({row.name for row in group.rows}) == len(group.rows)
         assert group.name == "first-call" or all(set(group.peers) & set(r.contenders()) for r in group.rows)
 
@@ -226,7 +227,7 @@ def test_rows_have_their_own_names_and_a_peer_to_be_rated_against():
 )
 def test_options_pick_rows_and_peers(options, names):
     args = cli.parse(["decode", "--rows", "1 x 8192", *options])
-    [(group, work)] = [(group, row) for group in workloads.GROUPS for row in cli.chosen_rows(group, args)]
+    [(group, work)] = [(group, row) for group in groups.GROUPS for row in cli.chosen_rows(group, args)]
     assert set(cli.chosen_contenders(group, work, args)) == {OURS, *names}
 
 
@@ -244,7 +245,7 @@ def test_without_a_gpu_it_says_so_and_fails(monkeypatch):
 
 
 def test_the_report_rates_against_the_best_peer_and_saves_every_row(tmp_path, capsys):
-    [group] = [group for group in workloads.GROUPS if group.name == "decode"]
+    [group] = [group for group in groups.GROUPS if group.name == "decode"]
     path = tmp_path / "results.json"
     results = report.Report(path, {"card": "X"}, "abc", timing.QUICK)
     results.add(group, group.rows[0], {OURS: 10.0, "a": 30.0, "b": 20.0, "c": "missing: c", "floor": 5.0}, {})
@@ -260,16 +261,16 @@ def test_the_report_rates_against_the_best_peer_and_saves_every_row(tmp_path, ca
     assert "c [missing: c], floor 5.0 (0.50)" in printed
     assert "2 of 10 rows rated, mean 1.342 (meets 1.00), worst 0.900 (MISSES 0.95)" in printed
     assert "256 MiB" not in printed
-    results.add(group, workloads.find("decode", "16 x 4096"), {OURS: 10.0, "a": 9.0, "floor": 8.0}, {})
+    results.add(group, groups.find("decode", "16 x 4096"), {OURS: 10.0, "a": 9.0, "floor": 8.0}, {})
     results.close(group)
     assert "against the floor from 256 MiB 0.800 (MISSES 0.90)" in capsys.readouterr().out
 
 
-def saved_run(path, groups, time=10.0, card="X", rows=slice(None)):
+def saved_run(path, titles, time=10.0, card="X", rows=slice(None)):
     """A file in which ours takes `time` on each row, and the first peer 20."""
     results = report.Report(path, {"card": card, "torch": "2.0"}, path.stem, timing.QUICK)
-    for group in workloads.GROUPS:
-        for work in group.rows[rows] if group.title in groups else ():
+    for group in groups.GROUPS:
+        for work in group.rows[rows] if group.title in titles else ():
             figures = {OURS: time, group.peers[0]: 20.0, "absent": "missing: absent"}
             results.add(group, work, figures | dict.fromkeys(group.beside, 5.0), {})
     return str(path)
@@ -283,7 +284,7 @@ def test_partial_runs_merge_in_order_and_the_last_figure_counts(tmp_path):
     record = records.load(merged)
     assert list(record["groups"]) == ["paged", "replay", "caches"]
     replay = record["groups"]["replay"]
-    assert [row["name"] for row in replay["rows"]] == [work.name for work in workloads.REPLAY]
+    assert [row["name"] for row in replay["rows"]] == [work.name for work in groups.REPLAY]
     assert [record["runs"][row["run"]]["commit"] for row in replay["rows"]] == ["b", "b", "a"]
     assert (replay["mean"], replay["worst"]) == (pytest.approx(0.5 ** (1 / 3)), 0.5)
     with pytest.raises(SystemExit, match="different cards: X, Y"):
@@ -336,7 +337,7 @@ def test_drawing_needs_no_torch(tmp_path):
     path.write_text("<!-- figures: summary -->\n<!-- end -->\n")
     script = "import sys; sys.modules['torch'] = None; from benchmarks.__main__ import main; main()"
     arguments = ["draw", saved_run(tmp_path / "a.json", titles), "--page", path]
-    subprocess.run([sys.executable, "-c", script, *arguments], cwd=yardsticks.SOURCE.parents[1], check=True)
+    subprocess.run([sys.executable, "-c", script, *arguments], cwd=yardsticks.SOURCE.parents[2], check=True)
     assert sorted(plot.stem for plot in tmp_path.glob("plots/*.png")) == titles
     assert "| prefill | FA3 | 18 | 2.00 | 2.00 |" in path.read_text()
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from . import timing
+from benchmarks.harness import timing
+from benchmarks.harness.workload import Contender, Contenders, Draw, Inputs
+
 from .attention import Attention
-from .workload import Contender, Contenders, Draw, Inputs
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from . import timing, yardsticks
+from benchmarks.harness import timing, yardsticks
+from benchmarks.harness.workload import OURS, Contenders, Draw, Inputs, Run
+
 from .attention import Attention
-from .workload import OURS, Contenders, Draw, Inputs, Run
 
 RECAPTURED = "recaptured"
 

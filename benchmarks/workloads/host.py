@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 
 import cupyattn as ca
+from benchmarks.harness import timing
+from benchmarks.harness.workload import OURS, Contenders, Inputs, Workload
 
-from . import timing
 from .attention import Attention
-from .workload import OURS, Contenders, Inputs, Workload
 
 _PER_TURN = 30
 _CALLS = _PER_TURN * (1 + timing.HOST_TURNS * timing.FULL.rounds)

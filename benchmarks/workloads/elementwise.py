@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 import cupyattn as ca
+from benchmarks.harness import yardsticks
+from benchmarks.harness.workload import OURS, Contenders, Draw, Inputs, Run, Workload, spread
 
-from . import yardsticks
 from .attention import offsets
-from .workload import OURS, Contenders, Draw, Inputs, Run, Workload, spread
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 _STATE_BYTES = HEADS * (2 * DIM + 4)  # one token's float16 output and float32 lse

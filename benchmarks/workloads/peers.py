@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .workload import Contender, Inputs, Run
+from benchmarks.harness.workload import Contender, Inputs, Run
 
 if TYPE_CHECKING:
     from .attention import Attention

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import torch
 
 import cupyattn as ca
+from benchmarks.harness.workload import OURS, Contenders, Draw, Inputs, Run
 
 from . import peers
 from .attention import DEFAULT, Attention
 from .training import Backward
-from .workload import OURS, Contenders, Draw, Inputs, Run
 
 
 @dataclass(frozen=True)

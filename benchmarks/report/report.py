@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 import cupyattn as ca
+from benchmarks.harness.timing import Method, Results
+from benchmarks.harness.workload import OURS, Workload
+from benchmarks.workloads.groups import GROUPS, Group
 
 from . import records
-from .timing import Method, Results
-from .workload import OURS, Workload
-from .workloads import GROUPS, Group
 
 _PEER_PACKAGES = ("fa3-fwd", "flashinfer-python", "liger-kernel", "triton")
 _VERDICTS = {"mean": "mean", "worst": "worst", "floor": "worst against the floor from 256 MiB"}

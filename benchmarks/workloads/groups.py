@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.harness.workload import Workload
+
 from .accuracy import Accuracy
 from .attention import ALL_TRUE, DEFAULT, Attention, HiddenTiles, Uneven
 from .caches import RECAPTURED, Float8, Latent, Replay
@@ -17,7 +19,6 @@ from .host import Host
 from .sparse import BlockSparse, SparseBackward, VerticalSlash
 from .stand_ins import NATIVE, AttentionStandIn, MergeStandIn
 from .training import Backward, Training
-from .workload import Workload
 
 
 class Group(NamedTuple):

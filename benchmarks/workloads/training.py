@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import torch
 
 import cupyattn as ca
+from benchmarks.harness import timing
+from benchmarks.harness.workload import OURS, Contender, Contenders, Draw, Inputs, Run
 
-from . import peers, timing
+from . import peers
 from .attention import DEFAULT, Attention
-from .workload import OURS, Contender, Contenders, Draw, Inputs, Run
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from benchmarks.harness.workload import OURS, Contenders, Inputs, Run
 from cupyattn.compat import flashinfer, vllm_flash_attn
 from cupyattn.compat.colossalai.kernel.triton import token_attention_kernel
 
 from .attention import Attention
 from .elementwise import MergeMany
-from .workload import OURS, Contenders, Inputs, Run
 
 NATIVE = "native"
 

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 
 import cupyattn as ca
+from benchmarks.harness import timing, yardsticks
+from benchmarks.harness.workload import OURS, Contenders, Draw, Inputs, Run, Workload, spread
 
-from . import peers, timing, yardsticks
-from .workload import OURS, Contenders, Draw, Inputs, Run, Workload, spread
+from . import peers
 
 ALL_TRUE, DEFAULT = "all-true", "default"
 _WIDE_TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-12}  # rounding one operand to TF32 costs 2e-4

@@ -16,12 +16,13 @@ from typing import Any
 
 import torch
 
-from . import timing
+from benchmarks.harness import timing
+from benchmarks.harness.workload import OURS, Contenders, Workload
+
 from .attention import Attention
 from .elementwise import MergePair, Rotary, SwiGLU
 from .sparse import BlockSparse
 from .training import Backward
-from .workload import OURS, Contenders, Workload
 
 SUBJECTS = {
     "prefill": Attention(((16384, 16384),), causal=True),
@@ -82,7 +83,7 @@ def _cold_then_cached() -> tuple[dict[str, Any], dict[str, Any]]:
 def _start(cache: Path, *subjects: str) -> subprocess.Popen[str]:
     cache.mkdir()
     env = {**os.environ, "CUPY_CACHE_DIR": str(cache), "CUDA_CACHE_DISABLE": "1"}  # NVRTC has a cache too
-    command, root = [sys.executable, "-m", __name__, *subjects], Path(__file__).parent.parent
+    command, root = [sys.executable, "-m", __name__, *subjects], Path(__file__).parents[2]
     return subprocess.Popen(
         command, env=env, cwd=root, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )

@@ -17,8 +17,9 @@ from typing import Any
 
 import torch
 
+from benchmarks.report.records import OURS
+
 from . import timing
-from .records import OURS
 
 Run = Callable[[Inputs], Any]
 # From a workload and its first inputs to the function that is timed on each set. Planning is not timed.

@@ -1,0 +1,1 @@
+"""How a row is measured: inputs, checks, timing and the limits of the card."""

@@ -1,0 +1,1 @@
+"""What is measured, and against which peers. `groups.py` lists every row."""
