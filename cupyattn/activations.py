@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from .arrays import Array
 from .backward import Outgoing, incoming_gradient
 from .call import Call
 from .cpu import activations as cpu
 from .cuda import activations as cuda
-from .entry import forward_of, run
-from .gradients import RULES, Arrays, Rule
+from .entry import run
+from .gradients import backward_by, differentiable
+from .registry import Autocast, Gradient, Op
 from .views import Shape, View, broadcast_shapes
 
 _INPUTS = ("gate", "factors[0]", "factors[1]")
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
+class GatedOptions(NamedTuple):
+    activation: str
+    factors: int
+    wrt: tuple[str, ...] = ()
+
+    def checked(self) -> GatedOptions:
+        if self.activation not in ("silu", "gelu", "gelu_tanh"):
+            raise ValueError(f"activation is {self.activation!r}, which cupyattn does not have.")
+        return self
+
+
+@differentiable
 def swiglu(gate: Array, *factors: Array, out: Array | None = None) -> Array:
     """Compute ``silu(gate)`` times one or two factors, in one pass and with one rounding.
 
@@ -38,9 +52,10 @@ def swiglu(gate: Array, *factors: Array, out: Array | None = None) -> Array:
     >>> ca.swiglu(np.array([0.0, 40.0]), np.array([3.0, 2.0]))
     array([ 0., 80.])
     """
-    return run(plan_gated, _named(gate, factors, out), "silu", len(factors))
+    return run(GATED, _named(gate, factors, out), GatedOptions("silu", len(factors)))
 
 
+@differentiable
 def geglu(gate: Array, *factors: Array, approximate: str = "none", out: Array | None = None) -> Array:
     """Compute ``gelu(gate)`` times one or two factors, in one pass and with one rounding.
 
@@ -60,7 +75,7 @@ def geglu(gate: Array, *factors: Array, approximate: str = "none", out: Array | 
     >>> ca.geglu(np.array([0.0, 1.0]), np.array([3.0, 2.0])).round(4)
     array([0.    , 1.6827])
     """
-    return run(plan_gated, _named(gate, factors, out), _gelu(approximate), len(factors))
+    return run(GATED, _named(gate, factors, out), GatedOptions(_gelu(approximate), len(factors)))
 
 
 def compute_gated(
@@ -103,23 +118,28 @@ def _read_inputs(call: Call, factors: int) -> tuple[list[View], Shape]:
         raise ValueError(f"{shapes}, but they must broadcast together.") from None
 
 
-def plan_gated(call: Call, activation: str, factors: int) -> View:
-    inputs, shape = _read_inputs(call, factors)
+def plan_gated(call: Call, options: GatedOptions) -> View:
+    inputs, shape = _read_inputs(call, options.factors)
     out = call.output("out", shape, inputs[0].dtype, may_be=_INPUTS)
-    compute_gated(call, activation, [view.broadcast_to(shape) for view in inputs], [out])
+    compute_gated(call, options.activation, [view.broadcast_to(shape) for view in inputs], [out])
     return out
 
 
-def plan_gated_backward(call: Call, activation: str, factors: int, wrt: tuple[str, ...]) -> tuple[View, ...]:
-    inputs, shape = _read_inputs(call, factors)
-    incoming, outgoing = incoming_gradient(call, "grad_out", inputs[0], shape), Outgoing(call, wrt)
+def plan_gated_backward(call: Call, options: GatedOptions) -> tuple[View, ...]:
+    inputs, shape = _read_inputs(call, options.factors)
+    incoming, outgoing = incoming_gradient(call, "grad_out", inputs[0], shape), Outgoing(call, options.wrt)
     operands = [*(view.broadcast_to(shape) for view in inputs), incoming]
-    compute_gated(call, activation, operands, [outgoing.of(view, shape) for view in inputs], backward=True)
+    compute_gated(
+        call, options.activation, operands, [outgoing.of(view, shape) for view in inputs], backward=True
+    )
     return outgoing.finish()
 
 
-def _backward(arrays: Arrays, options: tuple, wrt: tuple[str, ...], saved: tuple, grad_out: Array) -> tuple:
-    return run(plan_gated_backward, {**arrays, "grad_out": grad_out}, *options, wrt)
-
-
-RULES[plan_gated] = Rule(forward_of(plan_gated), _backward, ("gate", "factors"), (swiglu, geglu))
+GATED_BACKWARD = Op("gated_backward", plan_gated_backward, GatedOptions)
+GATED = Op(
+    "gated",
+    plan_gated,
+    GatedOptions,
+    Gradient(("gate", "factors"), backward_by(GATED_BACKWARD, "grad_out")),
+    Autocast(("gate", "factors"), "widest"),
+)

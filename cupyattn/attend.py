@@ -5,19 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from .arrays import Array
-from .attention_gradients import add_gradients
-from .attention_plan import plan_attention
+from .attention_gradients import ATTENTION
 from .entry import run
+from .gradients import differentiable
 from .operands import SPARSE_NAMES
-from .options import gather_extras
+from .options import NO_DROPOUT, AttentionOptions, Window, number_or_array, one_seed
 from .sequences import Form
 
-Window = tuple[int | None, int | None]
-
 _DENSE, _RAGGED, _TOKENS = Form("dense"), Form("packed", packed=True), Form("tokens")
+_HEADS_FIRST = Form("dense", layout="hsd")
 _PAGED, _PAGED_RAGGED = Form("paged"), Form("paged", packed=True)
 
 
+@differentiable
 def attention(
     q: Array,
     k: Array,
@@ -105,7 +105,7 @@ def attention(
     >>> ca.attention(q, k, np.array([[0.0], [2.0], [7.0]]), causal=True).ravel()
     array([0., 1., 3.])
     """
-    form = _DENSE if layout == "shd" else Form("dense", layout=layout)
+    form = _DENSE if layout == "shd" else _HEADS_FIRST if layout == "hsd" else Form(layout=layout).checked()
     arrays = {"q": q, "k": k, "v": v, "kv_lens": kv_lens}
     return _attend(
         arrays, form, scale, softcap, alibi_slopes, bias, mask, causal, window, sinks,
@@ -113,6 +113,7 @@ def attention(
     )  # fmt: skip
 
 
+@differentiable
 def varlen_attention(
     q: Array,
     k: Array,
@@ -299,6 +300,7 @@ def token_attention(
     )  # fmt: skip
 
 
+@differentiable
 def sparse_attention(
     q: Array,
     k: Array,
@@ -374,10 +376,14 @@ def _attend(
         arrays.update(alibi_slopes=alibi_slopes, bias=bias, mask=mask, sinks=sinks)
     if out is not None:
         arrays["out"] = out
-    if dropout or invariant or k_scale is not None or v_scale is not None:
-        extras = gather_extras(arrays, dropout, seed, k_scale, v_scale, invariant)
-        return run(plan_attention, arrays, form, scale, softcap, causal, window, return_lse, extras)
-    return run(plan_attention, arrays, form, scale, softcap, causal, window, return_lse)
-
-
-add_gradients(attention, varlen_attention, sparse_attention)
+    if dropout:
+        arrays["seed"] = one_seed(seed, arrays["q"])
+    if k_scale is not None or v_scale is not None:
+        k_scale, v_scale = (
+            number_or_array(arrays, "k_scale", k_scale),
+            number_or_array(arrays, "v_scale", v_scale),
+        )
+    options = AttentionOptions(
+        form, scale, softcap, causal, window, return_lse, invariant, dropout or NO_DROPOUT, k_scale, v_scale
+    )
+    return run(ATTENTION, arrays, options)

@@ -1,4 +1,4 @@
-"""The gradient rule of dense, ragged and sparse attention, and the planner of its backward pass."""
+"""The op of attention with its gradient rule, and the planner of its backward pass."""
 
 from __future__ import annotations
 
@@ -12,63 +12,50 @@ from .call import Call
 from .cpu import attention_backward as cpu
 from .cuda import backward as cuda
 from .entry import run
-from .gradients import RULES, Arrays, Function, Rule
 from .operands import SPARSE_NAMES, as_seq_heads_dim, unpack
-from .options import NO_EXTRAS, Extras, flag
+from .options import AttentionOptions
 from .problem import Gradients
-from .sequences import Form
+from .registry import Arrays, Autocast, Gradient, Op
 from .summation import clear, sum_into, temporary
 from .views import Shape, View, sum_dtype
 
 
-def add_gradients(*functions: Function) -> None:
-    """Let `vjp` take these functions, which run `plan_attention`."""
-    others = RULES[plan_attention].functions if plan_attention in RULES else ()
-    # The caches are listed so that `forward` gets to say why they have no gradient.
-    parameters = ("q", "k", "v", "qkv", "kv", "bias", "sinks", "k_cache", "v_cache")
-    RULES[plan_attention] = Rule(forward, backward, parameters, (*others, *functions))
-
-
-def forward(arrays: Arrays, options: tuple, wrt: tuple[str, ...]) -> tuple[Any, tuple[Array, ...]]:
-    """`options` are those of `plan_attention`."""
-    form, return_lse = options[0], flag("return_lse", options[5])
+def forward(arrays: Arrays, options: AttentionOptions, wrt: tuple[str, ...]) -> tuple[Any, tuple[Array, ...]]:
+    form = options.form
     if form.keys != ("packed" if form.packed else "dense"):
         raise NotImplementedError(
             f"{wrt[0]} requires a gradient, but attention over a cache has none, because the cache may be "
             "overwritten before the backward pass. Train on dense or packed keys, or use torch.no_grad()."
         )
-    extras = options[6:]
-    if arrays.get("bias") is not None:
-        extras = ((extras[0] if extras else NO_EXTRAS)._replace(with_remainder=True),)
-    saved = run(plan_attention, arrays, *options[:5], True, *extras)
-    return saved[:2] if return_lse else saved[0], saved
+    saving = options._replace(return_lse=True, with_remainder=arrays.get("bias") is not None)
+    saved = run(ATTENTION, arrays, saving)
+    return saved[:2] if options.return_lse else saved[0], saved
 
 
 def backward(
-    arrays: Arrays, options: tuple, wrt: tuple[str, ...], saved: tuple[Array, ...], grad_out: Array,
-    grad_lse: Array = None,
+    arrays: Arrays, options: AttentionOptions, wrt: tuple[str, ...], saved: tuple[Array, ...],
+    grad_out: Array, grad_lse: Array = None,
 ) -> tuple[Array, ...]:  # fmt: skip
     """`saved` is `(out, lse)`, and with a bias the lse's remainder.
 
     Without a bias it may be the state of more keys than these, and then this is their share.
     """
-    extras = options[6] if len(options) > 6 else NO_EXTRAS
     torch = sys.modules.get("torch")
-    if extras.deterministic or (torch and torch.are_deterministic_algorithms_enabled()):
-        extras = extras._replace(invariant=True)
+    repeats = (
+        options.invariant or options.deterministic or (torch and torch.are_deterministic_algorithms_enabled())
+    )
     results = {"saved_out": saved[0], "saved_lse": saved[1], "grad_out": grad_out, "grad_lse": grad_lse}
     if len(saved) > 2:
         results["saved_remainder"] = saved[2]
-    return run(plan_attention_backward, arrays | results, *options[:5], extras, wrt)
+    return run(ATTENTION_BACKWARD, arrays | results, options._replace(invariant=bool(repeats), wrt=wrt))
 
 
-def plan_attention_backward(
-    call: Call, form: Form, scale: Any, softcap: Any, causal: Any, window: Any, extras: Extras,
-    wrt: tuple[str, ...],
-) -> tuple[View, ...]:  # fmt: skip
-    attention = Attention(call, form, scale, softcap, causal, window, extras)
+def plan_attention_backward(call: Call, options: AttentionOptions) -> tuple[View, ...]:
+    attention = Attention(call, options)
     rows = _read_results(call, attention)
-    wanted = {view.name: call.empty(view.name, view.shape, view.dtype) for view in map(call.array, wrt)}
+    wanted = {
+        view.name: call.empty(view.name, view.shape, view.dtype) for view in map(call.array, options.wrt)
+    }
     if call.computes and rows["lse"].size:
         _differentiate(call, attention, rows, wanted)
     elif call.computes:
@@ -115,7 +102,7 @@ def _differentiate(call: Call, attention: Attention, rows: Views, wanted: Views)
 
     leading = () if form.packed else attention.sequences
     d_q = written("q", leading + attention.q.shape[-3:], out)
-    added_to = call.has(SPARSE_NAMES[0]) and not attention.invariant
+    added_to = call.has(SPARSE_NAMES[0]) and not attention.options.invariant
     d_k, d_v = (
         clear(call, written(name, shape, lse)) if added_to else written(name, shape, out)
         for name, shape in (("k", leading + attention.k.shape[-3:]), ("v", leading + attention.v.shape[-3:]))
@@ -133,3 +120,15 @@ def _differentiate(call: Call, attention: Attention, rows: Views, wanted: Views)
         call.compute(cpu.differentiate, cuda.differentiate, gradients)
     for source, target in sums:
         sum_into(call, source, target)
+
+
+_QKV = "q", "k", "v", "qkv", "kv"
+ATTENTION = Op(
+    "attention",
+    plan_attention,
+    AttentionOptions,
+    # The caches are listed so that `forward` gets to say why they have no gradient.
+    Gradient((*_QKV, "bias", "sinks", "k_cache", "v_cache"), backward, forward),
+    Autocast(_QKV, "lower"),
+)
+ATTENTION_BACKWARD = Op("attention_backward", plan_attention_backward, AttentionOptions)

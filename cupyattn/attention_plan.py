@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from . import index_checks
 from .call import Call
 from .cpu import attention as cpu_attention
 from .cuda import attention as cuda_attention
 from .operands import SPARSE_NAMES, leading_shape, one_batch_axis, read_qkv, read_sparse_lists
-from .options import NO_EXTRAS, Extras, dropout_rate, finite, flag, positive, window_sides
+from .options import AttentionOptions
 from .problem import Dropout, Problem, SparseLists
-from .sequences import Form, describe_batch
+from .sequences import describe_batch
 from .views import BYTE, FLOAT8, INT64, Buffer, Shape, View, contiguous_strides, sum_dtype
 
 Views = dict[str, View]
 
 
-def plan_attention(call: Call, *options: Any) -> View | tuple[View, ...]:
-    """The planner behind every attention function. The options are those of `describe_attention`."""
-    problems, result = describe_attention(call, *options)
+def plan_attention(call: Call, options: AttentionOptions) -> View | tuple[View, ...]:
+    """The planner behind every attention function."""
+    problems, result = describe_attention(call, options)
     for problem in problems:
         attend(call, problem)
     return result
@@ -32,27 +32,19 @@ def attend(call: Call, problem: Problem) -> None:
 
 
 def describe_attention(
-    call: Call,
-    form: Form,
-    scale: Any,
-    softcap: Any,
-    causal: Any,
-    window: Any,
-    return_lse: Any,
-    extras: Extras = NO_EXTRAS,
+    call: Call, options: AttentionOptions
 ) -> tuple[list[Problem], View | tuple[View, ...]]:
     """Checks every argument and writes nothing. Returns the work to do, and the call's result."""
-    attention = Attention(call, form, scale, softcap, causal, window, extras)
-    with_lse = flag("return_lse", return_lse)
+    attention = Attention(call, options)
     out = call.output("out", attention.out_axes.shape, attention.q.dtype)
     rows = {"out": attention.out_axes.in_order(out)}
     results = [out]
-    for name in ["lse"] * with_lse + ["lse_remainder"] * extras.with_remainder:
+    for name in ["lse"] * options.return_lse + ["lse_remainder"] * options.with_remainder:
         results.append(call.output(name, attention.lse_axes.shape, sum_dtype(out.dtype)))
         rows[name] = attention.lse_axes.in_order(results[-1])
     has_work = call.computes and any(view.size for view in rows.values())
     parts = attention.problems(rows, {}, {}) if has_work else ()
-    return [problem for problem, _ in parts], tuple(results) if with_lse else out
+    return [problem for problem, _ in parts], tuple(results) if options.return_lse else out
 
 
 class ResultAxes(NamedTuple):
@@ -75,26 +67,23 @@ class Attention:
     alibi_slopes, bias, mask, sinks, seed, k_scale and v_scale.
     """
 
-    def __init__(
-        self, call: Call, form: Form, scale: Any, softcap: Any, causal: Any, window: Any, extras: Extras
-    ) -> None:
-        self.call, self.form = call, form
+    def __init__(self, call: Call, options: AttentionOptions) -> None:
+        self.call, self.options, self.form = call, options, options.form
+        form = options.form
         self.q, self.k, self.v = q, k, v = read_qkv(call, form)
         leading = leading_shape(q, k, v, form)
         self.heads = q.shape[-2]
-        self.left, self.right = window_sides(window, flag("causal", causal))
-        self.scale = q.shape[-1] ** -0.5 if scale is None else finite("scale", scale)
-        self.softcap = None if softcap is None else positive("softcap", softcap, " Pass None for no cap.")
-        self.invariant = flag("invariant", extras.invariant)
+        self.left, self.right = options.window_sides()
+        self.scale = q.shape[-1] ** -0.5 if options.scale is None else options.scale
 
         self.batch = describe_batch(call, form, leading, q, k)
         index_checks.check_batch(self.batch, self.left)
         self.sequences = (self.batch.count,) if form.packed else leading
         self.each = self._per_sequence_arrays()  # whose first axes are `sequences`
         self.sinks = self._per_head("sinks", ()) if call.has("sinks") else None
-        self.scale *= self._cache_scale("k_scale", extras.k_scale, k)
-        self.v_scale = self._cache_scale("v_scale", extras.v_scale, v)
-        self.dropout = self._dropout(extras.dropout)
+        self.scale *= self._cache_scale("k_scale", options.k_scale, k)
+        self.v_scale = self._cache_scale("v_scale", options.v_scale, v)
+        self.dropout = self._dropout(options.dropout)
 
         self.out_axes = self._result_axes(leading, form.layout == "hsd", v.shape[-1:])
         self.lse_axes = self._result_axes(leading, form.layout == "hsd" or form.lse_heads_first, ())
@@ -125,7 +114,7 @@ class Attention:
             out=part["out"],
             lse=part.get("lse"),
             scale=self.scale,
-            softcap=self.softcap,
+            softcap=self.options.softcap,
             alibi_slopes=part.get("alibi_slopes"),
             bias=part.get("bias"),
             mask=part.get("mask"),
@@ -137,7 +126,7 @@ class Attention:
             k_scales=part.get("k_scale"),
             v_scales=part.get("v_scale"),
             v_scale=self.v_scale,
-            invariant=self.invariant,
+            invariant=self.options.invariant,
             lse_remainder=part.get("lse_remainder"),
         )
 
@@ -165,20 +154,20 @@ class Attention:
             )
         return view.broadcast_to((*leading, self.heads))
 
-    def _cache_scale(self, name: str, number: Any, cache: View) -> float:
+    def _cache_scale(self, name: str, number: float | None, cache: View) -> float:
         """The scale if it is one number. An array is added to `each`, and the number is 1."""
         if number is None and not self.call.has(name):
             return 1.0
         if cache.dtype != FLOAT8:
             raise ValueError(f"{name} is only for a float8 cache, but {cache.name} has dtype {cache.dtype}.")
         if number is not None:
-            return positive(name, number)
+            return number
         shape = (*self.sequences, cache.shape[-2])
         self.each[name] = self.call.constants(name).broadcast_to(shape, "(batch, kv_heads)")
         return 1.0
 
-    def _dropout(self, rate: Any) -> tuple[float, View] | None:
-        if not (rate := dropout_rate(rate)):
+    def _dropout(self, rate: float) -> tuple[float, View] | None:
+        if not rate:
             return None
         if self.form.keys in ("paged", "tokens") or self.call.has(SPARSE_NAMES[0]):
             raise ValueError("dropout is only for dense and ragged attention, with no table and no lists.")

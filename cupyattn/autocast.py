@@ -1,4 +1,4 @@
-"""What each function does to its arguments' dtypes under ``torch.autocast``."""
+"""Applies an op's `Autocast` rule under ``torch.autocast``."""
 
 from __future__ import annotations
 
@@ -7,37 +7,32 @@ from typing import Any
 
 import torch
 
-from .gradients import Arrays, parameter_of
+from .registry import Arrays, Op, parameter_of
 
 _ELIGIBLE = (torch.float16, torch.bfloat16, torch.float32)  # as in torch, float64 is left alone
 _OWNERS = ("k_cache", "token_table")  # of calls whose keys are a cache, which is never copied
-_PROMOTED = {
-    "plan_gated": ("gate", "factors"),
-    "plan_merge_state": ("out_a", "out_b"),
-    "plan_rotary": ("x",),
-}
 
 
-def autocast(planner: str, arrays: Arrays) -> Arrays:
-    """Attention runs in the autocast dtype or its cache's. Other functions promote where dtypes differ."""
+def autocast(op: Op, arrays: Arrays) -> Arrays:
     leader = next(iter(arrays.values()))
     device = leader.device.type
-    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+    if op.autocast is None or device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
         return arrays
     if any(parameter_of(name) == "out" and value is not None for name, value in arrays.items()):
         return arrays
-    lower = torch.get_autocast_dtype(device)
-    if planner in ("plan_attention", "plan_append"):
+    parameters, dtype = op.autocast
+    if dtype == "lower":
+        lower = torch.get_autocast_dtype(device)
         if all(arrays.get(name) is None for name in _OWNERS):
-            return _cast(arrays, ("q", "k", "v", "qkv", "kv"), lower)
+            return _cast(arrays, parameters, lower)
         cache: Any = arrays.get("k_cache", arrays.get("k"))
         return _cast(
-            arrays, ("q",) if "q" in arrays else ("k", "v"), cache.dtype if _eligible(cache) else lower
+            arrays, ("q",) if "q" in arrays else parameters, cache.dtype if _eligible(cache) else lower
         )
-    if planner == "plan_rms_norm" and _eligible(leader) and _eligible(arrays["weight"]):
-        return arrays if arrays["weight"].dtype == leader.dtype else _cast(arrays, ("weight",), torch.float32)
-    parameters = _PROMOTED.get(planner, ())
     dtypes = {x.dtype for name, x in arrays.items() if parameter_of(name) in parameters and _eligible(x)}
+    if dtype == "float32":
+        differs = _eligible(leader) and dtypes - {leader.dtype}
+        return _cast(arrays, parameters, torch.float32) if differs else arrays
     return _cast(arrays, parameters, functools.reduce(torch.promote_types, dtypes)) if dtypes else arrays
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,12 +14,26 @@ from .call import Call
 from .cpu import cache as cpu_cache
 from .cuda import cache as cuda_cache
 from .entry import run
+from .options import number_or_array
 from .problem import Batch
+from .registry import Autocast, Op
 from .sequences import Form, describe_batch, expect_axes
 from .views import FLOAT8, FLOATS, View
 
 _CACHE_AXES = ("pages", "page_size", "kv_heads", "dim")
 _FLOAT32_RANGE = np.finfo(np.float32)
+
+
+class AppendOptions(NamedTuple):
+    """A scale is an option if it is one number, and otherwise an array of the call."""
+
+    k_scale: float | None = None
+    v_scale: float | None = None
+
+    def checked(self) -> AppendOptions:
+        if self.k_scale is None and self.v_scale is None:
+            return self
+        return AppendOptions(_checked_scale("k_scale", self.k_scale), _checked_scale("v_scale", self.v_scale))
 
 
 def append_kv(
@@ -76,27 +90,26 @@ def append_kv(
         "kv_lens": kv_lens,
         "q_offsets": q_offsets,
     }
-    if k_scale is not None and not isinstance(k_scale, numbers.Real):
-        arrays["k_scale"], k_scale = k_scale, None
-    if v_scale is not None and not isinstance(v_scale, numbers.Real):
-        arrays["v_scale"], v_scale = v_scale, None
-    run(plan_append, arrays, k_scale, v_scale)
+    if k_scale is None and v_scale is None:
+        run(APPEND, arrays, _UNSCALED)
+    else:
+        scales = number_or_array(arrays, "k_scale", k_scale), number_or_array(arrays, "v_scale", v_scale)
+        run(APPEND, arrays, AppendOptions(*scales))
 
 
-def plan_append(call: Call, k_scale: Any = None, v_scale: Any = None) -> None:
-    """A scale is an option if it is one number, and otherwise an array of the call."""
+def plan_append(call: Call, options: AppendOptions) -> None:
     form = Form("paged", packed=call.has("q_offsets"))
     k_cache = call.array("k_cache", (*FLOATS, FLOAT8))
     v_cache = call.array("v_cache", like=k_cache)
     k = call.array("k", (*FLOATS, FLOAT8), like=None if k_cache.dtype == FLOAT8 else k_cache)
     copies = [(k, k_cache), (call.array("v", like=k), v_cache)]
-    scales = [_scale(call, name, x, k, k_cache) for name, x in (("k_scale", k_scale), ("v_scale", v_scale))]
+    scales = [_scale(call, name, x, k, k_cache) for name, x in options._asdict().items()]
     if v_cache.shape[-1:] < k_cache.shape[-1:]:
         call.may_nest(v_cache, k_cache)
     append(call, describe_append(call, form, copies), copies, scales)
 
 
-def _scale(call: Call, name: str, number: Any, new: View, cache: View) -> View | float:
+def _scale(call: Call, name: str, number: float | None, new: View, cache: View) -> View | float:
     if number is None and not call.has(name):
         return 1.0
     if new.dtype == cache.dtype:
@@ -105,12 +118,20 @@ def _scale(call: Call, name: str, number: Any, new: View, cache: View) -> View |
             f"and {new.name} and {cache.name} both have dtype {cache.dtype}."
         )
     if number is not None:
-        _check_scale(name, np.asarray(float(number)))
-        return float(number)
+        return number
     scales = call.constants(name)
     if scales.on_host:
         _check_scale(name, scales.numpy().astype(np.float64))
     return scales.broadcast_to(expect_axes(cache, *_CACHE_AXES).shape[2:3], "(kv_heads,)")
+
+
+def _checked_scale(name: str, number: Any) -> float | None:
+    if number is None or (type(number) is float and 1e-37 < number < 1e38):
+        return number
+    if not isinstance(number, numbers.Real):
+        raise TypeError(f"{name} must be a number or an array, but is {type(number).__name__}.")
+    _check_scale(name, np.asarray(float(number)))
+    return float(number)
 
 
 def _check_scale(name: str, values: np.ndarray) -> None:
@@ -156,3 +177,7 @@ def append(
     ]
     if scaled:
         call.compute(cpu_cache.append, cuda_cache.append, batch, scaled)
+
+
+_UNSCALED = AppendOptions()
+APPEND = Op("append", plan_append, AppendOptions, autocast=Autocast(("k", "v"), "lower"))

@@ -11,8 +11,8 @@ from .arrays import HOST, NUMPY, WORD_VALUES, Array, Library, adopt
 from .cuda.program import Program
 from .cuda.target import Target, find_target
 from .environment import explained
-from .gradients import refuse_gradient
 from .overlap import Separation, check_no_self_overlap
+from .registry import refuse_gradient
 from .tracing import Layouts
 from .views import BOOL, FLOATS, INT32, INT64, VECTOR_BYTES, Buffer, Shape, View, contiguous_strides
 

@@ -1,6 +1,6 @@
 """Runs a planner once per set of layouts and options, and replays its plan on later calls.
 
-A planner is a function `(call, *options)`. It checks its arguments, hands them to a back end and returns
+A planner is a function `(call, options)`. It checks its arguments, hands them to a back end and returns
 the views to give the user. On the GPU it sees no address and no array's contents, so its launches can be
 repeated for any arrays with the same layouts, at the cost of filling in their addresses. When layouts start
 to change, it is run once more with traced integers for those that do, which gives a plan for a range of them.
@@ -17,12 +17,10 @@ from typing import Any, NamedTuple
 
 from .arrays import Library
 from .call import Call
-from .gradients import RULES, Arrays, Intercepted, intercepting
-from .replay import Replay, Result, build_replay
+from .registry import Arrays, Intercepted, Op, Options, intercepting
+from .replay import Replay, build_replay
 from .tracing import Entry, Layouts, Trace
 from .views import View
-
-Planner = Callable[..., Result]
 
 _MAX_PLANS = 4096
 _MAX_VARIANTS = 16  # of a family; beyond that, tracing does not pay, and only one miss in as many is traced
@@ -30,15 +28,16 @@ _plans: dict[Hashable, Family] = {}
 _checking = contextvars.ContextVar("cupyattn.checked", default=False)
 
 
-def execute(planner: Planner, arrays: dict[str, Any], options: tuple, library: Library | None) -> Any:
+def execute(op: Op, arrays: Arrays, options: Options, library: Library | None) -> Any:
     """`entry.run`, for arrays that have memory and their final dtypes. `library` is that of the first."""
-    signature = library and library.signature(arrays, (planner, options))
+    options = options.checked()
+    signature = library and library.signature(arrays, (op, options))
     if intercepting.get():
-        raise Intercepted(planner, arrays, options)
+        raise Intercepted(op, arrays, options)
     if not signature or _checking.get():  # a tensor that needs a gradient has no signature
-        if planner in RULES and needs_autograd(arrays):
-            return _recorder()(planner, arrays, options)
-        return _plan_and_run(planner, arrays, options)[0]
+        if op.gradient and needs_autograd(arrays):
+            return _recorder()(op, arrays, options)
+        return _plan_and_run(op, arrays, options)[0]
     key, layouts, addresses = signature
     try:
         family = _plans[key]
@@ -47,7 +46,7 @@ def execute(planner: Planner, arrays: dict[str, Any], options: tuple, library: L
     except TypeError:  # an option that cannot be hashed, such as a list
         family = None
     if family is None:
-        return _plan_and_run(planner, arrays, options)[0]
+        return _plan_and_run(op, arrays, options)[0]
 
     if replay := family.exact.get(layouts):
         return replay(arrays, addresses, layouts)
@@ -58,9 +57,9 @@ def execute(planner: Planner, arrays: dict[str, Any], options: tuple, library: L
                 family.variants = (variant, *[other for other in variants if other is not variant])
             return answer
 
-    answer, replay = _plan_and_run(planner, arrays, options)
+    answer, replay = _plan_and_run(op, arrays, options)
     if replay is not None:
-        family.generalize(planner, arrays, options, layouts)
+        family.generalize(op, arrays, options, layouts)
         if sum([len(other.exact) for other in list(_plans.values())]) >= _MAX_PLANS:
             forget_plans()
             family.exact = {}
@@ -82,10 +81,10 @@ def _recorder() -> Callable[..., Any]:
     return record
 
 
-def _plan_and_run(planner: Planner, arrays: dict[str, Any], options: tuple) -> tuple[Any, Replay | None]:
+def _plan_and_run(op: Op, arrays: Arrays, options: Options) -> tuple[Any, Replay | None]:
     """The answer, and the plan if it holds for other arrays with these layouts."""
     call = Call(arrays, download=_checking.get())
-    result = planner(call, *options)
+    result = op.planner(call, options)
     if call.program is not None:
         replay = build_replay(call, result)
         return replay(arrays, call.addresses, ()), replay if call.reusable else None
@@ -112,7 +111,7 @@ class Family:
         self.variants: tuple[Variant, ...] = ()  # the last one used comes first
         self.latest: Layouts = ()  # that were planned
 
-    def generalize(self, planner: Planner, arrays: dict[str, Any], options: tuple, layouts: Layouts) -> None:
+    def generalize(self, op: Op, arrays: Arrays, options: Options, layouts: Layouts) -> None:
         """Add a variant in which those entries vary that set `layouts` apart from the most similar call."""
         if len(self.variants) == _MAX_VARIANTS and len(self.exact) % _MAX_VARIANTS:
             return
@@ -128,7 +127,7 @@ class Family:
         trace = Trace(layouts, earlier, list(added | varying))
         try:
             call = Call(arrays, layouts=trace.layouts)
-            replay = build_replay(call, planner(call, *options), trace)
+            replay = build_replay(call, op.planner(call, options), trace)
         except (TypeError, AttributeError, OverflowError):  # the planner needs a true int
             return
         self.variants = (Variant(replay, layouts, added | varying), *self.variants[: _MAX_VARIANTS - 1])

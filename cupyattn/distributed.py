@@ -14,15 +14,18 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 
 from .arrays import Array
-from .attend import Window, attention, paged_attention
+from .attend import attention, paged_attention
+from .attention_gradients import ATTENTION
 from .autocast import autocast
 from .autograd import record
+from .checks import flag
 from .dispatch import needs_autograd
-from .gradients import RULES, Arrays, Intercepted, Rule, intercept, intercepting
+from .gradients import differentiable, intercept, run_backward
 from .merge import merge_state, merge_states
-from .options import flag, window_sides
+from .options import AttentionOptions, Window
 from .problem import MAX_LENGTH
 from .ranks import Ranks, Transfer, as_tensor, like, write
+from .registry import Arrays, Gradient, Intercepted, Op, intercepting
 from .summation import assign
 
 __all__ = ["ring_attention", "shard", "sharded_paged_attention", "unshard"]
@@ -75,6 +78,7 @@ def ring_attention(
 ) -> tuple[Array, Array]: ...
 @overload
 def ring_attention(q: Array, k: Array, v: Array, *, return_lse: bool, **options: Any) -> Any: ...
+@differentiable
 @torch.compiler.disable
 def ring_attention(
     q: Array,
@@ -119,7 +123,7 @@ def ring_attention(
     _refuse("ring_attention", refused, (*_BY_POSITION, "kv_lens", "k_scale", "v_scale"), "is not supported")
     arrays = {"q": q, "k": k, "v": v, "sinks": sinks, "out": out}
     if isinstance(q, torch.Tensor):
-        arrays = autocast("plan_attention", arrays)
+        arrays = autocast(ATTENTION, arrays)
     options = _Ring(
         Ranks(group),
         flag("check", check),
@@ -129,9 +133,9 @@ def ring_attention(
         {"layout": layout, "scale": scale, "softcap": softcap, "invariant": invariant},
     )
     if intercepting.get():  # by vjp
-        raise Intercepted(ring_attention, arrays, options)
+        raise Intercepted(_RING, arrays, options)
     if needs_autograd(arrays):
-        return record(ring_attention, arrays, options)
+        return record(_RING, arrays, options)
     return _ring_forward(arrays, options)[0]
 
 
@@ -218,7 +222,7 @@ class _Ring(NamedTuple):
     def block(self, arrays: Arrays, source: int) -> dict[str, Any]:
         """The arguments of `attention` for this rank's queries and the keys of the rank `source`."""
         count, ahead = self.ranks.count, source - self.ranks.rank  # key i is so far after query i
-        sides = window_sides(self.window, self.causal)
+        sides = AttentionOptions(causal=self.causal, window=self.window).checked().window_sides()
         if sides[0] < count - 1 and sides[1] > 0:
             raise ValueError(
                 f"window is {self.window!r}, but over {count} ranks one that looks ahead must also look "
@@ -276,8 +280,8 @@ def _ring_backward(
     names = ("q", "k", "v", "sinks") if "sinks" in wrt else ("q", "k", "v")
 
     def share(block: dict[str, Any], names: tuple[str, ...], *rows: Array) -> tuple[Array, ...]:
-        planner, arrays, options = intercept(attention, (), block)
-        return RULES[planner].backward(arrays, options, names, rows[:2], *rows[2:])
+        op, arrays, options = intercept(attention, (), block)
+        return run_backward(op, arrays, options, names, rows[:2], *rows[2:])
 
     def collect(transfer: Transfer | None) -> None:
         for total, part in zip((dk, dv), transfer.wait() if transfer else (), strict=False):
@@ -322,4 +326,5 @@ def _refuse(function: str, options: dict[str, Any], known: tuple[str, ...], reas
             raise ValueError(f"{function} was given {name}, which {reason}.")
 
 
-RULES[ring_attention] = Rule(_ring_forward, _ring_backward, ("q", "k", "v", "sinks"), (ring_attention,))
+# It runs other ops, and so has a gradient rule but no planner.
+_RING = Op("ring_attention", None, _Ring, Gradient(("q", "k", "v", "sinks"), _ring_backward, _ring_forward))

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from .arrays import Torch, library_of
-from .dispatch import Planner, execute
+from .dispatch import execute
+from .registry import NO_OPTIONS, Arrays, Op, Options
 
 
-def run(planner: Planner, arrays: dict[str, Any], *options: Any) -> Any:
-    """Call `planner` on the named arrays, of which all but the first may be None.
+def run(op: Op, arrays: Arrays, options: Options = NO_OPTIONS) -> Any:
+    """Run `op` on the named arrays, of which all but the first may be None.
 
     Every public function ends here, so this is the one place that answers to torch's compiler, its dispatch
     modes, autocast and autograd. The compiler traces this function, and whatever leads to it.
@@ -24,12 +24,7 @@ def run(planner: Planner, arrays: dict[str, Any], *options: Any) -> Any:
         if type(library) is not Torch or not (
             library.count_modes() or library.autocasts() or library.forward_ad._current_level >= 0
         ):
-            return execute(planner, arrays, options, library)
-    from .torch_ops import divert
+            return execute(op, arrays, options, library)
+    from .custom_ops import divert
 
-    return divert(planner, arrays, options)
-
-
-def forward_of(planner: Planner) -> Callable[..., tuple[Any, tuple[()]]]:
-    """The forward pass of a `Rule` whose backward pass needs only the call's arguments."""
-    return lambda arrays, options, wrt: (run(planner, arrays, *options), ())
+    return divert(op, arrays, options)

@@ -1,41 +1,49 @@
-"""Gradient rules, and `vjp`. Torch's autograd is served from the same rules by autograd.py."""
+"""`vjp`, and the parts of gradient rules that ops have in common."""
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, TypeVar
 
 from .arrays import Array
+from .entry import run
+from .registry import Arrays, Intercepted, Op, Options, intercepting, parameter_of, refuse_out
 
-Arrays = dict[str, Any]  # as `entry.run` takes them; the members of a tuple are "name[0]", "name[1]", ...
 Function = Callable[..., Any]
+SomeFunction = TypeVar("SomeFunction", bound=Function)
+
+_differentiable: list[Function] = []
 
 
-class Rule(NamedTuple):
-    """How to differentiate the calls of one planner.
-
-    Torch also runs both passes on tensors that have no memory, so they touch arrays only by `entry.run`.
-    """
-
-    # (arrays, options, wrt) -> the result, and any other arrays that the backward pass needs
-    forward: Callable[[Arrays, tuple[Any, ...], tuple[str, ...]], tuple[Any, tuple[Array, ...]]]
-    # (arrays, options, wrt, those others, a gradient or None for each result) -> a gradient for each of wrt
-    backward: Callable[..., tuple[Array, ...]]
-    parameters: tuple[str, ...]  # that have a gradient
-    functions: tuple[Function, ...]  # that `vjp` accepts; they return what the planner returns
-    unread: tuple[str, ...] = ()  # parameters that torch need not keep for the backward pass
+def differentiable(function: SomeFunction) -> SomeFunction:
+    """Lets `vjp` take a public function that runs one op and returns that op's result."""
+    _differentiable.append(function)
+    return function
 
 
-RULES: dict[Function, Rule] = {}  # by planner
-intercepting = contextvars.ContextVar("cupyattn.intercepting", default=False)
+def run_forward(op: Op, arrays: Arrays, options: Options, wrt: tuple[str, ...]) -> tuple[Any, tuple]:
+    """The op's result, and the other arrays that its backward pass needs."""
+    if op.gradient and op.gradient.forward:
+        return op.gradient.forward(arrays, options, wrt)
+    return run(op, arrays, options), ()
 
 
-class Intercepted(BaseException):
-    """Hands `vjp` the planner, the arrays and the options that a function was about to run."""
+def run_backward(op: Op, *arguments: Any) -> tuple[Array, ...]:
+    """The arguments are those of `Gradient.backward`."""
+    assert op.gradient is not None
+    return op.gradient.backward(*arguments)
+
+
+def backward_by(op: Op, *incoming_names: str) -> Callable[..., tuple[Array, ...]]:
+    """A backward pass that is one op, which takes the forward call's arguments and the incoming gradients."""
+
+    def backward(arrays: Arrays, options: Options, wrt: tuple[str, ...], _: tuple, *incoming: Array) -> tuple:
+        return run(op, arrays | dict(zip(incoming_names, incoming, strict=True)), options._replace(wrt=wrt))
+
+    return backward
 
 
 def vjp(
@@ -77,17 +85,15 @@ def vjp(
     if not callable(function):
         raise TypeError(f"function must be one of cupyattn's functions, but is {type(function).__name__}.")
     label = getattr(function, "__qualname__", repr(function))
-    known = [other for rule in RULES.values() for other in rule.functions]
-    if function not in known:
-        labels = ", ".join(sorted(other.__qualname__ for other in known))
+    if function not in _differentiable:
+        labels = ", ".join(sorted(other.__qualname__ for other in _differentiable))
         raise NotImplementedError(f"{label} has no gradient. These have one: {labels}.")
     if options.get("out") is not None:
         refuse_out()
-    planner, arrays, plain = intercept(function, args, options)
-    rule = RULES[planner]
-    available = [n for n in arrays if parameter_of(n) in rule.parameters and arrays[n] is not None]
+    op, arrays, plain = intercept(function, args, options)
+    available = [n for n in arrays if parameter_of(n) in op.gradient.parameters and arrays[n] is not None]
     names = _chosen(function, tuple(available), wrt)
-    result, saved = rule.forward(arrays, plain, names)
+    result, saved = run_forward(op, arrays, plain, names)
     expected = len(result) if isinstance(result, tuple) else 1
 
     def pullback(*gradients: Array) -> tuple[Array, ...]:
@@ -96,31 +102,13 @@ def vjp(
             raise TypeError(
                 f"The pullback of {label} takes {expected} gradient(s), not all None, but got {given}."
             )
-        return rule.backward(arrays, plain, names, saved, *gradients)
+        return run_backward(op, arrays, plain, names, saved, *gradients)
 
     return result, pullback
 
 
-def parameter_of(name: str) -> str:
-    return name.partition("[")[0]
-
-
-def refuse_gradient(name: str) -> NoReturn:
-    raise NotImplementedError(
-        f"{name} requires a gradient, but this call has none for it. "
-        f"Call it under torch.no_grad(), or pass {name}.detach()."
-    )
-
-
-def refuse_out() -> NoReturn:
-    raise ValueError(
-        "out was given, but the call is being differentiated, which needs its inputs intact and a new "
-        "result. Call it without out=."
-    )
-
-
 def intercept(function: Function, args: Sequence[Any], options: dict[str, Any]) -> tuple[Any, ...]:
-    """The planner, the arrays and the options that a call would run."""
+    """The op, the arrays and the options that a call would run."""
     token = intercepting.set(True)
     try:
         function(*args, **options)
@@ -128,7 +116,7 @@ def intercept(function: Function, args: Sequence[Any], options: dict[str, Any]) 
         return call.args
     finally:
         intercepting.reset(token)
-    raise AssertionError(f"{function.__qualname__} ran no planner")
+    raise AssertionError(f"{function.__qualname__} ran no op")
 
 
 @functools.cache

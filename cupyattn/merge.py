@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
-import functools
-import numbers
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from .arrays import Array
 from .backward import Outgoing, incoming_gradient
 from .call import Call
+from .checks import integer
 from .cpu import merge as cpu
 from .cuda import merge as cuda
 from .cuda.rows import MAX_COLUMNS
-from .dispatch import Planner
-from .entry import forward_of, run
-from .gradients import RULES, Arrays, Rule
+from .entry import run
+from .gradients import backward_by, differentiable
 from .index_checks import check_offsets
+from .registry import Autocast, Gradient, NoOptions, Op
 from .summation import clear
 from .views import FLOATS, Shape, View, broadcast_shapes, sum_dtype
 
 State = tuple[View, View]  # (out, lse)
 
 
+class StackOptions(NamedTuple):
+    axis: int = 0
+    wrt: tuple[str, ...] = ()
+
+    def checked(self) -> StackOptions:
+        return self if type(self.axis) is int else self._replace(axis=integer("axis", self.axis))
+
+
+@differentiable
 def merge_state(
     out_a: Array, lse_a: Array, out_b: Array, lse_b: Array, *, out: tuple[Array, Array] | None = None
 ) -> tuple[Array, Array]:
@@ -52,9 +61,10 @@ def merge_state(
     array([[4.]])
     """
     arrays = {"out_a": out_a, "lse_a": lse_a, "out_b": out_b, "lse_b": lse_b}
-    return run(plan_merge_state, arrays if out is None else _with_out(arrays, out))
+    return run(MERGE_STATE, arrays if out is None else _with_out(arrays, out))
 
 
+@differentiable
 def merge_states(
     outs: Array,
     lses: Array,
@@ -91,9 +101,7 @@ def merge_states(
     array([2., 8.])
     """
     arrays = {"outs": outs, "lses": lses, "offsets": offsets}
-    if type(axis) is not int and not isinstance(axis, numbers.Integral):  # or 1.0 would find the plan for 1
-        raise TypeError(f"axis must be an integer, but is {type(axis).__name__}.")
-    return run(plan_merge_states, arrays if out is None else _with_out(arrays, out), axis)
+    return run(MERGE_STATES, arrays if out is None else _with_out(arrays, out), StackOptions(axis))
 
 
 def read_state(
@@ -182,23 +190,23 @@ def _read_stack(call: Call, axis: int) -> tuple[State, int, View | None]:
             f"axis is {axis}, but offsets cut axis 0. Move that axis first, which copies nothing."
         )
     offsets = call.indices("offsets") if call.has("offsets") else None
-    return (outs, lses), int(axis) % lses.ndim, offsets
+    return (outs, lses), axis % lses.ndim, offsets
 
 
-def plan_merge_state(call: Call) -> State:
+def plan_merge_state(call: Call, options: NoOptions) -> State:
     a, b, shape = _read_pair(call)
     return compute_pair(
         call, _broadcast(a, shape), _broadcast(b, shape), result_state(call, shape, a[0].dtype)
     )
 
 
-def plan_merge_states(call: Call, axis: int) -> State:
-    return compute_stack(call, *_read_stack(call, axis))
+def plan_merge_states(call: Call, options: StackOptions) -> State:
+    return compute_stack(call, *_read_stack(call, options.axis))
 
 
-def plan_merge_state_backward(call: Call, wrt: tuple[str, ...]) -> tuple[View, ...]:
+def plan_merge_state_backward(call: Call, options: NoOptions) -> tuple[View, ...]:
     a, b, shape = _read_pair(call)
-    incoming, outgoing = _incoming(call, a, shape), Outgoing(call, wrt)
+    incoming, outgoing = _incoming(call, a, shape), Outgoing(call, options.wrt)
     sides = [
         (*_broadcast((out, lse), shape), outgoing.of(out, shape), outgoing.of(lse, shape[:-1]))
         for out, lse in (a, b)
@@ -207,10 +215,10 @@ def plan_merge_state_backward(call: Call, wrt: tuple[str, ...]) -> tuple[View, .
     return outgoing.finish()
 
 
-def plan_merge_states_backward(call: Call, axis: int, wrt: tuple[str, ...]) -> tuple[View, ...]:
-    stack, axis, offsets = _read_stack(call, axis)
+def plan_merge_states_backward(call: Call, options: StackOptions) -> tuple[View, ...]:
+    stack, axis, offsets = _read_stack(call, options.axis)
     shape = _merged_shape(stack[0].moveaxis(axis, 0), offsets)
-    incoming, outgoing = _incoming(call, stack, shape), Outgoing(call, wrt)
+    incoming, outgoing = _incoming(call, stack, shape), Outgoing(call, options.wrt)
     gradients = [outgoing.of(view, view.shape) for view in stack]
     if offsets is not None:  # some states may be in no segment
         gradients = [view and clear(call, view) for view in gradients]
@@ -224,21 +232,19 @@ def _incoming(call: Call, like: State, shape: Shape) -> tuple[View | None, ...]:
     return tuple(incoming_gradient(call, *member) if call.has(member[0]) else None for member in expected)
 
 
-def _backward(
-    planner: Planner, arrays: Arrays, options: tuple, wrt: tuple[str, ...], saved: tuple, *incoming: Array
-) -> tuple:
-    return run(planner, {**arrays, "grad_out": incoming[0], "grad_lse": incoming[1]}, *options, wrt)
-
-
-RULES[plan_merge_state] = Rule(
-    forward_of(plan_merge_state),
-    functools.partial(_backward, plan_merge_state_backward),
-    ("out_a", "lse_a", "out_b", "lse_b"),
-    (merge_state,),
+MERGE_STATE_BACKWARD = Op("merge_state_backward", plan_merge_state_backward)
+MERGE_STATE = Op(
+    "merge_state",
+    plan_merge_state,
+    gradient=Gradient(
+        ("out_a", "lse_a", "out_b", "lse_b"), backward_by(MERGE_STATE_BACKWARD, "grad_out", "grad_lse")
+    ),
+    autocast=Autocast(("out_a", "out_b"), "widest"),
 )
-RULES[plan_merge_states] = Rule(
-    forward_of(plan_merge_states),
-    functools.partial(_backward, plan_merge_states_backward),
-    ("outs", "lses"),
-    (merge_states,),
+MERGE_STATES_BACKWARD = Op("merge_states_backward", plan_merge_states_backward, StackOptions)
+MERGE_STATES = Op(
+    "merge_states",
+    plan_merge_states,
+    StackOptions,
+    Gradient(("outs", "lses"), backward_by(MERGE_STATES_BACKWARD, "grad_out", "grad_lse")),
 )

@@ -41,8 +41,6 @@ def read_qkv(call: Call, form: Form) -> tuple[View, View, View]:
     """From q, k and v, or k_cache and v_cache, or qkv or kv. Each has the axes (..., seq, heads, dim)."""
     q, k, v = _read_as_given(call, form)
     given = {view.name: view.shape for view in (q, k, v)}
-    if form.layout not in ("shd", "hsd"):
-        raise ValueError(f"layout is {form.layout!r}, but must be 'shd' or 'hsd'.")
 
     if form.keys == "tokens":
         q = expect_axes(q, "batch", "heads", "dim").expand_dims(1)

@@ -1,44 +1,79 @@
-"""Checks the options that are plain Python values."""
+"""The options of attention that are plain Python values, as one record."""
 
 from __future__ import annotations
 
-import math
 import numbers
 import os
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .arrays import Array
+from .checks import finite, flag, positive
 from .problem import MAX_LENGTH
+from .registry import Arrays
+from .sequences import Form
+
+Window = tuple[int | None, int | None]
 
 
-class Extras(NamedTuple):
-    """The options that few calls have. The seed, and a scale that is not a number, go among the arrays."""
+class AttentionOptions(NamedTuple):
+    """`attention` describes them. An option that is an array goes among the call's arrays instead."""
 
-    dropout: Any = 0.0
-    k_scale: Any = None
-    v_scale: Any = None
-    invariant: Any = False
-    deterministic: bool = False  # `invariant` for the backward pass alone
+    form: Form = Form()
+    scale: float | None = None
+    softcap: float | None = None
+    causal: bool = False
+    window: Window | None = None
+    return_lse: bool = False
+    invariant: bool = False
+    dropout: float = 0.0
+    k_scale: float | None = None
+    v_scale: float | None = None
+    deterministic: bool = False  # `invariant`, for the backward pass alone
     with_remainder: bool = False  # `Problem.lse_remainder` is a third result
+    wrt: tuple[str, ...] = ()
+
+    def checked(self) -> AttentionOptions:
+        """Most records are in normal form already, and this is on the path of every call."""
+        _, scale, softcap, causal, window, return_lse, invariant, dropout, k_scale, v_scale, _, _, _ = self
+        if (
+            type(causal) is type(return_lse) is type(invariant) is bool
+            and (scale is None or finite("scale", scale) is scale)
+            and (softcap is None or _cap(softcap) is softcap)
+            and (window is None or _window(window) is window)
+            and (dropout is NO_DROPOUT or _dropout_rate(dropout) is dropout)
+            and (k_scale is None or positive("k_scale", k_scale) is k_scale)
+            and (v_scale is None or positive("v_scale", v_scale) is v_scale)
+        ):
+            return self
+        return self._replace(
+            scale=None if scale is None else finite("scale", scale),
+            softcap=None if softcap is None else _cap(softcap),
+            causal=flag("causal", causal),
+            window=None if window is None else _window(window),
+            return_lse=flag("return_lse", return_lse),
+            invariant=flag("invariant", invariant),
+            dropout=_dropout_rate(dropout),
+            k_scale=None if k_scale is None else positive("k_scale", k_scale),
+            v_scale=None if v_scale is None else positive("v_scale", v_scale),
+        )
+
+    def window_sides(self) -> tuple[int, int]:
+        """How far a query sees to its left and to its right."""
+        left, right = (
+            MAX_LENGTH if side is None else min(side, MAX_LENGTH) for side in self.window or (None,) * 2
+        )
+        return left, 0 if self.causal else right
 
 
-NO_EXTRAS = Extras()
+NO_DROPOUT = AttentionOptions().dropout
 
 
-def gather_extras(
-    arrays: dict[str, Any], dropout: Any = 0.0, seed: Any = None, k_scale: Any = None, v_scale: Any = None,
-    invariant: Any = False, deterministic: bool = False,
-) -> Extras:  # fmt: skip
-    """Adds to `arrays` what is, or has to become, an array."""
-    if dropout:
-        arrays["seed"] = one_seed(seed, next(iter(arrays.values())))
-    if k_scale is not None and not isinstance(k_scale, numbers.Number):
-        arrays["k_scale"], k_scale = k_scale, None
-    if v_scale is not None and not isinstance(v_scale, numbers.Number):
-        arrays["v_scale"], v_scale = v_scale, None
-    return Extras(dropout, k_scale, v_scale, invariant, deterministic)
+def number_or_array(arrays: Arrays, name: str, value: Any) -> Any:
+    """Returns a value that is a number. Any other is added to `arrays`."""
+    if value is None or isinstance(value, numbers.Number):
+        return value
+    arrays[name] = value
+    return None
 
 
 def one_seed(seed: Any, q: Array) -> Array:
@@ -60,45 +95,34 @@ def one_seed(seed: Any, q: Array) -> Array:
     return seed
 
 
-def dropout_rate(value: Any) -> float:
+def _cap(value: Any) -> float:
+    return positive("softcap", value, " Pass None for no cap.")
+
+
+def _dropout_rate(value: Any) -> float:
     rate = finite("dropout", value)
     if not 0 <= rate < 1:
         raise ValueError(f"dropout is {value}, but must be at least 0 and below 1.")
     return rate
 
 
-def window_sides(window: Any, causal: bool) -> tuple[int, int]:
+def _window(window: Any) -> Window:
+    if type(window) is tuple and len(window) == 2:
+        left, right = window
+        if (left is None or (type(left) is int and left >= 0)) and (
+            right is None or (type(right) is int and right >= 0)
+        ):
+            return window
     if isinstance(window, numbers.Integral):
         raise TypeError(
             f"window is {window}, but must be a pair (left, right). For the last {window} keys, "
             f"the query's own included, write window=({int(window) - 1}, 0)."
         )
-    sides = (None, None) if window is None else window
-    if not isinstance(sides, tuple | list) or len(sides) != 2:
+    if not isinstance(window, tuple | list) or len(window) != 2:
         raise TypeError(f"window is {window!r}, but must be a pair (left, right).")
-    if not all(side is None or isinstance(side, numbers.Integral) for side in sides):
+    if not all(side is None or isinstance(side, numbers.Integral) for side in window):
         raise TypeError(f"window is {window!r}, but each side must be an integer or None.")
-    left, right = (MAX_LENGTH if side is None else min(int(side), MAX_LENGTH) for side in sides)
-    if left < 0 or right < 0:
+    if any(side is not None and side < 0 for side in window):
         raise ValueError(f"window is {window!r}, but its sides must not be negative. None leaves one open.")
-    return left, 0 if causal else right
-
-
-def finite(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, but is {type(value).__name__}.")
-    if not abs(float(value)) < 1e38 or math.isnan(value):
-        raise ValueError(f"{name} is {value}, but must be finite in float32.")
-    return float(value)
-
-
-def positive(name: str, value: Any, otherwise: str = "") -> float:
-    if finite(name, value) <= 0:
-        raise ValueError(f"{name} is {value}, but must be positive.{otherwise}")
-    return float(value)
-
-
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
-        raise TypeError(f"{name} is {value!r}, but must be True or False.")
-    return bool(value)
+    left, right = (None if side is None else int(side) for side in window)
+    return left, right

@@ -2,26 +2,56 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .arrays import Array, import_cupy
 from .backward import incoming_gradient
 from .call import Call
+from .checks import flag, integer, positive
 from .cpu import rope as cpu_rope
 from .cuda import rope as cuda_rope
 from .entry import run
-from .gradients import RULES, Arrays, Rule, parameter_of, refuse_out
+from .gradients import differentiable
 from .index_checks import check_range
-from .options import flag
+from .registry import Arrays, Autocast, Gradient, Op, parameter_of, refuse_out
 from .rope_scaling import DEFAULT_BASE, scaled_frequencies
 from .sequences import expect_axes
 from .views import FLOAT32, View
 
 
+class RotaryOptions(NamedTuple):
+    several: bool = False  # x is a tuple
+    in_place: tuple[
+        bool, ...
+    ] = ()  # for each member: it is its own output, which then is not among the arrays
+    interleaved: bool = False
+    wrt: tuple[str, ...] = ()
+
+    def checked(self) -> RotaryOptions:
+        if type(self.interleaved) is bool:
+            return self
+        return self._replace(interleaved=flag("interleaved", self.interleaved))
+
+
+class TableOptions(NamedTuple):
+    length: int
+    dim: int
+    base: float = DEFAULT_BASE
+    scaling: Mapping[str, Any] | None = None
+
+    def checked(self) -> TableOptions:
+        for name, value in (("length", self.length), ("dim", self.dim)):
+            if integer(name, value) < 0:
+                raise ValueError(f"{name} is {value}, but must not be negative.")
+        if self.dim % 2:
+            raise ValueError(f"dim is {self.dim}, but must be even: features are rotated in pairs.")
+        return self._replace(length=int(self.length), dim=int(self.dim), base=positive("base", self.base))
+
+
+@differentiable
 def rotary(
     x: Array | tuple[Array, ...],
     cos: Array,
@@ -78,14 +108,11 @@ def rotary(
             arrays[f"x[{i}]"], arrays[f"out[{i}]"] = member, None if result is member else result
             in_place += (result is member,)
     arrays["cos"], arrays["sin"], arrays["positions"] = cos, sin, positions
-    return run(plan_rotary, arrays, several, in_place, interleaved)
+    return run(ROTARY, arrays, RotaryOptions(several, in_place, interleaved))
 
 
-def plan_rotary(
-    call: Call, several: bool, in_place: tuple[bool, ...], interleaved: Any
-) -> View | tuple[View, ...]:
-    """`in_place` tells for each member whether it is its own output, which then is not among the arrays."""
-    interleaved = flag("interleaved", interleaved)
+def plan_rotary(call: Call, options: RotaryOptions) -> View | tuple[View, ...]:
+    several, in_place = options.several, options.in_place
     suffixes = [f"[{i}]" for i in range(len(in_place))] if several else [""]
     first = call.array(call.leader)
     given = [call.array(f"x{suffix}", like=first) for suffix in suffixes]
@@ -99,7 +126,7 @@ def plan_rotary(
     members = [
         (x, x if same else _with_heads(out)) for x, out, same in zip(xs, results, in_place, strict=True)
     ]
-    rotate(call, members, *tables, interleaved)
+    rotate(call, members, *tables, options.interleaved)
     return results if several else results[0]
 
 
@@ -164,25 +191,28 @@ def rotate(
     call.compute(cpu_rope.rotate, cuda_rope.rotate, members, cos, sin, positions, interleaved, inverse)
 
 
-def _forward(arrays: Arrays, options: tuple, wrt: tuple[str, ...]) -> tuple[Any, tuple[()]]:
-    if any(options[1]):  # in place
+def _forward(arrays: Arrays, options: RotaryOptions, wrt: tuple[str, ...]) -> tuple[Any, tuple[()]]:
+    if any(options.in_place):
         refuse_out()
-    return run(plan_rotary, arrays, *options), ()
+    return run(ROTARY, arrays, options), ()
 
 
-def _backward(arrays: Arrays, options: tuple, wrt: tuple[str, ...], saved: tuple, *incoming: Array) -> tuple:
+def _backward(
+    arrays: Arrays, options: RotaryOptions, wrt: tuple[str, ...], saved: tuple, *incoming: Array
+) -> tuple:
     """The transpose of a rotation turns the other way. A member that gets no gradient has none."""
     members = [name for name in arrays if parameter_of(name) == "x"]
     given = {x: g for x, g in zip(members, incoming, strict=True) if x in wrt and g is not None}
     if not given:
         return (None,) * len(wrt)
     gradients = {f"grad_out{x[1:]}": gradient for x, gradient in given.items()}
-    turned = run(plan_rotary_backward, gradients | arrays, tuple(given), options[2])
+    turned = run(ROTARY_BACKWARD, gradients | arrays, options._replace(wrt=tuple(given)))
     return tuple(map(dict(zip(given, turned, strict=True)).get, wrt))
 
 
-def plan_rotary_backward(call: Call, names: tuple[str, ...], interleaved: bool) -> tuple[View, ...]:
-    """The members `names` of x serve only to check their gradients, so torch does not keep them."""
+def plan_rotary_backward(call: Call, options: RotaryOptions) -> tuple[View, ...]:
+    """The members of x serve only to check their gradients, so torch does not keep them."""
+    names = options.wrt
     first = call.array(call.leader)
     given = [call.array(f"grad_out{name[1:]}", like=first) for name in names]
     for name, gradient in zip(names, given, strict=True):
@@ -192,11 +222,18 @@ def plan_rotary_backward(call: Call, names: tuple[str, ...], interleaved: bool) 
     tables = _read_tables(call, xs)
     results = tuple(call.empty(name, x.shape, x.dtype) for name, x in zip(names, given, strict=True))
     members = [(x, _with_heads(out)) for x, out in zip(xs, results, strict=True)]
-    rotate(call, members, *tables, bool(interleaved), inverse=True)
+    rotate(call, members, *tables, options.interleaved, inverse=True)
     return results
 
 
-RULES[plan_rotary] = Rule(_forward, _backward, ("x",), (rotary,), unread=("x",))
+ROTARY = Op(
+    "rotary",
+    plan_rotary,
+    RotaryOptions,
+    Gradient(("x",), _backward, _forward, unread=("x",)),
+    Autocast(("x",), "widest"),
+)
+ROTARY_BACKWARD = Op("rotary_backward", plan_rotary_backward, RotaryOptions)
 
 
 def rotary_table(
@@ -235,8 +272,9 @@ def rotary_table(
     array([[0.    , 0.    ],
            [0.8415, 0.01  ]])
     """
+    options = TableOptions(length, dim, base, scaling)
     if like is None:
-        _frequencies(length, dim, base, scaling)  # a bad argument is reported before a missing GPU
+        _frequencies(options.checked())  # a bad argument is reported before a missing GPU
         try:
             like = import_cupy().empty(1)
         except (ImportError, RuntimeError) as error:
@@ -244,23 +282,19 @@ def rotary_table(
                 "like was not given, so the tables are CuPy arrays, but CuPy cannot use a GPU here. "
                 "For tables on the host, pass a NumPy array or a CPU tensor as like."
             ) from error
-    return run(plan_rotary_table, {"like": like}, length, dim, base, scaling)
+    return run(ROTARY_TABLE, {"like": like}, options)
 
 
-def plan_rotary_table(call: Call, length: int, dim: int, base: float, scaling: Any) -> tuple[View, View]:
-    frequencies, amplitude = _frequencies(length, dim, base, scaling)
-    cos, sin = (call.empty(name, (int(length), len(frequencies)), FLOAT32) for name in ("cos", "sin"))
+def plan_rotary_table(call: Call, options: TableOptions) -> tuple[View, View]:
+    frequencies, amplitude = _frequencies(options)
+    cos, sin = (call.empty(name, (options.length, len(frequencies)), FLOAT32) for name in ("cos", "sin"))
     if cos.size:
         call.compute(cpu_rope.fill_table, cuda_rope.fill_table, cos, sin, frequencies, amplitude)
     return cos, sin
 
 
-def _frequencies(length: int, dim: int, base: float, scaling: Any) -> tuple[np.ndarray, float]:
-    for name, value in (("length", length), ("dim", dim)):
-        if not isinstance(value, numbers.Integral):
-            raise TypeError(f"{name} must be an integer, but is {type(value).__name__}.")
-        if value < 0:
-            raise ValueError(f"{name} is {value}, but must not be negative.")
-    if dim % 2:
-        raise ValueError(f"dim is {dim}, but must be even: features are rotated in pairs.")
-    return scaled_frequencies(dim, base, scaling)
+def _frequencies(options: TableOptions) -> tuple[np.ndarray, float]:
+    return scaled_frequencies(options.dim, options.base, options.scaling)
+
+
+ROTARY_TABLE = Op("rotary_table", plan_rotary_table, TableOptions)

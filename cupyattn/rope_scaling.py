@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from .options import positive
+from .checks import positive
 
 DEFAULT_BASE = 10000.0
 _TRAINED_LENGTH = "original_max_position_embeddings"
 
 
-def scaled_frequencies(dim: int, base: Any, scaling: Any) -> tuple[np.ndarray, float]:
+def scaled_frequencies(dim: int, base: float, scaling: Any) -> tuple[np.ndarray, float]:
     """The radians per position of each pair, and the factor on both tables."""
     scaling = {} if scaling is None else scaling
     if not isinstance(scaling, Mapping):
         raise TypeError(f"scaling must be a model config's RoPE dictionary, but is {type(scaling).__name__}.")
-    base = positive("base", base)
     theta = _setting(scaling, "rope_theta", base)
     if base not in (DEFAULT_BASE, theta):
         raise ValueError(f"base is {base}, but scaling has rope_theta {theta}. Give only one of them.")

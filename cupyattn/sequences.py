@@ -13,13 +13,18 @@ from .views import Shape, View
 class Form(NamedTuple):
     """How a function lays out its arguments. The last four fields serve the stand-ins."""
 
-    keys: Literal["dense", "packed", "paged", "tokens"]
+    keys: Literal["dense", "packed", "paged", "tokens"] = "dense"
     packed: bool = False  # whether the queries are, under q_offsets
     layout: str = "shd"
     lse_heads_first: bool = False
     appended: int = 0  # keys that kv_lens does not count yet
     table_end: int | None = None  # the column at which every row of a right-aligned table ends
     kv_len: int | None = None  # of every paged sequence, in place of kv_lens
+
+    def checked(self) -> Form:
+        if self.layout not in ("shd", "hsd"):
+            raise ValueError(f"layout is {self.layout!r}, but must be 'shd' or 'hsd'.")
+        return self
 
 
 def describe_batch(call: Call, form: Form, leading: Shape, q: View, k: View) -> Batch:

@@ -10,7 +10,7 @@ from .arrays import Array
 from .entry import run
 from .operands import SPARSE_NAMES
 from .sequences import Form
-from .sparse_plan import gpu_first, plan_block_mask, plan_estimate, plan_lines, plan_mask
+from .sparse_plan import BLOCK_MASK, ESTIMATE, LINES, MASK, EstimateOptions, PatternOptions, gpu_first
 
 _DENSE, _RAGGED = Form("dense"), Form("packed", packed=True)
 _ONE_VALUE = (int, float, str, np.generic)
@@ -57,7 +57,7 @@ class SparseIndex(NamedTuple):
         >>> ca.SparseIndex([[[1]]], [[[[3]]]], [[[1]]], [[[[0]]]]).to_mask(1, 5)
         array([[[[ True, False, False,  True,  True]]]])
         """
-        return run(plan_mask, gpu_first(dict(zip(SPARSE_NAMES, self, strict=True))), q_len, kv_len)
+        return run(MASK, gpu_first(dict(zip(SPARSE_NAMES, self, strict=True))), PatternOptions(q_len, kv_len))
 
 
 def vertical_slash_index(
@@ -120,7 +120,7 @@ def vertical_slash_index(
     if not isinstance(slashes, _ONE_VALUE):
         arrays["slashes"], slashes = slashes, None
     form = _DENSE if q_offsets is None else _RAGGED
-    return SparseIndex(*run(plan_estimate, arrays, form, verticals, slashes, scale))
+    return SparseIndex(*run(ESTIMATE, arrays, EstimateOptions(form, verticals, slashes, scale)))
 
 
 def lines_to_index(
@@ -158,7 +158,7 @@ def lines_to_index(
     (array([ 0, 64], dtype=int32), array([1, 1], dtype=int32), array([70,  5], dtype=int32))
     """
     arrays = gpu_first({"verticals": verticals, "slashes": slashes})
-    return SparseIndex(*run(plan_lines, arrays, q_len, kv_len, causal))
+    return SparseIndex(*run(LINES, arrays, PatternOptions(q_len, kv_len, causal)))
 
 
 def block_mask_to_index(block_mask: Array) -> SparseIndex:
@@ -179,4 +179,4 @@ def block_mask_to_index(block_mask: Array) -> SparseIndex:
     >>> index.block_count.ravel(), index.block_offset.ravel()
     (array([2], dtype=int32), array([ 64, 128,   0], dtype=int32))
     """
-    return SparseIndex(*run(plan_block_mask, {"block_mask": block_mask}))
+    return SparseIndex(*run(BLOCK_MASK, {"block_mask": block_mask}))

@@ -3,22 +3,50 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import index_checks
 from .call import Call
+from .checks import finite, flag
 from .cpu import sparse as cpu
 from .cuda import sparse as cuda
 from .operands import SPARSE_NAMES, leading_shape, one_batch_axis, read_qkv, read_sparse_lists
-from .options import finite, flag
 from .pattern import Budget, Estimate, Groups
 from .problem import MAX_LENGTH, SPARSE_BLOCK, Batch, SparseLists
+from .registry import NoOptions, Op
 from .sequences import Form, describe_batch, expect_axes
 from .views import BOOL, INT32, Shape, View
 
 _MINFERENCE = {"verticals": (30, 30), "slashes": (50, 100)}  # the least count, and the lines forced in
+
+
+class EstimateOptions(NamedTuple):
+    """A count is an option if it is one number, and otherwise an array of the call."""
+
+    form: Form = Form()
+    verticals: int | None = None
+    slashes: int | None = None
+    scale: float | None = None
+
+    def checked(self) -> EstimateOptions:
+        return self._replace(
+            verticals=None if self.verticals is None else length("verticals", self.verticals),
+            slashes=None if self.slashes is None else length("slashes", self.slashes),
+            scale=None if self.scale is None else finite("scale", self.scale),
+        )
+
+
+class PatternOptions(NamedTuple):
+    q_len: int
+    kv_len: int
+    causal: bool = False
+
+    def checked(self) -> PatternOptions:
+        return PatternOptions(
+            length("q_len", self.q_len), length("kv_len", self.kv_len), flag("causal", self.causal)
+        )
 
 
 def gpu_first(arrays: dict[str, Any]) -> dict[str, Any]:
@@ -32,10 +60,10 @@ def gpu_first(arrays: dict[str, Any]) -> dict[str, Any]:
     return {**(leader or {"host": np.empty(0)}), **arrays}
 
 
-def plan_estimate(call: Call, form: Form, verticals: Any, slashes: Any, scale: Any) -> SparseLists:
-    """A count is an option if it is one number, and otherwise an array of the call."""
+def plan_estimate(call: Call, options: EstimateOptions) -> SparseLists:
+    form = options.form
     q, k, _ = read_qkv(call, form)
-    scale = q.shape[-1] ** -0.5 if scale is None else finite("scale", scale)
+    scale = q.shape[-1] ** -0.5 if options.scale is None else options.scale
     leading = leading_shape(q, k, k, form)
     batch = describe_batch(call, form, leading, q, k)
     index_checks.check_batch(batch)
@@ -48,7 +76,7 @@ def plan_estimate(call: Call, form: Form, verticals: Any, slashes: Any, scale: A
     kv_len = batch.capacity if columns is None else int((columns[1] - columns[0]).max(initial=0))
     budgets = {
         name: _budget(call, name, count, heads, kv_len)
-        for name, count in (("verticals", verticals), ("slashes", slashes))
+        for name, count in (("verticals", options.verticals), ("slashes", options.slashes))
     }
     blocks = min(budgets["slashes"].capacity, count_blocks(kv_len))
     index = empty_index(call, (*heads, count_blocks(q_len)), blocks, budgets["verticals"].capacity)
@@ -70,18 +98,18 @@ def plan_estimate(call: Call, form: Form, verticals: Any, slashes: Any, scale: A
     return index
 
 
-def plan_lines(call: Call, q_len: Any, kv_len: Any, causal: Any) -> SparseLists:
-    q_len, kv_len = length("q_len", q_len), length("kv_len", kv_len)
+def plan_lines(call: Call, options: PatternOptions) -> SparseLists:
+    q_len, kv_len = options.q_len, options.kv_len
     verticals, slashes = read_lines(call, "verticals", "slashes")
     count, heads = verticals.shape[:2]
-    groups = Groups(Batch(count, q_len, kv_len), flag("causal", causal))
+    groups = Groups(Batch(count, q_len, kv_len), options.causal)
     blocks, columns = min(slashes.shape[2], count_blocks(kv_len)), min(verticals.shape[2], kv_len)
     index = empty_index(call, (count, heads, count_blocks(q_len)), blocks, columns)
     list_lines(call, verticals, slashes, kv_len, groups, index)
     return index
 
 
-def plan_block_mask(call: Call) -> SparseLists:
+def plan_block_mask(call: Call, options: NoOptions) -> SparseLists:
     mask = expect_axes(call.mask("block_mask"), "batch", "heads", "query_blocks", "key_blocks")
     if max(mask.shape[2:]) > MAX_LENGTH // SPARSE_BLOCK:
         raise ValueError(f"block_mask has shape {mask.shape}, but a sequence has at most 2**24 blocks.")
@@ -90,8 +118,8 @@ def plan_block_mask(call: Call) -> SparseLists:
     return index
 
 
-def plan_mask(call: Call, q_len: Any, kv_len: Any) -> View:
-    q_len, kv_len = length("q_len", q_len), length("kv_len", kv_len)
+def plan_mask(call: Call, options: PatternOptions) -> View:
+    q_len, kv_len = options.q_len, options.kv_len
     counts = call.indices(SPARSE_NAMES[0])
     if counts.ndim < 3:
         raise ValueError(f"{counts.name} has shape {counts.shape}, but needs (batch, heads, lists).")
@@ -150,3 +178,9 @@ def _budget(call: Call, name: str, count: Any, heads: Shape, kv_len: int) -> Bud
         counts = most = length(name, count)
     least, forced = _MINFERENCE[name]
     return Budget(counts, least, forced, min(max(most, least), kv_len))
+
+
+ESTIMATE = Op("estimate", plan_estimate, EstimateOptions)
+LINES = Op("lines", plan_lines, PatternOptions)
+BLOCK_MASK = Op("block_mask", plan_block_mask)
+MASK = Op("mask", plan_mask, PatternOptions)

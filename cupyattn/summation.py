@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from .arrays import Array
@@ -11,6 +13,7 @@ from .cuda.compiler import Kernel
 from .cuda.program import Program
 from .cuda.rows import launch_teams
 from .entry import run
+from .registry import Op
 from .views import FLOAT64, Buffer, Shape, View, collapse, contiguous_strides, sum_dtype
 
 _THREADS = 256
@@ -55,15 +58,25 @@ def sum_into(call: Call, source: View, target: View) -> None:
     _sum_last_axis(call, source.moveaxis(0, -1), target)
 
 
+class AssignOptions(NamedTuple):
+    adds: bool = False
+
+    def checked(self) -> AssignOptions:
+        return self
+
+
 def assign(target: Array, source: Array, adds: bool = False) -> Array:
     """``target[...] = source``, or ``+=``, for float arrays of one shape and any two dtypes."""
-    return run(plan_assign, {"target": target, "source": source}, adds)
+    return run(ASSIGN, {"target": target, "source": source}, AssignOptions(adds))
 
 
-def plan_assign(call: Call, adds: bool) -> View:
+def plan_assign(call: Call, options: AssignOptions) -> View:
     source, target = call.array("source"), call.writes(call.array("target"), may_be=("source",))
-    _sum_last_axis(call, source.broadcast_to(target.shape).expand_dims(-1), target, adds)
+    _sum_last_axis(call, source.broadcast_to(target.shape).expand_dims(-1), target, options.adds)
     return target
+
+
+ASSIGN = Op("assign", plan_assign, AssignOptions)
 
 
 def _sum_last_axis(call: Call, source: View, target: View, adds: bool = False) -> None:

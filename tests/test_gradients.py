@@ -7,8 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import cupyattn as ca
-from cupyattn.activations import plan_gated
-from cupyattn.gradients import RULES
+from cupyattn.activations import GATED, GatedOptions
 
 from .conftest import kind_params
 from .planning import assert_compiles, fake, plan
@@ -138,6 +137,8 @@ assert "torch" not in sys.modules
 def test_backward_compiles_to_one_launch(arch, dtype):
     x = fake((64, 512), dtype)
     arguments = {"gate": x, "factors[0]": x, "factors[1]": x}
-    program = plan(RULES[plan_gated].backward, arguments, ("silu", 2), tuple(arguments), (), x, arch=arch)
+    program = plan(
+        GATED.gradient.backward, arguments, GatedOptions("silu", 2), tuple(arguments), (), x, arch=arch
+    )
     assert len(program.launches) == 1
     assert_compiles(program)

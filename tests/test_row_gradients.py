@@ -12,10 +12,7 @@ from hypothesis import strategies as st
 import cupyattn as ca
 from cupyattn.cuda import rows
 from cupyattn.dispatch import forget_plans
-from cupyattn.gradients import RULES
-from cupyattn.merge import plan_merge_state, plan_merge_states
-from cupyattn.norm import plan_rms_norm
-from cupyattn.rope import plan_rotary
+from cupyattn.registry import OPS
 from cupyattn.summation import assign
 
 from .conftest import kind_params
@@ -282,10 +279,12 @@ def test_rotary_keeps_no_input_and_refuses_what_it_cannot_differentiate():
 def test_kernels_compile(arch, dtype):
     x, lse = fake((2, 512, 4096), dtype), fake((2, 512), "f8" if dtype == "float64" else "f4")
     pair = {"out_a": x, "lse_a": lse, "out_b": x, "lse_b": lse}
-    for planner, arrays, options, wrt, incoming in (
-        (plan_merge_state, pair, (), tuple(pair), (x, lse)),
-        (plan_merge_states, {"outs": x, "lses": lse}, (0,), ("outs", "lses"), (x[0], lse[0])),
-        (plan_rms_norm, {"x": x, "weight": x[0, 0]}, (1e-6,), ("x", "weight"), (x,)),
-        (plan_rotary, {"x": x, "cos": x[0, :2, :64], "sin": x[0, :2, :64]}, (0, (0,), 0), ("x",), (x,)),
+    for name, arrays, wrt, incoming in (
+        ("merge_state", pair, tuple(pair), (x, lse)),
+        ("merge_states", {"outs": x, "lses": lse}, ("outs", "lses"), (x[0], lse[0])),
+        ("rms_norm", {"x": x, "weight": x[0, 0]}, ("x", "weight"), (x,)),
+        ("rotary", {"x": x, "cos": x[0, :2, :64], "sin": x[0, :2, :64]}, ("x",), (x,)),
     ):
-        assert_compiles(plan(RULES[planner].backward, arrays, options, wrt, (), *incoming, arch=arch))
+        assert_compiles(
+            plan(OPS[name].gradient.backward, arrays, OPS[name].options(), wrt, (), *incoming, arch=arch)
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,9 @@ from ..arrays import Array
 from ..attention_plan import attend, describe_attention
 from ..cache import append, describe_append
 from ..call import Call
+from ..options import AttentionOptions, Window
 from ..problem import Batch
+from ..registry import Op
 from ..rope import check_rotation, rotate
 from ..sequences import Form, expect_axes
 from ..summation import temporary
@@ -19,13 +21,36 @@ from ..views import FLOAT8, FLOATS, View
 from .translate import FLASH_NAMES, as_indices, run_as, shape_of
 
 _NAMES = {**FLASH_NAMES, "k_new": "k", "v_new": "v", "kv_lens": "cache_seqlens", "kv_starts": "cache_leftpad"}
+_ANY_FORM = Form()
 _ROW_NAMES = {**_NAMES, "page_table": "cache_batch_idx"}
+
+
+class CacheOptions(NamedTuple):
+    appended: int = 0  # the new tokens of each sequence
+    kv_len: int | None = None  # of every paged sequence, in place of cache_seqlens
+    interleaved: bool = True
+    return_lse: bool = False
+    scale: float | None = None
+    softcap: float | None = None
+    causal: bool = False
+    window: Window | None = None
+
+    def checked(self) -> CacheOptions:
+        given = self.for_attention(_ANY_FORM)
+        if (normal := given.checked()) is given:
+            return self
+        return self._replace(
+            **{name: getattr(normal, name) for name in self._fields if name in normal._fields}
+        )
+
+    def for_attention(self, form: Form) -> AttentionOptions:
+        return AttentionOptions(form, self.scale, self.softcap, self.causal, self.window, self.return_lse)
 
 
 def attend_cache(
     q: Array, k_cache: Array, v_cache: Array, k: Array, v: Array, rotary_cos: Array, rotary_sin: Array,
     cache_seqlens: Any, cache_batch_idx: Array, cache_leftpad: Array, block_table: Array,
-    options: tuple[Any, ...], interleaved: bool, alibi_slopes: Array, return_lse: bool,
+    options: dict[str, Any], interleaved: bool, alibi_slopes: Array, return_lse: bool,
     **more: Array,
 ) -> Any:  # fmt: skip
     """`options` are those of `score_options`, and `more` are other arrays of `describe_attention`."""
@@ -68,17 +93,15 @@ def attend_cache(
         "kv_starts": cache_leftpad, "alibi_slopes": alibi_slopes, **more,
     }  # fmt: skip
     names = _NAMES if cache_batch_idx is None else _ROW_NAMES
-    return run_as(names, _plan, arrays, appended, used, interleaved, *options, return_lse)
-
-
-def _plan(
-    call: Call, appended: int, kv_len: int | None, interleaved: Any, scale: Any, softcap: Any, causal: Any,
-    window: Any, lse: Any,
-) -> View | tuple[View, ...]:  # fmt: skip
-    form = Form(
-        "paged" if call.has("page_table") else "dense", lse_heads_first=True, appended=appended, kv_len=kv_len
+    return run_as(
+        names, _KVCACHE, arrays, CacheOptions(appended, used, bool(interleaved), return_lse, **options)
     )
-    problems, result = describe_attention(call, form, scale, softcap, causal, window, lse)
+
+
+def _plan(call: Call, options: CacheOptions) -> View | tuple[View, ...]:
+    keys: Any = "paged" if call.has("page_table") else "dense"
+    form = Form(keys, lse_heads_first=True, appended=options.appended, kv_len=options.kv_len)
+    problems, result = describe_attention(call, options.for_attention(form))
     if call.has("k_new") or call.has("v_new"):
         q = call.array("q")
         if call.array("k_cache", (*FLOATS, FLOAT8)).dtype == FLOAT8:
@@ -90,7 +113,8 @@ def _plan(
         sin = cos and call.array("rotary_sin", like=cos)
         batch = describe_append(call, form, [(k, k_cache), (v, v_cache)])
         if cos and sin:
-            q, k = _rotated(call, batch, q, k, cos, sin, bool(interleaved), causal or window != (None, None))
+            queries_advance = options.causal or options.window != (None, None)
+            q, k = _rotated(call, batch, q, k, cos, sin, options.interleaved, queries_advance)
             problems = [replace(problem, q=q) for problem in problems]
         append(call, batch, [(k, k_cache), (v, v_cache)])
     for problem in problems:
@@ -130,3 +154,6 @@ def _rotated(
         positions = batch.kv_lens and batch.kv_lens.expand_dims(1).broadcast_to(tokens)
         rotate(call, members, views[0], views[1], positions, interleaved)
     return q_member[1], k_member[1]
+
+
+_KVCACHE = Op("flash_attn_kvcache", _plan, CacheOptions)

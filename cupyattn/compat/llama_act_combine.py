@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ..activations import compute_gated
 from ..arrays import Array
 from ..backward import Outgoing, incoming_gradient
 from ..call import Call
-from ..entry import forward_of, run
-from ..gradients import RULES, Arrays, Rule
+from ..entry import run
+from ..gradients import backward_by, differentiable
+from ..registry import Gradient, Op
 from ..views import View
+
+
+class CombineOptions(NamedTuple):
+    activation: str = "swiglu"
+    wrt: tuple[str, ...] = ()
+
+    def checked(self) -> CombineOptions:
+        if self.activation != "swiglu":
+            raise ValueError(f'activation is {self.activation!r}, but must be "swiglu".')
+        return self
 
 
 class LlamaActCombine:
     """Used like the torch autograd function of that name, but needs no torch for other arrays."""
 
     @staticmethod
+    @differentiable
     def apply(x_gate: Array, x_up: Array, activation: str = "swiglu") -> Array:
         """Compute ``a * silu(b) * x_up``, where `a` and `b` are the halves of the last axis of `x_gate`."""
-        return run(_plan, {"x_gate": x_gate, "x_up": x_up}, activation)
+        return run(_COMBINE, {"x_gate": x_gate, "x_up": x_up}, CombineOptions(activation))
 
 
 def _gate_and_factor(x_gate: View) -> list[View]:
@@ -36,27 +50,27 @@ def _read_inputs(call: Call) -> tuple[View, View]:
     return x_gate, x_up
 
 
-def _plan(call: Call, activation: str) -> View:
-    if activation != "swiglu":
-        raise ValueError(f'activation is {activation!r}, but must be "swiglu".')
+def _plan(call: Call, options: CombineOptions) -> View:
     x_gate, x_up = _read_inputs(call)
     out = call.empty("out", x_up.shape, x_up.dtype)
     compute_gated(call, "silu", [*_gate_and_factor(x_gate), x_up], [out])
     return out
 
 
-def _plan_backward(call: Call, wrt: tuple[str, ...]) -> tuple[View, ...]:
+def _plan_backward(call: Call, options: CombineOptions) -> tuple[View, ...]:
     x_gate, x_up = _read_inputs(call)
     inputs = [*_gate_and_factor(x_gate), x_up, incoming_gradient(call, "grad_out", x_up, x_up.shape)]
-    outgoing = Outgoing(call, wrt)
+    outgoing = Outgoing(call, options.wrt)
     d_gate, d_up = (outgoing.of(view, view.shape) for view in (x_gate, x_up))
     halves = (None, None) if d_gate is None else _gate_and_factor(d_gate)
     compute_gated(call, "silu", inputs, [*halves, d_up], backward=True)
     return outgoing.finish()
 
 
-def _backward(arrays: Arrays, options: tuple, wrt: tuple[str, ...], saved: tuple, grad_out: Array) -> tuple:
-    return run(_plan_backward, {**arrays, "grad_out": grad_out}, wrt)
-
-
-RULES[_plan] = Rule(forward_of(_plan), _backward, ("x_gate", "x_up"), (LlamaActCombine.apply,))
+_COMBINE_BACKWARD = Op("llama_act_combine_backward", _plan_backward, CombineOptions)
+_COMBINE = Op(
+    "llama_act_combine",
+    _plan,
+    CombineOptions,
+    Gradient(("x_gate", "x_up"), backward_by(_COMBINE_BACKWARD, "grad_out")),
+)

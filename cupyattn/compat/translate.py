@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array, adopt
-from ..dispatch import Planner
 from ..entry import run
 from ..operands import SPARSE_NAMES
+from ..registry import NO_OPTIONS, Arrays, Op, Options
 
 FLASH_NAMES = {
     "scale": "softmax_scale",
@@ -29,19 +29,17 @@ FLASH_NAMES = {
 VARLEN_NAMES = {**FLASH_NAMES, "k_cache": "k", "v_cache": "v", "kv_lens": "seqused_k"}
 
 
-def run_as(names: Mapping[str, str], planner: Planner, arrays: dict[str, Any], *options: Any) -> Any:
+def run_as(names: Mapping[str, str], op: Op, arrays: Arrays, options: Options = NO_OPTIONS) -> Any:
     """`entry.run`, with each of `names` in an error replaced by the name that the caller used."""
     try:
-        return run(planner, arrays, *options)
+        return run(op, arrays, options)
     except (TypeError, ValueError, IndexError, NotImplementedError) as error:
         error.args = (re.sub(r"\w+(?:\.\w+)?", lambda word: names.get(word[0], word[0]), str(error)),)
         raise
 
 
-def score_options(
-    softmax_scale: Any, softcap: Any, causal: Any, window_size: Any
-) -> tuple[Any, Any, Any, Any]:
-    """(scale, softcap, causal, window). Upstream turns the cap off with 0, and opens a side with -1."""
+def score_options(softmax_scale: Any, softcap: Any, causal: Any, window_size: Any) -> dict[str, Any]:
+    """Fields of `AttentionOptions`. Upstream turns the cap off with 0, and opens a side with -1."""
     try:
         softcap = None if softcap is None or softcap <= 0 else softcap
     except TypeError:
@@ -52,7 +50,7 @@ def score_options(
         window = (None if left < 0 else left, None if right < 0 else right)
     except (TypeError, ValueError):
         raise TypeError(f"window_size is {window_size!r}, but must be two integers (left, right).") from None
-    return softmax_scale, softcap, causal, window
+    return {"scale": softmax_scale, "softcap": softcap, "causal": causal, "window": window}
 
 
 def refuse(**arguments: Any) -> None:

@@ -4,16 +4,32 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import index_checks, sparse_plan
 from ..arrays import Array
 from ..call import Call
+from ..checks import flag
 from ..entry import run
-from ..options import flag
 from ..pattern import NO_LINE, Groups
 from ..problem import MAX_LENGTH, SPARSE_BLOCK, Batch, SparseLists
+from ..registry import Op
 from ..sequences import expect_axes
+
+
+class ConvertOptions(NamedTuple):
+    context_size: int
+    block_size_M: int = SPARSE_BLOCK
+    block_size_N: int = SPARSE_BLOCK
+    causal: bool = True
+
+    def checked(self) -> ConvertOptions:
+        for name, size in (("block_size_M", self.block_size_M), ("block_size_N", self.block_size_N)):
+            if sparse_plan.length(name, size) != SPARSE_BLOCK:
+                raise ValueError(f"{name} is {size}, but must be {SPARSE_BLOCK}.")
+        return ConvertOptions(
+            sparse_plan.length("context_size", self.context_size), causal=flag("causal", self.causal)
+        )
 
 
 def _with_minference_form(convert: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,14 +85,12 @@ def convert_vertical_slash_indexes(
         "q_seqlens": q_seqlens,
         "kv_seqlens": kv_seqlens,
     }
-    return run(_plan, sparse_plan.gpu_first(arrays), context_size, block_size_M, block_size_N, causal)
+    options = ConvertOptions(context_size, block_size_M, block_size_N, causal)
+    return run(_CONVERT, sparse_plan.gpu_first(arrays), options)
 
 
-def _plan(call: Call, context_size: Any, block_rows: Any, block_keys: Any, causal: Any) -> SparseLists:
-    for name, size in (("block_size_M", block_rows), ("block_size_N", block_keys)):
-        if sparse_plan.length(name, size) != SPARSE_BLOCK:
-            raise ValueError(f"{name} is {size}, but must be {SPARSE_BLOCK}.")
-    lists = sparse_plan.count_blocks(sparse_plan.length("context_size", context_size))
+def _plan(call: Call, options: ConvertOptions) -> SparseLists:
+    lists = sparse_plan.count_blocks(options.context_size)
     verticals, slashes = sparse_plan.read_lines(call, "vertical_indexes", "slash_indexes")
     count, heads = verticals.shape[:2]
     q_lens, kv_lens = (
@@ -84,9 +98,12 @@ def _plan(call: Call, context_size: Any, block_rows: Any, block_keys: Any, causa
         for name in ("q_seqlens", "kv_seqlens")
     )
     batch = Batch(count, lists * SPARSE_BLOCK, MAX_LENGTH - 1, kv_lens=kv_lens)
-    index_checks.check_range(q_lens, 0, batch.q_rows, f"context_size is {context_size}")
+    index_checks.check_range(q_lens, 0, batch.q_rows, f"context_size is {options.context_size}")
     index_checks.check_batch(batch)
-    groups = Groups(batch, causal=True, q_lens=q_lens, after_keys=not flag("causal", causal))
+    groups = Groups(batch, causal=True, q_lens=q_lens, after_keys=not options.causal)
     index = sparse_plan.empty_index(call, (count, heads, lists), slashes.shape[2], verticals.shape[2])
     sparse_plan.list_lines(call, verticals, slashes, NO_LINE, groups, index)
     return index
+
+
+_CONVERT = Op("convert_vertical_slash", _plan, ConvertOptions)

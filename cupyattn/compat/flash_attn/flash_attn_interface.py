@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...arrays import Array
-from ...attention_gradients import add_gradients
-from ...attention_plan import plan_attention
-from ...options import gather_extras
+from ...attention_gradients import ATTENTION
+from ...gradients import differentiable
+from ...options import NO_DROPOUT, AttentionOptions, one_seed
 from ...sequences import Form
 from ..kvcache import attend_cache
 from ..translate import VARLEN_NAMES, nothing_like, run_as, score_options, shape_of
@@ -22,6 +22,7 @@ _NAMES = {**VARLEN_NAMES, "return_lse": "return_attn_probs", "dropout": "dropout
 _QKV_NAMES = {**_NAMES, "q_offsets": "cu_seqlens"}
 
 
+@differentiable
 def flash_attn_func(
     q: Array, k: Array, v: Array,
     dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
@@ -34,6 +35,7 @@ def flash_attn_func(
     return _attend(arrays, _DENSE, options, dropout_p, alibi_slopes, deterministic, return_attn_probs)
 
 
+@differentiable
 def flash_attn_qkvpacked_func(
     qkv: Array,
     dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
@@ -46,6 +48,7 @@ def flash_attn_qkvpacked_func(
     return _attend(arrays, _DENSE, options, dropout_p, alibi_slopes, deterministic, return_attn_probs)
 
 
+@differentiable
 def flash_attn_kvpacked_func(
     q: Array, kv: Array,
     dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
@@ -58,6 +61,7 @@ def flash_attn_kvpacked_func(
     return _attend(arrays, _DENSE, options, dropout_p, alibi_slopes, deterministic, return_attn_probs)
 
 
+@differentiable
 def flash_attn_varlen_func(
     q: Array, k: Array, v: Array, cu_seqlens_q: Array, cu_seqlens_k: Array, max_seqlen_q: int,
     max_seqlen_k: int,
@@ -75,6 +79,7 @@ def flash_attn_varlen_func(
     return _attend(arrays, form, options, dropout_p, alibi_slopes, deterministic, return_attn_probs)
 
 
+@differentiable
 def flash_attn_varlen_qkvpacked_func(
     qkv: Array, cu_seqlens: Array, max_seqlen: int,
     dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
@@ -89,6 +94,7 @@ def flash_attn_varlen_qkvpacked_func(
     )
 
 
+@differentiable
 def flash_attn_varlen_kvpacked_func(
     q: Array, kv: Array, cu_seqlens_q: Array, cu_seqlens_k: Array, max_seqlen_q: int, max_seqlen_k: int,
     dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
@@ -131,20 +137,20 @@ def _packed(name: str, array: Array, *leading: str) -> dict[str, Array]:
 
 
 def _attend(
-    arrays: dict[str, Array], form: Form, options: tuple[Any, ...], dropout_p: float, alibi_slopes: Array,
+    arrays: dict[str, Array], form: Form, options: dict[str, Any], dropout_p: float, alibi_slopes: Array,
     deterministic: bool, with_probs: bool, names: dict[str, str] = _NAMES,
 ) -> Any:  # fmt: skip
     if "kv_offsets" in arrays and arrays["kv_offsets"] is None:  # the planner would take the queries' offsets
         raise TypeError("cu_seqlens_k must be an int32 or int64 array, but is None.")
     arrays["alibi_slopes"] = alibi_slopes
-    options = (*options, with_probs)
-    if dropout_p or deterministic:
-        options = (*options, gather_extras(arrays, dropout_p, deterministic=bool(deterministic)))
-    result = run_as(names, plan_attention, arrays, form, *options)
+    if dropout_p:
+        arrays["seed"] = one_seed(None, next(iter(arrays.values())))
+    record = AttentionOptions(
+        form,
+        **options,
+        return_lse=with_probs,
+        dropout=dropout_p or NO_DROPOUT,
+        deterministic=bool(deterministic),
+    )
+    result = run_as(names, ATTENTION, arrays, record)
     return (*result, nothing_like("q", result[0])) if with_probs else result
-
-
-add_gradients(
-    flash_attn_func, flash_attn_qkvpacked_func, flash_attn_kvpacked_func,
-    flash_attn_varlen_func, flash_attn_varlen_qkvpacked_func, flash_attn_varlen_kvpacked_func,
-)  # fmt: skip

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...arrays import Array, import_cupy
-from ...attention_plan import plan_attention
+from ...attention_gradients import ATTENTION
 from ...cuda.target import find_target
 from ...operands import SPARSE_NAMES
-from ...options import Extras
+from ...options import AttentionOptions
 from ...sequences import Form
 from ...views import INT32
 from ..kvcache import attend_cache
@@ -161,13 +161,13 @@ def _descales(k: Array, k_descale: Array, v_descale: Array) -> dict[str, Array]:
 
 
 def _attend(
-    arrays: dict[str, Array], form: Form, options: tuple[Any, ...], dropout_p: float, deterministic: bool,
+    arrays: dict[str, Array], form: Form, options: dict[str, Any], dropout_p: float, deterministic: bool,
     return_lse: bool,
 ) -> Any:  # fmt: skip
     if dropout_p:
         refuse(dropout_p=dropout_p)
-    extras = (Extras(deterministic=True),) if deterministic else ()
-    return run_as(VARLEN_NAMES, plan_attention, arrays, form, *options, return_lse, *extras)
+    record = AttentionOptions(form, **options, return_lse=return_lse, deterministic=bool(deterministic))
+    return run_as(VARLEN_NAMES, ATTENTION, arrays, record)
 
 
 def _lists(*arrays: Array) -> dict[str, Array]:

@@ -6,6 +6,7 @@ from cupyattn.arrays import Array
 from cupyattn.cache import append, describe_append
 from cupyattn.call import Call
 from cupyattn.compat.translate import run_as
+from cupyattn.registry import NoOptions, Op
 from cupyattn.rope import check_rotation, rotate
 from cupyattn.sequences import Form, expect_axes
 from cupyattn.summation import temporary
@@ -26,10 +27,10 @@ def rotary_embedding(
         raise ValueError("k_cache was given, so block_tables and kv_lengths must say where the keys go.")
     arrays = {"q": q, "k": k, "cos": cos, "sin": sin}
     arrays.update(k_cache=k_cache, page_table=block_tables, kv_lens=kv_lengths)
-    run_as(_NAMES, _plan, arrays)
+    run_as(_NAMES, _ROTARY, arrays)
 
 
-def _plan(call: Call) -> None:
+def _plan(call: Call, options: NoOptions) -> None:
     q = expect_axes(call.array("q"), "tokens", "heads", "dim")
     k = expect_axes(call.array("k", like=q), "tokens", "kv_heads", "dim")
     tokens, pairs = q.shape[0], q.shape[2] // 2
@@ -51,3 +52,6 @@ def _plan(call: Call) -> None:
     rotated = temporary(call, k.shape, k.dtype)
     rotate(call, [(q, call.writes(q)), (k, rotated)], cos, sin, None, False)
     append(call, batch, [(rotated.expand_dims(1), cache)])
+
+
+_ROTARY = Op("colossalai_rotary", _plan)

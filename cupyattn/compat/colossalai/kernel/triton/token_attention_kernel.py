@@ -6,8 +6,9 @@ import math
 import operator
 
 from cupyattn.arrays import Array, adopt
-from cupyattn.attention_plan import plan_attention
+from cupyattn.attention_gradients import ATTENTION
 from cupyattn.compat.translate import as_indices, run_as, shape_of
+from cupyattn.options import AttentionOptions
 from cupyattn.sequences import Form
 
 _NAMES = {
@@ -41,7 +42,7 @@ def token_attention_fwd(
         "alibi_slopes": alibi,
         "out": _by_head("attn_out", attn_out, count, v),
     }
-    run_as(_NAMES, plan_attention, arrays, form, None, None, False, None, False)
+    run_as(_NAMES, ATTENTION, arrays, AttentionOptions(form))
 
 
 class Llama2TokenAttentionForwards:
