@@ -19,6 +19,7 @@ lint: .venv-test/ready
 	.venv-test/bin/ruff check --exclude '.venv*'
 	.venv-test/bin/ruff format --check --exclude '.venv*'
 	.venv-test/bin/mypy
+	.venv-test/bin/lint-imports
 	find kernels_cu benchmarks -name '*.cu' -o -name '*.cuh' | xargs .venv-test/bin/clang-format --dry-run --Werror
 
 clean:

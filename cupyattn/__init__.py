@@ -3,18 +3,24 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from . import compat
-from .activations import geglu, swiglu
-from .attend import attention, paged_attention, sparse_attention, token_attention, varlen_attention
-from .cache import append_kv
-from .dispatch import checked
-from .gradients import vjp
-from .graphs import capture
-from .interop import from_torch, to_torch
-from .merge import merge_state, merge_states
-from .norm import rms_norm
-from .rope import rotary, rotary_table
-from .sparse import SparseIndex, block_mask_to_index, lines_to_index, vertical_slash_index
+from . import _released, compat
+from .ops.activations import geglu, swiglu
+from .ops.attention.functions import (
+    attention,
+    paged_attention,
+    sparse_attention,
+    token_attention,
+    varlen_attention,
+)
+from .ops.cache import append_kv
+from .ops.merge import merge_state, merge_states
+from .ops.norm import rms_norm
+from .ops.rotary import rotary, rotary_table
+from .ops.sparse.functions import SparseIndex, block_mask_to_index, lines_to_index, vertical_slash_index
+from .runtime.dispatch import checked
+from .runtime.gradients import vjp
+from .runtime.graphs import capture
+from .runtime.interop import from_torch, to_torch
 
 __version__ = "0.1.0"
 
@@ -43,6 +49,8 @@ __all__ = [
     "vertical_slash_index",
     "vjp",
 ]
+
+_released.alias_moved_modules()
 
 if TYPE_CHECKING:
     from . import distributed as distributed

@@ -15,9 +15,9 @@ import numpy as np
 
 import cupyattn as ca
 
-from .arrays import Array
-from .cuda.target import find_target
-from .environment import explained, import_cupy
+from .core.arrays import Array
+from .core.environment import explained, import_cupy
+from .jit.target import find_target
 
 TOLERANCE = 0.02  # of a row's norm; rounding to bfloat16 costs about 0.002
 

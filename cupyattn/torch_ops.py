@@ -1,3 +1,3 @@
 """Importing this defines the ops in ``torch.ops.cupyattn``, which ``torch.export.load`` needs."""
 
-from . import custom_ops as custom_ops
+from ._torch import custom_ops as custom_ops

@@ -9,8 +9,8 @@ import hypothesis
 import pytest
 import torch
 
-from cupyattn import dispatch
-from cupyattn.cuda import compiler
+from cupyattn.jit import compiler
+from cupyattn.runtime import dispatch
 
 from .kinds import GPU_KINDS, KINDS, gpu_problem
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import cupyattn as ca
-from cupyattn.arrays import torch_library
+from cupyattn.core.arrays import torch_library
 
 
 @functools.cache

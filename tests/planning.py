@@ -8,10 +8,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from cupyattn import dispatch
-from cupyattn.call import Call
-from cupyattn.cuda import compiler, structs
-from cupyattn.cuda.target import Target
+from cupyattn.jit import compiler, structs
+from cupyattn.jit.target import Target
+from cupyattn.runtime import dispatch
+from cupyattn.runtime.call import Call
 
 ARCHS = (75, 80, 86, 89, 90, 100, 120)
 

@@ -11,10 +11,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from cupyattn import arrays, dispatch
-from cupyattn.call import Call
-from cupyattn.cuda import compiler, driver, structs
-from cupyattn.cuda.target import Target
+from cupyattn.core import arrays
+from cupyattn.jit import compiler, driver, structs
+from cupyattn.jit.target import Target
+from cupyattn.runtime import dispatch
+from cupyattn.runtime.call import Call
 
 STREAM, SCRATCH, RESULTS = 0x5EED_0000_0000, 7 << 44, 6 << 44
 _P, _I = ctypes.c_void_p, ctypes.c_int

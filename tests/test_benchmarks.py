@@ -23,7 +23,7 @@ from benchmarks.workloads.caches import Float8, Latent, Replay
 from benchmarks.workloads.sparse import BlockSparse, SparseBackward, VerticalSlash
 from benchmarks.workloads.stand_ins import AttentionStandIn
 from benchmarks.workloads.training import Backward, Training
-from cupyattn.cuda.compiler import compile_cubin
+from cupyattn.jit.compiler import compile_cubin
 
 SMALL = {"heads": 4, "kv_heads": 2, "dim": 16}
 ATTENTION = [

@@ -15,9 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cupyattn as ca
-from cupyattn import arrays, dispatch, entry
-from cupyattn.arrays import Torch, cupy_library
-from cupyattn.tracing import Trace, spell
+from cupyattn.core import arrays
+from cupyattn.core.arrays import Torch, cupy_library
+from cupyattn.core.tracing import Trace, spell
+from cupyattn.runtime import dispatch, entry
 
 from .stub_gpu import SCRATCH, STREAM, StubGpu, placed
 

@@ -14,8 +14,9 @@ import pytest
 import torch
 
 import cupyattn as ca
-from cupyattn import dispatch, environment
-from cupyattn.cuda import compiler, target
+from cupyattn.core import environment
+from cupyattn.jit import compiler, target
+from cupyattn.runtime import dispatch
 
 from . import reference
 from .planning import fake
@@ -51,8 +52,8 @@ def machine(folder, monkeypatch):
         "cupy.cuda.nvrtc.getSupportedArchs": lambda: state.archs,
         "cupy.cuda.Device": lambda *device: SimpleNamespace(compute_capability=str(state.card)),
         "cupy.cuda.Module": lambda: module,
-        "cupyattn.cuda.compiler.device_properties": lambda device: (state.card, 132),
-        "cupyattn.environment._installed_builds": lambda: [f"cupy-cuda{state.build // 1000}x"],
+        "cupyattn.jit.compiler.device_properties": lambda device: (state.card, 132),
+        "cupyattn.core.environment._installed_builds": lambda: [f"cupy-cuda{state.build // 1000}x"],
     }.items():
         monkeypatch.setattr(name, value)
     return state
@@ -121,7 +122,7 @@ print(sum("CUPY_CACHE_DIR" in str(warning.message) for warning in caught))
 
 
 def test_cupy_is_imported_though_its_folder_cannot_be_created(tmp_path):
-    code = "from cupyattn.environment import import_cupy; import_cupy().cuda"
+    code = "from cupyattn.core.environment import import_cupy; import_cupy().cuda"
     assert warnings_without_a_folder(tmp_path, code) == 1
 
 
@@ -162,7 +163,7 @@ MENDS_TWO_BUILDS = "pip uninstall -y cupy-cuda12x cupy-cuda13x && pip install cu
         ({"driver": 11080}, {}, "supports CUDA 11.8, .* ubuntu-drivers install"),
         ({"driver": 12040}, {}, "CUDA 12.4, .* pip uninstall -y cupy-cuda13x && pip install cupy-cuda12x"),
         ({}, {"cupy.cuda.runtime.getDeviceCount": FAILURE}, "no GPU .* CUDA_VISIBLE_DEVICES"),
-        ({}, {"cupyattn.environment._installed_builds": lambda: TWO_BUILDS}, MENDS_TWO_BUILDS),
+        ({}, {"cupyattn.core.environment._installed_builds": lambda: TWO_BUILDS}, MENDS_TWO_BUILDS),
     ],
 )
 def test_a_call_names_a_faulty_driver_or_build(machine, monkeypatch, state, patches, message):

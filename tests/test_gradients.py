@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import cupyattn as ca
-from cupyattn.activations import GATED, GatedOptions
+from cupyattn.ops.activations import GATED, GatedOptions
 
 from .conftest import kind_params
 from .planning import assert_compiles, fake, plan

@@ -58,7 +58,7 @@ def test_the_wheel_runs_and_compiles_outside_the_checkout(wheel, tmp_path):
     wheel.extractall(site)
     code = """
 import numpy as np, cupyattn as ca
-from cupyattn.cuda import compiler
+from cupyattn.jit import compiler
 assert ca.attention(np.zeros((1, 1)), np.zeros((2, 1)), np.array([[1.0], [3.0]])) == 2
 assert compiler.compile_cubin(compiler.Kernel.of("upload.cu", "upload").source(80), 80)[0]
 print(compiler.SOURCES)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import cupyattn as ca
 from cupyattn.cuda import rows
-from cupyattn.dispatch import forget_plans
-from cupyattn.registry import OPS
-from cupyattn.summation import assign
+from cupyattn.ops.summation import assign
+from cupyattn.runtime.dispatch import forget_plans
+from cupyattn.runtime.registry import OPS
 
 from .conftest import kind_params
 from .kinds import KINDS

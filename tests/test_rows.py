@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cupyattn.core.views import FLOAT16, FLOAT32, Buffer, View
 from cupyattn.cpu import rows as cpu_rows
 from cupyattn.cuda import rows
-from cupyattn.views import FLOAT16, FLOAT32, Buffer, View
 
 
 def offsets_in_launch(values, name):

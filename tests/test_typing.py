@@ -1,4 +1,4 @@
-"""attend.pyi agrees with attend.py. What mypy makes of it is in typed_calls.py."""
+"""The attention functions' stub agrees with them. What mypy makes of it is in typed_calls.py."""
 
 import ast
 import inspect
@@ -8,7 +8,7 @@ from typing import get_type_hints
 import pytest
 
 import cupyattn as ca
-from cupyattn import attend
+from cupyattn.ops.attention import functions as attend
 
 STUB = Path(attend.__file__).with_suffix(".pyi")
 FUNCTIONS = [name for name in ca.__all__ if name.endswith("attention")]
@@ -16,7 +16,7 @@ FUNCTIONS = [name for name in ca.__all__ if name.endswith("attention")]
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_each_overload_has_the_functions_parameters(name):
-    namespace = {"__name__": "stub", "__package__": "cupyattn"}
+    namespace = {"__name__": "stub", "__package__": attend.__package__}
     exec(STUB.read_text(), namespace)
     function = getattr(attend, name)
     parameters, hints = inspect.signature(function).parameters, get_type_hints(function)

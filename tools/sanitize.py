@@ -23,13 +23,13 @@ from unittest import mock
 
 import numpy as np
 
-from cupyattn import dispatch
-from cupyattn.call import Call
-from cupyattn.cuda import compiler
-from cupyattn.cuda.launch import Launch
-from cupyattn.cuda.target import Target, device_properties
-from cupyattn.environment import import_cupy
-from cupyattn.views import FLOAT8
+from cupyattn.core.environment import import_cupy
+from cupyattn.core.views import FLOAT8
+from cupyattn.jit import compiler
+from cupyattn.jit.launch import Launch
+from cupyattn.jit.target import Target, device_properties
+from cupyattn.runtime import dispatch
+from cupyattn.runtime.call import Call
 
 from .sanitizer_cases import CASES, Case, Data
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cupyattn as ca
-from cupyattn.environment import import_cupy
+from cupyattn.core.environment import import_cupy
 
 FACTOR = 10
 TOLERANCE = 1.3  # for the lower clock of a long run, and for data that no longer fits L2

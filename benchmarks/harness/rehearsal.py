@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
-from cupyattn import dispatch
-from cupyattn.cuda import compiler
-from cupyattn.cuda.launch import Launch, Workbench
+from cupyattn.jit import compiler
+from cupyattn.jit.launch import Launch, Workbench
+from cupyattn.runtime import dispatch
 
 
 @contextlib.contextmanager

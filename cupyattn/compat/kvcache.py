@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import Array
-from ..attention_plan import attend, describe_attention
-from ..cache import append, describe_append
-from ..call import Call
-from ..options import AttentionOptions, Window
-from ..problem import Batch
-from ..registry import Op
-from ..rope import check_rotation, rotate
-from ..sequences import Form, expect_axes
-from ..summation import temporary
-from ..views import FLOAT8, FLOATS, View
+from ..core.arrays import Array
+from ..core.problem import Batch
+from ..core.views import FLOAT8, FLOATS, View
+from ..ops.attention.options import AttentionOptions, Window
+from ..ops.attention.plan import attend, describe_attention
+from ..ops.cache import append, describe_append
+from ..ops.rotary import check_rotation, rotate
+from ..ops.sequences import Form, expect_axes
+from ..ops.summation import temporary
+from ..runtime.call import Call
+from ..runtime.registry import Op
 from .translate import FLASH_NAMES, as_indices, run_as, shape_of
 
 _NAMES = {**FLASH_NAMES, "k_new": "k", "v_new": "v", "kv_lens": "cache_seqlens", "kv_starts": "cache_leftpad"}

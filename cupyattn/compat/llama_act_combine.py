@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..activations import compute_gated
-from ..arrays import Array
-from ..backward import Outgoing, incoming_gradient
-from ..call import Call
-from ..entry import run
-from ..gradients import backward_by, differentiable
-from ..registry import Gradient, Op
-from ..views import View
+from ..core.arrays import Array
+from ..core.views import View
+from ..ops.activations import compute_gated
+from ..ops.backward import Outgoing, incoming_gradient
+from ..runtime.call import Call
+from ..runtime.entry import run
+from ..runtime.gradients import backward_by, differentiable
+from ..runtime.registry import Gradient, Op
 
 
 class CombineOptions(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ..attend import attention
-from ..merge import merge_state
+from ..ops.attention.functions import attention
+from ..ops.merge import merge_state
 from .transformers_mask import make_mask, mask_options
 
 __all__ = ["register"]

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array, adopt
-from ..entry import run
-from ..operands import SPARSE_NAMES
-from ..registry import NO_OPTIONS, Arrays, Op, Options
+from ..core.arrays import Array, adopt
+from ..ops.attention.operands import SPARSE_NAMES
+from ..runtime.entry import run
+from ..runtime.registry import NO_OPTIONS, Arrays, Op, Options
 
 FLASH_NAMES = {
     "scale": "softmax_scale",

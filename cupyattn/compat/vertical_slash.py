@@ -6,15 +6,16 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .. import index_checks, sparse_plan
-from ..arrays import Array
-from ..call import Call
-from ..checks import flag
-from ..entry import run
-from ..pattern import NO_LINE, Groups
-from ..problem import MAX_LENGTH, SPARSE_BLOCK, Batch, SparseLists
-from ..registry import Op
-from ..sequences import expect_axes
+from ..core import index_checks
+from ..core.arrays import Array
+from ..core.checks import flag
+from ..core.pattern import NO_LINE, Groups
+from ..core.problem import MAX_LENGTH, SPARSE_BLOCK, Batch, SparseLists
+from ..ops.sequences import expect_axes
+from ..ops.sparse import plan as sparse_plan
+from ..runtime.call import Call
+from ..runtime.entry import run
+from ..runtime.registry import Op
 
 
 class ConvertOptions(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..views import View, sum_dtype
+from ..core.views import View, sum_dtype
 from .rows import row_blocks
 
 Activated = tuple[np.ndarray, Callable[[], np.ndarray]]  # the value, and how to get the slope

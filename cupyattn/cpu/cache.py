@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..index_checks import key_columns, query_lengths
-from ..problem import Batch
-from ..views import FLOAT8, FLOAT32, View
+from ..core.index_checks import key_columns, query_lengths
+from ..core.problem import Batch
+from ..core.views import FLOAT8, FLOAT32, View
 
 _FLOAT8_MAX = 448
 

@@ -7,12 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..views import View, sum_dtype
+from ..core.problem import Incoming, Side, State
+from ..core.views import View, sum_dtype
 from .rows import row_blocks
-
-State = tuple[View, View]
-Side = tuple[View, View, View | None, View | None]  # a state, and its gradients if they are wanted
-Incoming = tuple[View | None, View | None]  # None stands for zeros
 
 
 def merge_pair(a: State, b: State, result: State, mask: View | None, base2: bool) -> None:

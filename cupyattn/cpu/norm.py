@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..views import View, sum_dtype
+from ..core.views import View, sum_dtype
 from .rows import row_blocks
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..views import Shape
+from ..core.views import Shape
 
 BLOCK_ELEMENTS = 1 << 16
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..index_checks import key_columns, query_lengths
-from ..pattern import NO_LINE, PROBE_ROWS, Budget, Estimate, Groups
-from ..problem import SPARSE_BLOCK, SparseLists
-from ..views import View, sum_dtype
+from ..core.index_checks import key_columns, query_lengths
+from ..core.pattern import NO_LINE, PROBE_ROWS, Budget, Estimate, Groups
+from ..core.problem import SPARSE_BLOCK, SparseLists
+from ..core.views import View, sum_dtype
 
 _KEY_TILE = 4096
 

@@ -1,1 +1,1 @@
-"""The CUDA back end: compiling, launching, and one launcher per kernel."""
+"""The CUDA back end: for each op, the choice of its kernels and their parameters."""

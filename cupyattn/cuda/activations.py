@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ..views import VECTOR_BYTES, View, collapse
-from .compiler import Kernel
-from .program import Program
+from ..core.views import VECTOR_BYTES, View, collapse
+from ..jit.compiler import Kernel
+from ..jit.program import Program
 from .rows import MAX_COLUMNS, launch_teams, team_size, vector_width
 
 THREADS = 256  # at most 512

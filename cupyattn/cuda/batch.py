@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..problem import Batch
-from .structs import divisor, indices
+from ..core.problem import Batch
+from ..jit.structs import divisor, indices
 
 
 def batch_values(batch: Batch) -> dict[str, Any]:

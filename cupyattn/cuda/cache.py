@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..problem import MAX_LENGTH, Batch
-from ..views import View
+from ..core.problem import MAX_LENGTH, Batch
+from ..core.views import View
+from ..jit.compiler import Kernel
+from ..jit.program import Program
+from ..jit.structs import divisor, per_head
 from .batch import batch_values
-from .compiler import Kernel
-from .program import Program
 from .rows import vector_width
-from .structs import divisor, per_head
 
 WARPS = 4  # of a block
 DEPTH = 2  # loads that a thread has in flight, for each of K and V

@@ -6,10 +6,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..cpu.merge import Incoming, Side, State
-from ..views import Shape, View
-from .compiler import Kernel
-from .program import Program
+from ..core.problem import Incoming, Side, State
+from ..core.views import Shape, View
+from ..jit.compiler import Kernel
+from ..jit.program import Program
 from .rows import launch_teams, team_size, vector_width
 
 PAIR_THREADS = 256  # at most 512

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from ..views import VECTOR_BYTES, View, contiguous_strides, sum_dtype
-from .compiler import Kernel
-from .program import Program
+from ..core.views import VECTOR_BYTES, View, contiguous_strides, sum_dtype
+from ..jit.compiler import Kernel
+from ..jit.program import Program
 from .rows import launch_teams, row_launches, team_size, vector_width
 
 THREADS = 256  # of a block that holds several short rows

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..views import VECTOR_BYTES, View, collapse
-from .compiler import Kernel
-from .program import Program
-from .structs import divisor
+from ..core.views import VECTOR_BYTES, View, collapse
+from ..jit.compiler import Kernel
+from ..jit.program import Program
+from ..jit.structs import divisor
 
 ROW_AXES = 4  # as in common/rows.cuh
 MAX_COLUMNS = 2**30  # so that a column past the end still fits an int

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..pattern import PROBE_ROWS, Budget, Estimate, Groups
-from ..problem import SPARSE_BLOCK, Batch, SparseLists
-from ..views import BFLOAT16, FLOAT16, FLOAT32, INT32, View, sum_dtype
+from ..core.pattern import PROBE_ROWS, Budget, Estimate, Groups
+from ..core.problem import SPARSE_BLOCK, Batch, SparseLists
+from ..core.views import BFLOAT16, FLOAT16, FLOAT32, INT32, View, sum_dtype
+from ..jit.compiler import Kernel
+from ..jit.program import Program
+from ..jit.structs import indices
 from .batch import batch_values
-from .compiler import Kernel
-from .program import Program
-from .structs import indices
 
 _MOST_SPLITS, _LEAST_TILES = 64, 16  # blocks that share the keys of a head, and tiles of 64 keys for each
 _MOST_RESIDENT_DIM = 256  # up to it, 16-bit queries stay in registers

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import cupyattn as ca
-from cupyattn.cuda import backward
-from cupyattn.cuda.backward_passes import Passes
-from cupyattn.cuda.program import Program
-from cupyattn.cuda.target import Target
-from cupyattn.problem import Batch, Dropout, Gradients, Problem
-from cupyattn.views import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, sum_dtype
+from cupyattn.core.problem import Batch, Dropout, Gradients, Problem
+from cupyattn.core.views import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, sum_dtype
+from cupyattn.cuda.attention import backward
+from cupyattn.cuda.attention.backward_passes import Passes
+from cupyattn.jit.program import Program
+from cupyattn.jit.target import Target
 
 from ..kinds import KINDS
 from ..planning import assert_compiles

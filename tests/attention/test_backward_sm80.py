@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import cupyattn as ca
-from cupyattn.cuda import backward, backward_sm80, tiles
-from cupyattn.cuda.program import Program
-from cupyattn.cuda.target import SHARED_KIB, Target
-from cupyattn.problem import SparseLists
-from cupyattn.views import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, sum_dtype
+from cupyattn.core.problem import SparseLists
+from cupyattn.core.views import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, sum_dtype
+from cupyattn.cuda.attention import backward, backward_sm80, tiles
+from cupyattn.jit.program import Program
+from cupyattn.jit.target import SHARED_KIB, Target
 
 from ..kinds import KINDS
 from ..planning import assert_compiles

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import cupyattn as ca
-from cupyattn import attention_gradients
-from cupyattn.cpu import attention_blocks
+from cupyattn.cpu.attention import blocks as attention_blocks
+from cupyattn.ops.attention import gradients as attention_gradients
 
 from .. import reference
 from ..kinds import KINDS

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cupyattn as ca
-from cupyattn.cuda import tiles
-from cupyattn.cuda.structs import divisor
-from cupyattn.cuda.target import SHARED_KIB, Target
+from cupyattn.cuda.attention import tiles
+from cupyattn.jit.structs import divisor
+from cupyattn.jit.target import SHARED_KIB, Target
 
 from ..planning import ARCHS, assert_compiles, compile_log, fake, plan
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cupyattn as ca
-from cupyattn.cpu import attention_blocks
+from cupyattn.cpu.attention import blocks as attention_blocks
 
 from ..kinds import KINDS
 from .cases import Case, check, every_form, unpacked_forms

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cupyattn as ca
-from cupyattn import dispatch
+from cupyattn.runtime import dispatch
 
 from ..kinds import KINDS
 from ..streams import capture, new_stream

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import cupyattn as ca
-from cupyattn.cuda import compiler
+from cupyattn.jit import compiler
 
 from ..streams import capture, new_stream
 from .samples import BUILDERS, assert_same_bits, each_sample, make, normal

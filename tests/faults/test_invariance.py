@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import cupyattn as ca
-from cupyattn.cuda import tiles
-from cupyattn.cuda.target import Target
+from cupyattn.cuda.attention import tiles
+from cupyattn.jit.target import Target
 
 from .. import reference
 from ..attention.cases import FLOAT8, LARGE, MEDIUM, SMALL, Case, Inputs

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import cupyattn as ca
-from cupyattn import arrays, dispatch
-from cupyattn.call import Call
-from cupyattn.cuda import target
+from cupyattn.core import arrays
+from cupyattn.jit import target
+from cupyattn.runtime import dispatch
+from cupyattn.runtime.call import Call
 from tools import sanitize, scaling
 
 from ..stub_gpu import StubGpu, placed

@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ...arrays import Array
-from ...attention_gradients import ATTENTION
-from ...gradients import differentiable
-from ...options import NO_DROPOUT, AttentionOptions, one_seed
-from ...sequences import Form
+from ...core.arrays import Array
+from ...ops.attention.gradients import ATTENTION
+from ...ops.attention.options import NO_DROPOUT, AttentionOptions, one_seed
+from ...ops.sequences import Form
+from ...runtime.gradients import differentiable
 from ..kvcache import attend_cache
 from ..translate import VARLEN_NAMES, nothing_like, run_as, score_options, shape_of
 

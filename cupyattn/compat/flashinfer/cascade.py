@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ...arrays import Array
-from ...call import Call
-from ...entry import run
-from ...merge import State, compute_pair, compute_stack, read_state, result_state
-from ...registry import NoOptions, Op
-from ...sequences import expect_axes
-from ...views import View
+from ...core.arrays import Array
+from ...core.views import View
+from ...ops.merge import State, compute_pair, compute_stack, read_state, result_state
+from ...ops.sequences import expect_axes
+from ...runtime.call import Call
+from ...runtime.entry import run
+from ...runtime.registry import NoOptions, Op
 
 _ROWS = ("tokens", "heads", "dim")
 

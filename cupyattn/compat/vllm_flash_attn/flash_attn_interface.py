@@ -10,13 +10,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ...arrays import Array, import_cupy
-from ...attention_gradients import ATTENTION
-from ...cuda.target import find_target
-from ...operands import SPARSE_NAMES
-from ...options import AttentionOptions
-from ...sequences import Form
-from ...views import INT32
+from ...core.arrays import Array, import_cupy
+from ...core.views import INT32
+from ...jit.target import find_target
+from ...ops.attention.gradients import ATTENTION
+from ...ops.attention.operands import SPARSE_NAMES
+from ...ops.attention.options import AttentionOptions
+from ...ops.sequences import Form
 from ..kvcache import attend_cache
 from ..translate import VARLEN_NAMES, nothing_like, refuse, run_as, score_options
 from ..vertical_slash import convert_vertical_slash_indexes as convert_vertical_slash_indexes

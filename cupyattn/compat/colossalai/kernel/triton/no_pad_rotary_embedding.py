@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from cupyattn.arrays import Array
-from cupyattn.cache import append, describe_append
-from cupyattn.call import Call
 from cupyattn.compat.translate import run_as
-from cupyattn.registry import NoOptions, Op
-from cupyattn.rope import check_rotation, rotate
-from cupyattn.sequences import Form, expect_axes
-from cupyattn.summation import temporary
+from cupyattn.core.arrays import Array
+from cupyattn.ops.cache import append, describe_append
+from cupyattn.ops.rotary import check_rotation, rotate
+from cupyattn.ops.sequences import Form, expect_axes
+from cupyattn.ops.summation import temporary
+from cupyattn.runtime.call import Call
+from cupyattn.runtime.registry import NoOptions, Op
 
 _NAMES = {"page_table": "block_tables", "kv_lens": "kv_lengths"}
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import operator
 
-from cupyattn.arrays import Array, adopt
-from cupyattn.attention_gradients import ATTENTION
 from cupyattn.compat.translate import as_indices, run_as, shape_of
-from cupyattn.options import AttentionOptions
-from cupyattn.sequences import Form
+from cupyattn.core.arrays import Array, adopt
+from cupyattn.ops.attention.gradients import ATTENTION
+from cupyattn.ops.attention.options import AttentionOptions
+from cupyattn.ops.sequences import Form
 
 _NAMES = {
     "out": "attn_out",

@@ -1,0 +1,1 @@
+"""Ops under torch's autograd, autocast and tracers. Imported only once torch has a say in a call."""

@@ -1,0 +1,120 @@
+"""The checked description of an attention call, which both back ends take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .views import View
+
+SPARSE_BLOCK = 64  # the query rows that share a sparse list, and the keys in one of its blocks
+MAX_LENGTH = 2**30  # of any sequence, so that sums of two positions fit the kernels' 32-bit integers
+
+State = tuple[View, View]  # (out, lse)
+Side = tuple[View, View, View | None, View | None]  # a state, and its gradients if they are wanted
+Incoming = tuple[View | None, View | None]  # the gradients of a state; None stands for zeros
+
+
+class SparseLists(NamedTuple):
+    """With R = ceil(Lq / 64), or more: counts are (B, H, R) and lists are (B, H, R, capacity)."""
+
+    block_count: View
+    block_offset: View
+    column_count: View
+    column_index: View
+
+
+class Dropout(NamedTuple):
+    """Sequence b of this problem is number first_sequence + b * sequence_step of the whole call."""
+
+    rate: float
+    seed: View  # one int64
+    first_sequence: int = 0
+    sequence_step: int = 1
+
+
+@dataclass
+class Batch:
+    """Where each of `count` sequences has its queries and its keys.
+
+    Sequence b's queries are q[b], or with `q_offsets` the rows q[0, q_offsets[b] : q_offsets[b + 1]].
+
+    Its keys are the columns [start, end) of a row of `capacity` columns. Column c is k[b, c]; with
+    `kv_offsets` it is k[0, c]; with `page_table` it is k[page_table[b, c // page_size], c % page_size].
+
+    ====================  ==================================================================
+    none of the below     [0, capacity)
+    `kv_offsets`          [kv_offsets[b], kv_offsets[b + 1]); with a table, as many from 0
+    `kv_lens`             [0, kv_lens[b] + appended)
+    with `kv_starts`      [kv_starts[b], kv_lens[b] + appended), or to the capacity
+    with `right_aligned`  [capacity - kv_lens[b], capacity)
+    ====================  ==================================================================
+    """
+
+    count: int
+    q_rows: int  # of each sequence, or of all together if they are packed
+    capacity: int
+    q_offsets: View | None = None
+    kv_offsets: View | None = None
+    kv_lens: View | None = None
+    kv_starts: View | None = None
+    appended: int = 0
+    right_aligned: bool = False
+    page_table: View | None = None
+    pages: int = 0
+    page_size: int = 1
+
+
+@dataclass
+class Problem:
+    """Options act in the order of the fields. Query i of a sequence sits at position Lk - Lq + i."""
+
+    batch: Batch
+    q: View  # (B, Lq, H, D), or (1, Tq, H, D) if packed
+    k: View  # (B, Lk, Hkv, D), (1, Tk, Hkv, D) if packed, or (pages, page_size, Hkv, D)
+    v: View  # likewise, with Dv
+    out: View  # like q, with Dv
+    lse: View | None  # like out, without Dv
+    scale: float
+    softcap: float | None = None
+    alibi_slopes: View | None = None  # (B, H)
+    bias: View | None = None  # (B, H, Lq, capacity), by key position
+    mask: View | None = None  # likewise
+    left: int = MAX_LENGTH  # key j is visible from position p if p - left <= j <= p + right
+    right: int = MAX_LENGTH
+    sinks: View | None = None  # (H,)
+    sparse: SparseLists | None = None
+    dropout: Dropout | None = None
+    # Float8 k and v hold value / scale. A plain number for K is part of `scale`.
+    k_scales: View | None = None  # (B, Hkv)
+    v_scales: View | None = None
+    v_scale: float = 1.0
+    invariant: bool = False
+    # Like lse: what rounding took from it, which beside a huge bias is all of log(sum). The GPU's backward
+    # pass needs it whenever there is a bias.
+    lse_remainder: View | None = None
+
+    @property
+    def group(self) -> int:
+        """The query heads per KV head."""
+        return self.q.shape[2] // self.k.shape[2]
+
+
+@dataclass
+class Gradients:
+    """The backward pass of a problem that is not paged, whose `out` and `lse` hold the forward results.
+
+    A back end writes all of `d_q`, `d_k` and `d_v`, with zeros for padding. They are contiguous on their last
+    axis and never broadcast. It adds to `d_bias` and `d_sinks`, which have the dtype of `lse`, and sums over
+    the axes of `d_bias` that have stride 0. With sparse lists, `d_k` and `d_v` have that dtype too and start
+    as zeros, unless the problem is invariant.
+    """
+
+    problem: Problem
+    d_out: View  # like out, with any strides
+    d_lse: View | None
+    d_q: View
+    d_k: View
+    d_v: View
+    d_bias: View | None = None
+    d_sinks: View | None = None

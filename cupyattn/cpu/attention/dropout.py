@@ -1,0 +1,31 @@
+"""Dropout's pattern: a hash of where a weight is, bit for bit that of attention/dropout.cuh."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...core.problem import Dropout
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def kept(dropout: Dropout, ids: np.ndarray, heads: int, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Bool (sequences, heads, rows, keys). `ids` count in the problem, `rows` and `keys` in a sequence."""
+    sequences = (dropout.first_sequence + ids * dropout.sequence_step).astype(np.uint64)
+    places = np.arange(heads, dtype=np.uint64)[:, None] << 32 | rows.astype(np.uint64)
+    state = _mix(dropout.seed.numpy().astype(np.uint64).reshape(1) + _GOLDEN * (sequences + 1))
+    state = _mix(state[:, None, None] + _GOLDEN * (places + 1))[..., None]
+    x = keys.astype(np.uint32) * np.uint32(0x9E3779B9) + state.astype(np.uint32)
+    x ^= x >> 16
+    x *= np.uint32(0x21F0AAAD)
+    x ^= (state >> 32).astype(np.uint32)
+    x ^= x >> 15
+    x *= np.uint32(0x735A2D97)
+    return x >= np.uint32(min(int(dropout.rate * 2**32), 2**32 - 1))
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """The finaliser of splitmix64."""
+    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> 31

@@ -1,0 +1,124 @@
+"""Attention on NumPy arrays, a block of queries and a block of keys at a time."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...core.problem import Problem
+from ...core.views import View
+from .blocks import Keys, Queries, grouped_matmul, key_blocks, query_blocks
+from .dropout import kept
+
+
+def attend(problem: Problem) -> None:
+    """Write `problem.out` and `problem.lse`. The indices have been checked."""
+    fill_spare_rows(problem, problem.out, 0)
+    if problem.lse is not None:
+        fill_spare_rows(problem, problem.lse, -np.inf)
+    if problem.lse_remainder is not None:
+        problem.lse_remainder.numpy()[...] = 0  # the backward pass calls `lse_in_parts` instead
+    with np.errstate(all="ignore"):  # NaN and infinity in the inputs pass through quietly, as on the GPU
+        for queries in query_blocks(problem):
+            _attend_rows(problem, queries)
+
+
+def fill_spare_rows(problem: Problem, view: View, value: float) -> None:
+    """The packed rows that belong to no sequence."""
+    if problem.batch.q_offsets is not None:
+        offsets = problem.batch.q_offsets.numpy()
+        view.numpy()[0, : offsets[0]] = view.numpy()[0, offsets[-1] :] = value
+
+
+def _attend_rows(problem: Problem, queries: Queries) -> None:
+    q = queries.read(problem.q)
+    softmax = _Softmax(q, problem.v.shape[-1], problem.sinks)
+    for keys in key_blocks(problem, queries):
+        scores = capped_scores(problem, queries, q, keys)
+        add_terms_and_masks(problem, queries, keys, scores)
+        weights = softmax.absorb(scores)
+        if problem.dropout:
+            weights *= kept(problem.dropout, queries.sequences.ids, q.shape[1], queries.rows, keys.positions)
+        softmax.weighted += grouped_matmul(weights, keys.v)
+    out, lse = softmax.finish()
+    out *= problem.v_scale / (1 - problem.dropout.rate if problem.dropout else 1)
+    if problem.v_scales is not None:
+        out *= _by_query_head(problem, queries, problem.v_scales)
+    queries.write(problem.out, out)
+    if problem.lse is not None:
+        queries.write(problem.lse, lse)
+
+
+def lse_in_parts(problem: Problem, queries: Queries, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's peak, and the rest of its lse. Scores here can be wider than an lse and its remainder."""
+    softmax = _Softmax(q, 0, problem.sinks)
+    for keys in key_blocks(problem, queries):
+        scores = capped_scores(problem, queries, q, keys)
+        add_terms_and_masks(problem, queries, keys, scores)
+        softmax.absorb(scores)
+    return softmax.peak[..., 0], np.log(softmax.total[..., 0])
+
+
+def capped_scores(problem: Problem, queries: Queries, q: np.ndarray, keys: Keys) -> np.ndarray:
+    """(S, H, R, C)."""
+    scores = grouped_matmul(q, keys.k.mT)
+    scores *= problem.scale
+    if problem.k_scales is not None:
+        scores *= _by_query_head(problem, queries, problem.k_scales)
+    if problem.softcap is not None:
+        scores /= problem.softcap
+        np.tanh(scores, out=scores)
+        scores *= problem.softcap
+    return scores
+
+
+def add_terms_and_masks(problem: Problem, queries: Queries, keys: Keys, scores: np.ndarray) -> None:
+    """In place, with -inf where a key is hidden."""
+    ids, rows, columns = queries.sequences.ids, queries.rows, keys.positions
+
+    def block_of(view: View) -> np.ndarray:
+        block = view.numpy()[ids, :, rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+        return block[..., rows[:, None] - rows[0], columns - columns[0]] if problem.invariant else block
+
+    ahead = columns - queries.positions[:, None]
+    if problem.alibi_slopes is not None:
+        slopes = problem.alibi_slopes.numpy()[ids, :, None, None].astype(scores.dtype)
+        scores -= slopes * np.abs(ahead).astype(scores.dtype)
+    if problem.bias is not None:
+        scores += block_of(problem.bias).astype(scores.dtype, copy=False)
+    visible = (ahead >= -problem.left) & (ahead <= problem.right) & keys.present
+    if problem.mask is not None:
+        visible = visible & block_of(problem.mask)
+    if not visible.all():
+        np.copyto(scores, -np.inf, where=~visible)
+
+
+def _by_query_head(problem: Problem, queries: Queries, scales: View) -> np.ndarray:
+    values = scales.numpy()[queries.sequences.ids].astype(queries.dtype)
+    return np.repeat(values, problem.group, axis=1)[..., None, None]
+
+
+class _Softmax:
+    """A running weighted sum of values, held relative to each row's highest score so far."""
+
+    def __init__(self, q: np.ndarray, value_dim: int, sinks: View | None) -> None:
+        self.peak = np.full((*q.shape[:-1], 1), -np.inf, q.dtype)
+        if sinks is not None:
+            self.peak[:] = sinks.numpy()[:, None, None]
+        self.total = (self.peak != -np.inf).astype(q.dtype)
+        self.weighted = np.zeros((*q.shape[:-1], value_dim), q.dtype)
+
+    def absorb(self, scores: np.ndarray) -> np.ndarray:
+        """The weights, in the scores' memory, with which to add the keys' values to `weighted`."""
+        peak = np.maximum(self.peak, scores.max(axis=-1, keepdims=True))
+        origin = np.where(peak == -np.inf, 0, peak)  # -inf less -inf would be NaN
+        shrink = np.exp(self.peak - origin)
+        scores -= origin
+        weights = np.exp(scores, out=scores)
+        self.peak = peak
+        self.total = self.total * shrink + weights.sum(axis=-1, keepdims=True)
+        self.weighted *= shrink
+        return weights
+
+    def finish(self) -> tuple[np.ndarray, np.ndarray]:
+        out = np.where(self.total == 0, 0, self.weighted / self.total)
+        return out, (self.peak + np.log(self.total))[..., 0]

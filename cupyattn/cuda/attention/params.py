@@ -1,0 +1,152 @@
+"""Turns a problem into the macros and the struct of attention/params.cuh."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from ...core.problem import MAX_LENGTH, Dropout, Problem, SparseLists
+from ...core.views import View
+from ...jit.compiler import Constant
+from ...jit.structs import divisor, indices, per_head
+from ..batch import batch_values
+from .tiles import Widths, padded_dim
+
+# Folding a smaller, or negative, scale into the exponent would break the running maximum.
+_SMALLEST_UNIT = 1e-20
+
+
+class Packing(NamedTuple):
+    """A tile's rows are `tokens` queries with `heads` heads each. A unit is such a set of heads."""
+
+    heads: int
+    tokens: int
+    units_per_kv_head: int
+    units: int
+
+    @classmethod
+    def of(cls, problem: Problem, rows: int, heads: int) -> Packing:
+        per_kv_head = -(-problem.group // heads)
+        return cls(heads, rows // heads, per_kv_head, per_kv_head * problem.k.shape[2])
+
+
+class Lengths(NamedTuple):
+    """The sequences that one kernel takes, by their number of queries."""
+
+    shortest: int = 1
+    longest: int = MAX_LENGTH
+
+
+def most_token_tiles(problem: Problem, packing: Packing) -> int:
+    batch = problem.batch
+    if batch.q_offsets is None:
+        return batch.count * -(-batch.q_rows // packing.tokens)
+    partial_tiles = min(batch.count + 2, batch.q_rows)  # each sequence may end in one
+    return batch.q_rows // packing.tokens + partial_tiles
+
+
+def widths(problem: Problem) -> Widths:
+    q, v = problem.q, problem.v
+    return Widths(padded_dim(q.shape[3]), padded_dim(v.shape[3]), q.dtype.itemsize, v.dtype.itemsize)
+
+
+def may_be_latent(problem: Problem) -> bool:
+    """Whether V is the first columns of K, if the two start at one address. Only the kernel sees that."""
+    k, v = problem.k, problem.v
+    return k.shape[3] > 256 and v.shape[3] <= k.shape[3] and k.strides == v.strides
+
+
+def source(problem: Problem) -> str:
+    return "SPARSE" if problem.sparse else "PAGED" if problem.batch.page_table else "CONTIGUOUS"
+
+
+def has_vector_rows(problem: Problem) -> bool:
+    return all(view.vectorizes() for view in (problem.q, problem.k, problem.v, problem.out))
+
+
+def adds_terms(problem: Problem) -> bool:
+    return problem.alibi_slopes is not None or problem.bias is not None
+
+
+def _prescales(problem: Problem) -> bool:
+    return adds_terms(problem) or (problem.softcap or problem.scale) < _SMALLEST_UNIT
+
+
+def macros(problem: Problem, rows: int, keys: int, skips: bool = False) -> dict[str, Constant]:
+    dim, value_dim = widths(problem)[:2]
+    return {
+        "ELEMENT": problem.q.dtype,
+        "STORED": problem.k.dtype,
+        "DIM": dim,
+        "VALUE_DIM": value_dim,
+        "PADDED": (dim, value_dim) != (problem.q.shape[3], problem.v.shape[3]),
+        "TILE_ROWS": rows,
+        "KEYS": keys,
+        "SOURCE": source(problem),
+        "SKIPS": skips,
+        "VECTORS": has_vector_rows(problem),
+        "SOFTCAP": problem.softcap is not None,
+        "PRESCALE": _prescales(problem),
+        "ALIBI": problem.alibi_slopes is not None,
+        "BIASED": problem.bias is not None,
+        "BIAS": problem.bias.dtype if problem.bias else "float",
+        "MASK": problem.mask is not None,
+        "DROPOUT": problem.dropout is not None,
+    }
+
+
+def values(problem: Problem, packing: Packing, lengths: Lengths) -> dict[str, Any]:
+    multiplier = problem.softcap or problem.scale
+    unit = 1.0 if _prescales(problem) else multiplier
+    cap_input = problem.scale / problem.softcap if problem.softcap else 0.0
+    numbers = {
+        "cap_input": max(-1e38, min(cap_input, 1e38)),
+        "prescale": multiplier,
+        "unit": unit,
+        "log2_unit": unit / math.log(2),
+        "inverse_log2_unit": math.log(2) / unit,
+        "value_scale": problem.v_scale / (1 - problem.dropout.rate if problem.dropout else 1),
+    }
+    return {
+        "batch": batch_values(problem.batch),
+        "packing": {"group": problem.group} | {name: divisor(n) for name, n in packing._asdict().items()},
+        **{name: strided(getattr(problem, name)) for name in ("q", "k", "v", "out", "lse", "bias", "mask")},
+        "dim": problem.q.shape[3],
+        "value_dim": problem.v.shape[3],
+        "left": problem.left,
+        "right": problem.right,
+        "min_queries": lengths.shortest,
+        "max_queries": lengths.longest,
+        **{name: {"wide": number, "narrow": number} for name, number in numbers.items()},
+        **{name: per_head(getattr(problem, name)) for name in ("alibi_slopes", "k_scales", "v_scales")},
+        "sinks": per_head(problem.sinks and problem.sinks.expand_dims(0)),
+        "dropout": problem.dropout and _dropout(problem.dropout),
+        "sparse": problem.sparse and _sparse(problem.sparse),
+        "lse_remainder": strided(problem.lse_remainder),
+    }
+
+
+def strided(view: View | None) -> dict[str, Any] | None:
+    """An axis of length 1 gets stride 0, so that all sequences of a packed batch index the same rows."""
+    return view and {
+        "data": view,
+        "strides": [s * (n > 1) for n, s in zip(view.shape, view.strides, strict=True)],
+    }
+
+
+def _dropout(dropout: Dropout) -> dict[str, Any]:
+    return {
+        "seed": dropout.seed,
+        "first_sequence": dropout.first_sequence,
+        "sequence_step": dropout.sequence_step,
+        "threshold": min(int(dropout.rate * 2**32), 2**32 - 1),
+    }
+
+
+def _sparse(lists: SparseLists) -> dict[str, Any]:
+    limit = MAX_LENGTH // 128  # so that the keys of a list can be counted in 32 bits
+    return {name: indices(view) for name, view in lists._asdict().items()} | {
+        "row_groups": lists.block_count.shape[2],
+        "max_blocks": min(lists.block_offset.shape[3], 2 * limit),
+        "max_columns": min(lists.column_index.shape[3], 64 * limit),
+    }

@@ -1,0 +1,207 @@
+"""Every tile choice of the forward attention kernels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...jit.target import Target
+
+HEAD_DIMS = (32, 64, 80, 96, 128, 192, 256, 512, 576)  # that are compiled for; others are padded with zeros
+MAX_VALUE_DIM = 512
+_BOOKKEEPING_BYTES = 3072  # barriers, descriptions of work, and notes on sparse keys
+_LENGTHS_BYTES = 9216  # decode's copy of the lengths
+
+
+def padded_dim(dim: int) -> int:
+    return next(size for size in HEAD_DIMS if size >= dim)
+
+
+class Widths(NamedTuple):
+    """The padded head dims, and the bytes of an element."""
+
+    dim: int
+    value_dim: int
+    itemsize: int = 2  # of q
+    stored_size: int = 2  # of k and v
+
+    @property
+    def widest(self) -> int:
+        return max(self.dim, self.value_dim)
+
+    @property
+    def sum_size(self) -> int:
+        return max(self.itemsize, 4)
+
+    @property
+    def state_row(self) -> int:
+        """The numbers in a StateRow of attention/partial_states.cuh."""
+        return self.value_dim + 8
+
+    @property
+    def fewest_column_warps(self) -> int:
+        """With as many, a thread's sums take at most 128 registers."""
+        return next(count for count in (1, 2, 4) if self.value_dim * self.sum_size <= 1024 * count)
+
+
+def _tile_bytes(rows: int, columns: int, itemsize: int = 2) -> int:
+    return rows * -(-columns * itemsize // 128) * 128
+
+
+def _whole_kib(nbytes: int) -> int:
+    return -(-nbytes // 1024) * 1024
+
+
+class HopperTile(NamedTuple):
+    rows: int
+    keys: int
+    stages: int  # of K and of V
+    q_in_registers: bool = False
+    staged_entries: tuple[int, ...] = ()  # the itemsizes of a bias and a mask that pass through shared memory
+
+    @property
+    def threads(self) -> int:
+        return 128 + 2 * self.rows
+
+    def stages_output(self, widths: Widths) -> bool:
+        """Whether there is room to pass the output through shared memory, a panel at a time."""
+        return self._input_bytes(widths) + 128 * self.rows <= Target.of(90).shared_bytes
+
+    def shared_bytes(self, widths: Widths) -> int:
+        return self._input_bytes(widths) + 128 * self.rows * self.stages_output(widths)
+
+    def _input_bytes(self, widths: Widths) -> int:
+        keys = sum(_tile_bytes(self.stages * self.keys, dim) for dim in widths[:2])
+        entries = sum(_tile_bytes(self.rows, self.keys, itemsize) for itemsize in self.staged_entries)
+        return _tile_bytes(self.rows, widths.dim) + keys + entries + _BOOKKEEPING_BYTES
+
+
+class WarpTile(NamedTuple):
+    """For the mma.sync kernels, whose warps share out a tile's rows, its keys and its columns."""
+
+    rows: int
+    keys: int
+    row_warps: int
+    key_warps: int = 1
+    column_warps: int = 1
+    decodes: bool = False
+    most_threads: int = 256  # on a multiprocessor; this many may use 255 registers each
+    latent: bool = False  # V may be the first columns of K
+    remote: bool = False  # q, k and v stay in global memory
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.row_warps * self.key_warps * self.column_warps
+
+    def shared_bytes(self, widths: Widths) -> int:
+        queries = _tile_bytes(self.rows, widths.dim, widths.itemsize)
+        keys, values = (_tile_bytes(self.keys, dim, widths.stored_size) for dim in widths[:2])
+        if self.remote:
+            queries, keys, values = (_whole_kib(32 * rows) for rows in (self.rows, self.keys, self.keys))
+        scores = self.rows * self.keys * widths.sum_size * self.column_warps * (self.column_warps > 1)
+        values = max(keys if self.latent else values, self.state_bytes(widths))
+        return queries + scores + keys + values + _LENGTHS_BYTES * self.decodes + _BOOKKEEPING_BYTES
+
+    def state_bytes(self, widths: Widths) -> int:
+        """In a decode, the warps' states take the place of V."""
+        return _whole_kib(self.key_warps * self.rows * widths.state_row * widths.sum_size) * self.decodes
+
+    def fits(self, widths: Widths, target: Target) -> bool:
+        alternates = self.state_bytes(widths) <= _tile_bytes(self.keys, widths.dim, widths.stored_size)
+        return self.shared_bytes(widths) <= target.shared_bytes and (alternates or not self.latent)
+
+    def blocks_per_processor(self, widths: Widths, target: Target) -> int:
+        by_memory = (target.shared_bytes + 1024) // (self.shared_bytes(widths) + 1024)
+        return max(min(by_memory, self.most_threads // self.threads), 1)
+
+    def macros(self, widths: Widths, target: Target) -> dict[str, int]:
+        return {
+            "ROW_WARPS": self.row_warps,
+            "KEY_WARPS": self.key_warps,
+            "COLUMN_WARPS": self.column_warps,
+            "LATENT": self.latent,
+            "REMOTE": self.remote,
+            "BLOCKS_PER_SM": self.blocks_per_processor(widths, target),
+            "SHARED_BYTES": self.shared_bytes(widths),
+        }
+
+
+def hopper_tile(
+    widths: Widths, rows: int, source: str, entries: tuple[int, ...] | None, invariant: bool
+) -> HopperTile:
+    """`rows` is about how many a sequence has per KV head.
+
+    `entries` is None unless terms are added to the scores, and then holds the itemsizes of those that can be
+    staged. If `invariant`, the number of keys depends on neither these nor the rows nor paging.
+    """
+    if entries is not None:
+        roomy = widths.widest <= 128 and 0 < sum(entries) <= 2 and not invariant
+        tile = HopperTile(128, 128 if roomy else 64, 2, staged_entries=entries)
+        return tile if tile.shared_bytes(widths) <= Target.of(90).shared_bytes else HopperTile(128, 64, 2)
+    if widths.widest > 192:
+        return HopperTile(128, 64, 2)
+    if source == "SPARSE":
+        return HopperTile(128, 64 if widths.widest > 128 else 128, 3)
+    if widths.widest > 64:
+        return HopperTile(128, 128 if widths.value_dim <= 128 else 96, 2)
+    if rows >= 2048 and source == "CONTIGUOUS":  # a third team keeps the exponential unit busier
+        return HopperTile(192, 96, 4)
+    return HopperTile(128, 96 if invariant else 128, 4, q_in_registers=True)
+
+
+# By itemsize and the widest head dim, as a power of two.
+# With 32 rows to a warp, K and V are read, and split, half as often.
+_TUNED = {
+    2: {64: [WarpTile(128, 128, 4)], 128: [WarpTile(128, 64, 4)], 256: [WarpTile(128, 96, 8)]},
+    4: {64: [WarpTile(128, 32, 4)], 128: [WarpTile(256, 32, 8), WarpTile(128, 32, 4)]},
+}
+
+
+@functools.cache
+def prefill_tile(widths: Widths, target: Target, sparse: bool, latent: bool) -> WarpTile:
+    """The best that fits the card."""
+
+    def choices() -> Iterator[WarpTile]:
+        columns = widths.fewest_column_warps
+        if not sparse and target.arch >= 80:
+            yield from _TUNED.get(widths.itemsize, {}).get(max(64, 1 << (widths.widest - 1).bit_length()), ())
+        most_keys = 32 if widths.itemsize > 2 or target.arch < 80 else 64
+        for rows, keys in ((128, 64), (128, 32), (64, 64), (64, 32), (32, 32), (32, 16), (16, 16)):
+            if rows * columns <= 128 and keys <= most_keys and (rows <= 64 or not sparse):
+                yield WarpTile(
+                    rows, keys, rows // 16, 1, columns, latent=latent and columns > 1 and not sparse
+                )
+        yield WarpTile(32, 16, 2, 1, columns, remote=True)
+
+    return next(tile for tile in choices() if tile.fits(widths, target))
+
+
+def decode_tile(widths: Widths, target: Target, rows: int, long: bool, latent: bool) -> WarpTile | None:
+    """Likewise, if any does. `rows` is a KV head's query heads times the queries of a sequence.
+
+    Where a few `long` sequences may be split many ways, a block of twice the size halves the pieces. At the
+    widest head dims, a multiprocessor has room for only one block of either size.
+    """
+    columns = widths.fewest_column_warps
+    row_warps = min(1 if rows <= 16 else 2 if rows <= 32 else 4, 4 // columns)
+    key_warps = 4 // row_warps // columns
+    row_bytes = widths.widest * (widths.stored_size if widths.itemsize == 2 else widths.itemsize)
+    keys = max(128 if row_bytes <= 256 else 64 if row_bytes <= 512 else 32, 16 * key_warps)
+    if (
+        widths.stored_size == 1 and row_bytes == 128 and key_warps == 4
+    ):  # as many bytes at a time as in 16 bits
+        keys = 256
+    if target.arch < 80:
+        keys = min(keys, 32 * key_warps)
+    most_threads = 512 if widths.widest <= 64 and widths.itemsize == 2 and row_warps == 1 else 256
+    if row_warps == 4 and widths.value_dim == 256:  # more blocks would need over 64 MiB for their states
+        most_threads = 128
+    usual = WarpTile(16 * row_warps, keys, row_warps, key_warps, columns, True, most_threads)
+    doubled = usual._replace(keys=2 * keys, key_warps=2 * key_warps)
+    choices = [doubled, usual] if long or row_bytes > 384 else [usual]
+    choices += [WarpTile(16, 16 * count, 1, count, columns, decodes=True) for count in (2, 1)]
+    if latent and columns > 1:  # with more warps to the columns, the states fit in a tile of K
+        shapes = [(32, 64, 2, 1) if rows > 16 else (16, 64, 1, 2), (16, 64, 1, 1), (16, 32, 1, 1)]
+        choices[:0] = [WarpTile(*shape, column_warps=4, decodes=True, latent=True) for shape in shapes]
+    return next((tile for tile in choices if tile.fits(widths, target)), None)

@@ -1,0 +1,145 @@
+"""Gated activations: an activation of one array, times one or two others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..core.arrays import Array
+from ..core.views import Shape, View, broadcast_shapes
+from ..cpu import activations as cpu
+from ..cuda import activations as cuda
+from ..runtime.call import Call
+from ..runtime.entry import run
+from ..runtime.gradients import backward_by, differentiable
+from ..runtime.registry import Autocast, Gradient, Op
+from .backward import Outgoing, incoming_gradient
+
+_INPUTS = ("gate", "factors[0]", "factors[1]")
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+class GatedOptions(NamedTuple):
+    activation: str
+    factors: int
+    wrt: tuple[str, ...] = ()
+
+    def checked(self) -> GatedOptions:
+        if self.activation not in ("silu", "gelu", "gelu_tanh"):
+            raise ValueError(f"activation is {self.activation!r}, which cupyattn does not have.")
+        return self
+
+
+@differentiable
+def swiglu(gate: Array, *factors: Array, out: Array | None = None) -> Array:
+    """Compute ``silu(gate)`` times one or two factors, in one pass and with one rounding.
+
+    Parameters
+    ----------
+    gate : array
+        A CuPy or NumPy array, or a torch tensor. ``silu(x)`` is ``x * sigmoid(x)``.
+    *factors : array
+        One or two arrays of the same kind and dtype, which broadcast with `gate`.
+    out : array, optional
+        Where the result goes. It may be one of the inputs.
+
+    Returns
+    -------
+    array
+
+    Examples
+    --------
+    >>> ca.swiglu(np.array([0.0, 40.0]), np.array([3.0, 2.0]))
+    array([ 0., 80.])
+    """
+    return run(GATED, _named(gate, factors, out), GatedOptions("silu", len(factors)))
+
+
+@differentiable
+def geglu(gate: Array, *factors: Array, approximate: str = "none", out: Array | None = None) -> Array:
+    """Compute ``gelu(gate)`` times one or two factors, in one pass and with one rounding.
+
+    Parameters
+    ----------
+    gate, *factors, out
+        As in `swiglu`.
+    approximate : {"none", "tanh"}
+        ``gelu(x)`` is ``x`` times the normal distribution function, or times its approximation by ``tanh``.
+
+    Returns
+    -------
+    array
+
+    Examples
+    --------
+    >>> ca.geglu(np.array([0.0, 1.0]), np.array([3.0, 2.0])).round(4)
+    array([0.    , 1.6827])
+    """
+    return run(GATED, _named(gate, factors, out), GatedOptions(_gelu(approximate), len(factors)))
+
+
+def compute_gated(
+    call: Call,
+    activation: str,
+    inputs: Sequence[View],
+    outputs: Sequence[View | None],
+    backward: bool = False,
+) -> None:
+    """The inputs, of one shape, are the gate, the factors and, going backward, the incoming gradient.
+
+    The outputs are the result, or else the gradients of the gate and the factors, None where not wanted.
+    """
+    if inputs[0].size:
+        call.compute(cpu.gated, cuda.gated, activation, inputs, outputs, backward)
+
+
+def _named(gate: Array, factors: Sequence[Array], out: Array | None) -> dict[str, Array]:
+    if len(factors) == 1:
+        return {"gate": gate, "factors[0]": factors[0], "out": out}
+    if len(factors) == 2:
+        return {"gate": gate, "factors[0]": factors[0], "factors[1]": factors[1], "out": out}
+    raise TypeError(f"factors must be one or two arrays after gate, but there are {len(factors)}.")
+
+
+def _gelu(approximate: str) -> str:
+    try:
+        return _GELUS[approximate]
+    except (KeyError, TypeError):
+        raise ValueError(f'approximate is {approximate!r}, but must be "none" or "tanh".') from None
+
+
+def _read_inputs(call: Call, factors: int) -> tuple[list[View], Shape]:
+    gate = call.array("gate")
+    inputs = [gate, *(call.array(name, like=gate) for name in _INPUTS[1 : 1 + factors])]
+    try:
+        return inputs, broadcast_shapes(*(view.shape for view in inputs))
+    except ValueError:
+        shapes = ", ".join(f"{view.name} has shape {view.shape}" for view in inputs)
+        raise ValueError(f"{shapes}, but they must broadcast together.") from None
+
+
+def plan_gated(call: Call, options: GatedOptions) -> View:
+    inputs, shape = _read_inputs(call, options.factors)
+    out = call.output("out", shape, inputs[0].dtype, may_be=_INPUTS)
+    compute_gated(call, options.activation, [view.broadcast_to(shape) for view in inputs], [out])
+    return out
+
+
+def plan_gated_backward(call: Call, options: GatedOptions) -> tuple[View, ...]:
+    inputs, shape = _read_inputs(call, options.factors)
+    incoming, outgoing = incoming_gradient(call, "grad_out", inputs[0], shape), Outgoing(call, options.wrt)
+    operands = [*(view.broadcast_to(shape) for view in inputs), incoming]
+    compute_gated(
+        call, options.activation, operands, [outgoing.of(view, shape) for view in inputs], backward=True
+    )
+    return outgoing.finish()
+
+
+GATED_BACKWARD = Op("gated_backward", plan_gated_backward, GatedOptions)
+GATED = Op(
+    "gated",
+    plan_gated,
+    GatedOptions,
+    Gradient(("gate", "factors"), backward_by(GATED_BACKWARD, "grad_out")),
+    Autocast(("gate", "factors"), "widest"),
+)

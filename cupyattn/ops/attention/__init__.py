@@ -1,0 +1,1 @@
+"""Dense, ragged, paged, token and sparse attention, which are one op."""

@@ -1,0 +1,190 @@
+"""Checks the arguments of any attention call, and describes it to a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...core import index_checks
+from ...core.problem import Dropout, Problem, SparseLists
+from ...core.views import BYTE, FLOAT8, INT64, Buffer, Shape, View, contiguous_strides, sum_dtype
+from ...cpu.attention import forward as cpu_attention
+from ...cuda.attention import forward as cuda_attention
+from ...runtime.call import Call
+from ..sequences import describe_batch
+from .operands import SPARSE_NAMES, leading_shape, one_batch_axis, read_qkv, read_sparse_lists
+from .options import AttentionOptions
+
+Views = dict[str, View]
+
+
+def plan_attention(call: Call, options: AttentionOptions) -> View | tuple[View, ...]:
+    """The planner behind every attention function."""
+    problems, result = describe_attention(call, options)
+    for problem in problems:
+        attend(call, problem)
+    return result
+
+
+def attend(call: Call, problem: Problem) -> None:
+    call.compute(cpu_attention.attend, cuda_attention.attend, problem)
+
+
+def describe_attention(
+    call: Call, options: AttentionOptions
+) -> tuple[list[Problem], View | tuple[View, ...]]:
+    """Checks every argument and writes nothing. Returns the work to do, and the call's result."""
+    attention = Attention(call, options)
+    out = call.output("out", attention.out_axes.shape, attention.q.dtype)
+    rows = {"out": attention.out_axes.in_order(out)}
+    results = [out]
+    for name in ["lse"] * options.return_lse + ["lse_remainder"] * options.with_remainder:
+        results.append(call.output(name, attention.lse_axes.shape, sum_dtype(out.dtype)))
+        rows[name] = attention.lse_axes.in_order(results[-1])
+    has_work = call.computes and any(view.size for view in rows.values())
+    parts = attention.problems(rows, {}, {}) if has_work else ()
+    return [problem for problem, _ in parts], tuple(results) if options.return_lse else out
+
+
+class ResultAxes(NamedTuple):
+    """How the caller sees a result that back ends know as (..., seq, heads) or (..., seq, heads, dim)."""
+
+    shape: Shape
+    leading: int  # the number of leading axes
+    heads_first: bool
+    absent: int | None  # which of the next two axes the arguments did not have
+
+    def in_order(self, view: View) -> View:
+        view = view if self.absent is None else view.expand_dims(self.leading + self.absent)
+        return view.moveaxis(self.leading, self.leading + 1) if self.heads_first else view
+
+
+class Attention:
+    """The checked inputs of a call, or of its backward pass.
+
+    The call's arrays are those that `read_qkv` and `describe_batch` read, the four of SPARSE_NAMES,
+    alibi_slopes, bias, mask, sinks, seed, k_scale and v_scale.
+    """
+
+    def __init__(self, call: Call, options: AttentionOptions) -> None:
+        self.call, self.options, self.form = call, options, options.form
+        form = options.form
+        self.q, self.k, self.v = q, k, v = read_qkv(call, form)
+        leading = leading_shape(q, k, v, form)
+        self.heads = q.shape[-2]
+        self.left, self.right = options.window_sides()
+        self.scale = q.shape[-1] ** -0.5 if options.scale is None else options.scale
+
+        self.batch = describe_batch(call, form, leading, q, k)
+        index_checks.check_batch(self.batch, self.left)
+        self.sequences = (self.batch.count,) if form.packed else leading
+        self.each = self._per_sequence_arrays()  # whose first axes are `sequences`
+        self.sinks = self._per_head("sinks", ()) if call.has("sinks") else None
+        self.scale *= self._cache_scale("k_scale", options.k_scale, k)
+        self.v_scale = self._cache_scale("v_scale", options.v_scale, v)
+        self.dropout = self._dropout(options.dropout)
+
+        self.out_axes = self._result_axes(leading, form.layout == "hsd", v.shape[-1:])
+        self.lse_axes = self._result_axes(leading, form.layout == "hsd" or form.lse_heads_first, ())
+
+    def problems(self, rows: Views, keys: Views, each: Views) -> Iterator[tuple[Problem, Views]]:
+        """Each with its part of every array. `rows`, such as out and lse, go with q, and `keys` with k."""
+        indexed, shared = self.each | each, {}
+        for name, view in ({"q": self.q} | rows).items():
+            if self.form.packed:
+                shared[name] = view.expand_dims(0)
+            else:
+                indexed[name] = view.broadcast_to(self.sequences + view.shape[-2 if "lse" in name else -3 :])
+        for name, view in ({"k": self.k, "v": self.v} | keys).items():
+            if self.form.keys == "dense":
+                indexed[name] = view.broadcast_to(self.sequences + view.shape[-3:])
+            else:
+                shared[name] = view.expand_dims(0) if self.form.keys == "packed" else view
+        for count, part in one_batch_axis(indexed, self.sequences):
+            part |= shared
+            yield self._problem(count, part), part
+
+    def _problem(self, count: int, part: Views) -> Problem:
+        return Problem(
+            batch=replace(self.batch, count=count, kv_lens=part.get("kv_lens")),
+            q=part["q"],
+            k=part["k"],
+            v=part["v"],
+            out=part["out"],
+            lse=part.get("lse"),
+            scale=self.scale,
+            softcap=self.options.softcap,
+            alibi_slopes=part.get("alibi_slopes"),
+            bias=part.get("bias"),
+            mask=part.get("mask"),
+            left=self.left,
+            right=self.right,
+            sinks=self.sinks,
+            sparse=SparseLists(*[part[name] for name in SPARSE_NAMES]) if SPARSE_NAMES[0] in part else None,
+            dropout=self.dropout and Dropout(*self.dropout, part["order"].offset, part["order"].strides[0]),
+            k_scales=part.get("k_scale"),
+            v_scales=part.get("v_scale"),
+            v_scale=self.v_scale,
+            invariant=self.options.invariant,
+            lse_remainder=part.get("lse_remainder"),
+        )
+
+    def _per_sequence_arrays(self) -> Views:
+        call, batch, sparse = self.call, self.batch, self.call.has(SPARSE_NAMES[0])
+        views = {} if batch.kv_lens is None else {"kv_lens": batch.kv_lens}
+        if call.has("alibi_slopes"):
+            views["alibi_slopes"] = self._per_head("alibi_slopes", self.sequences)
+        for name, read in (("bias", call.array), ("mask", call.mask)):
+            if not call.has(name):
+                continue
+            if self.form.packed or self.form.keys == "tokens" or sparse:
+                raise ValueError(f"{name} is only for attention, and for paged_attention with a 4-D q.")
+            shape = (*self.sequences, self.heads, batch.q_rows, batch.capacity)
+            views[name] = read(name).broadcast_to(shape, "(..., heads, queries, keys)")
+        if sparse:
+            views |= {view.name: view for view in read_sparse_lists(call, batch, self.sequences, self.heads)}
+        return views
+
+    def _per_head(self, name: str, leading: Shape) -> View:
+        view = self.call.constants(name)
+        if view.shape[-1:] != (self.heads,):
+            raise ValueError(
+                f"{name} has shape {view.shape}, but needs one value for each of {self.heads} heads."
+            )
+        return view.broadcast_to((*leading, self.heads))
+
+    def _cache_scale(self, name: str, number: float | None, cache: View) -> float:
+        """The scale if it is one number. An array is added to `each`, and the number is 1."""
+        if number is None and not self.call.has(name):
+            return 1.0
+        if cache.dtype != FLOAT8:
+            raise ValueError(f"{name} is only for a float8 cache, but {cache.name} has dtype {cache.dtype}.")
+        if number is not None:
+            return number
+        shape = (*self.sequences, cache.shape[-2])
+        self.each[name] = self.call.constants(name).broadcast_to(shape, "(batch, kv_heads)")
+        return 1.0
+
+    def _dropout(self, rate: float) -> tuple[float, View] | None:
+        if not rate:
+            return None
+        if self.form.keys in ("paged", "tokens") or self.call.has(SPARSE_NAMES[0]):
+            raise ValueError("dropout is only for dense and ragged attention, with no table and no lists.")
+        seed = self.call.word("seed")
+        if seed.dtype != INT64 or seed.size != 1:
+            raise ValueError(f"seed has dtype {seed.dtype} and shape {seed.shape}, but must be one int64.")
+        # Never read: its offsets number the sequences, however they are dealt out to problems.
+        self.each["order"] = View("", BYTE, self.sequences, contiguous_strides(self.sequences), Buffer(0))
+        return rate, seed
+
+    def _result_axes(self, leading: Shape, heads_first: bool, dim: Shape) -> ResultAxes:
+        axes = [self.heads, self.q.shape[-3]] if heads_first else [self.q.shape[-3], self.heads]
+        absent = None
+        if self.form.keys == "tokens":
+            absent = int(heads_first)
+        elif self.call.has("k") and all(self.call.array(name).ndim == 2 for name in "qkv"):
+            absent = int(not heads_first)
+        if absent is not None:
+            del axes[absent]
+        return ResultAxes((*leading, *axes, *dim), len(leading), heads_first, absent)

@@ -1,0 +1,1 @@
+"""Building sparse indexes."""

@@ -1,0 +1,1 @@
+"""Runs ops: their registry, plans and replays, CUDA graphs and `vjp`."""
