@@ -11,8 +11,7 @@ import torch
 
 from cupyattn.jit import compiler
 from cupyattn.runtime import dispatch
-
-from .kinds import GPU_KINDS, KINDS, gpu_problem
+from tests.support.kinds import GPU_KINDS, KINDS, gpu_problem, kind_params
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -29,10 +28,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def require_gpu():
     if problem := gpu_problem():
         (pytest.fail if os.environ.get("CUPYATTN_REQUIRE_GPU") == "1" else pytest.skip)(f"no GPU: {problem}")
-
-
-def kind_params(names):
-    return [pytest.param(KINDS[n], id=n, marks=[pytest.mark.gpu] * (n in GPU_KINDS)) for n in names]
 
 
 def pytest_configure(config):

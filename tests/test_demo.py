@@ -4,15 +4,14 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cupyattn as ca
 from cupyattn import __main__ as demo
+from tests.support.processes import ROOT
 
-ROOT = Path(__file__).parent.parent
 # A None in sys.modules makes that import fail, as if the package were not installed.
 WITHOUT = "import runpy, sys; sys.modules.update(dict.fromkeys({})); runpy.{}, run_name='__main__')"
 PLACES = ["no CuPy", "no GPU", pytest.param("GPU", marks=pytest.mark.gpu)]

@@ -1,25 +1,15 @@
 """The package as pip delivers it, and what importing it costs."""
 
-import os
 import shutil
-import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from tests.support.processes import ROOT, python
 from tools.requirements import requirements
 
-ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.xdist_group("wheel")  # so that it is built once
-
-
-def python(*arguments, cwd, **variables):
-    env = {**os.environ, **variables}
-    done = subprocess.run([sys.executable, *arguments], cwd=cwd, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.fixture(scope="module")

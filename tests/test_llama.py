@@ -11,8 +11,7 @@ import pytest
 import torch
 
 from examples import llama
-
-from .conftest import kind_params
+from tests.support.kinds import kind_params
 
 transformers = pytest.importorskip("transformers")
 from benchmarks import llama as benchmark  # noqa: E402, it imports transformers

@@ -4,7 +4,6 @@ import functools
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 import cupyattn as ca
+from tests.support.processes import ROOT
 
-ROOT = Path(__file__).parent.parent
 ON_HOST = {"import cupy as cp": "import numpy as cp", '"cuda"': '"cpu"', "torch.cuda.set_device": "int"}
 
 

@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from ..reference import assert_attention
+from tests.support.reference import assert_attention
 
 UNUSED = 2**31 - 1  # an index that must not be followed
 

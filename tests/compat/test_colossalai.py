@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from cupyattn.compat import colossalai
+from tests.support.reference import assert_attention
+from tests.support.rotation import assert_rotated
 
-from ..reference import assert_attention
-from ..rotation import assert_rotated
 from .data import UNUSED, ints, queries, random
 
 token_attn = colossalai.Llama2TokenAttentionForwards.token_attn

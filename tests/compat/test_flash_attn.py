@@ -5,8 +5,8 @@ import torch
 
 import cupyattn as ca
 from cupyattn.compat import flash_attn
+from tests.support.gradient_cases import differentiate
 
-from ..attention.gradient_cases import differentiate
 from .data import assert_sequences, paged, queries, random, totals
 
 # Upstream's arguments, and the reference's.

@@ -7,9 +7,8 @@ import torch
 
 from cupyattn.compat import flashinfer
 from cupyattn.compat.flashinfer.triton import cascade
-
-from .. import reference
-from ..rowwise import assert_merged, assert_segments, large, normal, states
+from tests.support import reference
+from tests.support.rowwise import assert_merged, assert_segments, large, normal, states
 
 
 def test_both_import_paths():

@@ -5,10 +5,9 @@ import torch
 
 import cupyattn as ca
 from cupyattn.compat import flash_attn, vllm_flash_attn
+from tests.support.fake_gpu import FakeGpu, fake, plan
+from tests.support.rotation import assert_rotated, random_tables
 
-from ..planning import fake, plan
-from ..rotation import assert_rotated, random_tables
-from ..stub_gpu import StubGpu, placed
 from .data import assert_sequences, ints, paged, queries, random
 
 ROOM = 80
@@ -176,12 +175,12 @@ def test_mistakes_are_named_before_anything_is_written(changes, error, message):
 @pytest.mark.parametrize("seqlens", [None, 20])
 @pytest.mark.parametrize(("name", "shape"), [("block_table", (2, 3)), ("cache_batch_idx", (2,))])
 def test_one_length_for_all_is_planned_once_and_not_uploaded(name, shape, seqlens):
-    with StubGpu().installed() as gpu:
-        q, cache = placed(1 << 40, (2, 1, 4, 64)), placed(2 << 40, (8, 32, 2, 64))
-        table = {name: placed(3 << 40, shape, "int32")}
+    with FakeGpu() as gpu:
+        q, cache = fake((2, 1, 4, 64)), fake((8, 32, 2, 64))
+        table = {name: fake(shape, "int32")}
         for _ in range(3):
             flash_attn.flash_attn_with_kvcache(q, cache, cache, cache_seqlens=seqlens, **table)
-    assert gpu.planned == 1 and [kernel.entry for kernel in gpu.kernels] == ["decode"]
+    assert len(gpu.programs) == 1 and [kernel.entry for kernel in gpu.kernels] == ["decode"]
 
 
 def test_a_decode_step_adds_two_small_launches():
@@ -192,7 +191,8 @@ def test_a_decode_step_adds_two_small_launches():
         fake((9999, 64)),
     )
     lengths = fake((4,), "int32")
-    step = plan(flash_attn.flash_attn_with_kvcache, q, cache, cache, new, new, table, table, lengths)
+    caches = cache, fake(cache.shape)
+    step = plan(flash_attn.flash_attn_with_kvcache, q, *caches, new, new, table, table, lengths)
     native = plan(ca.attention, q, cache, cache, kv_lens=lengths)
     assert [launch.kernel.entry for launch in step.launches[:2]] == ["rotary", "append"]
     assert [launch.kernel for launch in step.launches[2:]] == [launch.kernel for launch in native.launches]

@@ -4,9 +4,8 @@ import torch
 
 import cupyattn as ca
 from cupyattn.compat.llama_act_combine import LlamaActCombine
-
-from ..conftest import kind_params
-from ..rowwise import assert_gated, assert_gated_gradients, normal
+from tests.support.kinds import kind_params
+from tests.support.rowwise import assert_gated, assert_gated_gradients, normal
 
 on_torch = pytest.mark.parametrize("torch_kind", kind_params(["torch_cpu", "torch_cuda"]))
 

@@ -10,8 +10,7 @@ import torch
 import transformers
 
 import cupyattn as ca
-
-from .. import reference
+from tests.support import reference
 
 pytestmark = pytest.mark.xdist_group("transformers")  # so that models and kernels are built once
 

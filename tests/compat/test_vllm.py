@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from cupyattn.compat import vllm_flash_attn as vllm
+from tests.support.kinds import KINDS
 
-from ..kinds import KINDS
 from .data import UNUSED, assert_sequences, ints, paged, queries, random, store, totals
 
 HALVES = [torch.float16, torch.bfloat16]

@@ -11,8 +11,7 @@ import torch.distributed as dist
 
 import cupyattn as ca
 from cupyattn.distributed import ring_attention, shard, sharded_paged_attention, unshard
-
-from .. import reference
+from tests.support import reference
 
 
 def random(kind, *shapes, dtype=None):

@@ -11,7 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ..kinds import KINDS
+from tests.support.kinds import KINDS
+
 from . import checks
 
 pytestmark = pytest.mark.xdist_group("distributed")

@@ -15,9 +15,8 @@ import torch
 
 import cupyattn as ca
 from cupyattn.jit import compiler
-
-from ..streams import capture, new_stream
-from .samples import BUILDERS, assert_same_bits, each_sample, make, normal
+from tests.support.samples import BUILDERS, assert_same_bits, each_sample, make, normal
+from tests.support.streams import capture, new_stream
 
 
 def converted(kind, sample):

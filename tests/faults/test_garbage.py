@@ -4,9 +4,8 @@ import pytest
 import torch
 
 import cupyattn as ca
-
-from ..kinds import KINDS
-from .samples import BUILDERS, assert_same_bits, make
+from tests.support.kinds import KINDS
+from tests.support.samples import BUILDERS, assert_same_bits, make
 
 TORCH, MARGIN, GUARD = KINDS["torch_cuda"], 1 << 16, 0x5A
 LINES = {"verticals", "slashes"}  # of which any value is valid

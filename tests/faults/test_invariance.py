@@ -8,14 +8,13 @@ import torch
 import cupyattn as ca
 from cupyattn.cuda.attention import tiles
 from cupyattn.jit.target import Target
-
-from .. import reference
-from ..attention.cases import FLOAT8, LARGE, MEDIUM, SMALL, Case, Inputs
-from ..attention.sparse_lists import Lists
-from ..attention.storage import place, store_paged
-from ..kinds import KINDS
-from ..planning import ARCHS
-from .samples import assert_same_bits
+from tests.support import reference
+from tests.support.cases import FLOAT8, LARGE, MEDIUM, SMALL, Case, Inputs
+from tests.support.compiling import ARCHS
+from tests.support.kinds import KINDS
+from tests.support.samples import assert_same_bits
+from tests.support.sparse_lists import Lists
+from tests.support.storage import place, store_paged
 
 LENGTH = 560  # with four heads to a KV head, Hopper takes the whole of it in other tiles than a chunk
 CHUNKS = (0, 1), (1, 130), (130, 401), (401, 404), (404, 405), (559, 560)

@@ -1,6 +1,5 @@
 """What shows in a call's plan, with no GPU: its limits, its memory, its device and its kernels."""
 
-import itertools
 import math
 from unittest import mock
 
@@ -12,16 +11,14 @@ from cupyattn.core import arrays
 from cupyattn.jit import target
 from cupyattn.runtime import dispatch
 from cupyattn.runtime.call import Call
+from tests.support.fake_gpu import FakeGpu, fake
 from tools import sanitize, scaling
 
-from ..stub_gpu import StubGpu, placed
-
 cupy = pytest.importorskip("cupy")
-_places = itertools.count(1)
 
 
 def empty(shape, dtype="float16"):
-    return placed(next(_places) << 40, shape, dtype)
+    return fake(shape, dtype)
 
 
 def upload(values):
@@ -34,7 +31,7 @@ def ints(*shape):
 
 @pytest.fixture
 def gpu():
-    with StubGpu().installed() as gpu:
+    with FakeGpu() as gpu:
         yield gpu
 
 
@@ -92,11 +89,6 @@ def test_ten_times_the_size_takes_at_most_ten_times_the_memory(gpu, name):
     assert more_memory <= 10 * memory and 0 < more_launches <= 10 * launches
 
 
-def on_second_gpu(shape):
-    memory = cupy.cuda.UnownedMemory(1 << 39, 2 * math.prod(shape), None, 1)
-    return cupy.ndarray(shape, "float16", cupy.cuda.MemoryPointer(memory, 0))
-
-
 def test_a_call_runs_on_the_device_of_its_arrays_and_leaves_the_current_one(gpu):
     current, launched_on = [0], []
 
@@ -111,11 +103,11 @@ def test_a_call_runs_on_the_device_of_its_arrays_and_leaves_the_current_one(gpu)
             sanitize.Launch, "start", lambda _, bench: launched_on.append((bench.device, current[-1]))
         ),
     ):
-        for x in [empty(ONE), on_second_gpu(ONE)] * 2:
+        for x in [empty(ONE), fake(ONE, "float16", device=1)] * 2:
             ca.attention(x, x, x)
     assert launched_on == [(0, 0), (1, 1)] * 2 and current == [0]
     with pytest.raises(ValueError, match="k is on"):
-        ca.attention(empty(ONE), on_second_gpu(ONE), empty(ONE))
+        ca.attention(empty(ONE), fake(ONE, "float16", device=1), empty(ONE))
 
 
 @pytest.mark.parametrize("count", [1, 2])

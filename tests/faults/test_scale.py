@@ -6,14 +6,12 @@ import pytest
 import torch
 
 import cupyattn as ca
-
-from .. import reference
-from ..attention.cases import FLOAT8, MEDIUM, Case, check
-from ..attention.gradient_cases import check_gradients
-from ..attention.sparse_lists import Lists
-from ..kinds import KINDS
-from ..rowwise import large
-from .samples import (
+from tests.support import reference
+from tests.support.cases import FLOAT8, MEDIUM, Case, check
+from tests.support.gradient_cases import check_gradients
+from tests.support.kinds import KINDS
+from tests.support.rowwise import large
+from tests.support.samples import (
     BATCH,
     BUILDERS,
     QKV,
@@ -24,6 +22,7 @@ from .samples import (
     normal,
     with_gradients,
 )
+from tests.support.sparse_lists import Lists
 
 MANY = 70_002
 NUMPY, CUPY, TORCH = (KINDS[name] for name in ("numpy", "cupy", "torch_cuda"))

@@ -1,0 +1,1 @@
+"""What tests share: float64 references, makers of inputs, and a fake GPU."""
