@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
-from cupyattn.jit import compiler
+from cupyattn.jit import compiler, loading
 from cupyattn.jit.launch import Launch, Workbench
 from cupyattn.runtime import dispatch
 
@@ -31,7 +31,11 @@ def compiling_only() -> Iterator[None]:
             seen.add(variant)
             threads.submit(load, *variant)
 
-    with ThreadPoolExecutor(os.cpu_count()) as threads, mock.patch.object(Launch, "start", start):
+    with (
+        ThreadPoolExecutor(os.cpu_count()) as threads,
+        mock.patch.object(Launch, "start", start),
+        mock.patch.object(loading, "load_all"),  # which would wait for them
+    ):
         yield
 
 

@@ -1,14 +1,16 @@
-"""From the files in kernels_cu to a loaded kernel, through `cupy.RawModule`."""
+"""From the files in kernels_cu to a loaded kernel, through `cupy.RawKernel`."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import hashlib
+import logging
 import os
 import re
 import tempfile
 import threading
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +33,7 @@ _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _TYPE_NAMES = {FLOAT8: "e4m3", FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "float", FLOAT64: "double"}
 _REPEATS_OPTIONS = (12, 9)  # CuPy adds an -arch of its own, and an older NVRTC refuses a second one
 _opening_nvrtc = threading.Lock()
+_log = logging.getLogger("cupyattn")
 
 Constant = int | str | np.dtype
 
@@ -52,6 +55,24 @@ class Kernel(NamedTuple):
         lines = [f"#define {name} {_spell(value)}\n" for name, value in (("ARCH", arch), *self.macros)]
         return "".join(lines) + flatten(self.file)
 
+    def describe(self) -> str:
+        """For the log, without the macros that are off or hold generated code."""
+        spelled = [(name, _spell(value)) for name, value in self.macros]
+        shown = [f"{name}={value}" for name, value in spelled if value != "0" and value.isalnum()]
+        return f"{self.entry}({', '.join(shown)})"
+
+
+class _Witness(threading.local):
+    """Tells a compilation from a hit in CuPy's cache, since only the former writes a compiler's log."""
+
+    compiled = False
+
+    def write(self, log: str) -> None:
+        self.compiled = True
+
+
+_witness = _Witness()
+
 
 @functools.cache
 def flatten(file: str) -> str:
@@ -71,6 +92,7 @@ def flatten(file: str) -> str:
 def load(kernel: Kernel, arch: int, device: int, shared_bytes: int) -> Any:
     """The `cupy.cuda.Function`, ready to launch on the current device, which must be `device`."""
     source, driver = kernel.source(arch), import_cupy().cuda.driver
+    _witness.compiled, started = False, time.perf_counter()
     with explained():
         real_arch = device_properties(device)[0]
         try:
@@ -78,6 +100,8 @@ def load(kernel: Kernel, arch: int, device: int, shared_bytes: int) -> Any:
         except OSError as error:
             give_up_cache_folder(error)
             function = _function(source, kernel.entry, real_arch)
+    level, verb = (logging.INFO, "Compiled") if _witness.compiled else (logging.DEBUG, "Loaded")
+    _log.log(level, "%s %s for sm_%d in %.2f s", verb, kernel.describe(), arch, time.perf_counter() - started)
     limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     if shared_bytes > driver.funcGetAttribute(limit, function.ptr):
         driver.funcSetAttribute(function.ptr, limit, shared_bytes)
@@ -92,7 +116,9 @@ def _function(source: str, entry: str, arch: int) -> Any:
         return module.get_function(entry)
     options = (*_options(), "-arch=sm_90a") if arch == 90 else _options()
     try:
-        return cupy.RawModule(code=source, options=options).get_function(entry).kernel
+        kernel = cupy.RawKernel(source, entry, options)
+        kernel.compile(_witness)
+        return kernel.kernel
     except cupy.cuda.compiler.CompileException as error:
         raise RuntimeError(f"NVRTC could not compile {entry}:\n{error}") from error
 
@@ -116,6 +142,7 @@ def compile_cubin(source: str, arch: int) -> tuple[bytes, str]:
     program = nvrtc.createProgram(source, "kernel.cu", [], [])
     try:
         nvrtc.compileProgram(program, options)
+        _witness.compiled = True
         return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)  # CuPy drops the last byte
     except nvrtc.NVRTCError as error:
         raise RuntimeError(

@@ -14,7 +14,7 @@ from typing import Any
 from ..core.overlap import Separation
 from ..core.tracing import Layouts, Trace, spell, varies
 from ..core.views import View, contiguous_strides
-from ..jit import driver
+from ..jit import driver, loading
 from ..jit.launch import STREAM_WORD, Launch, Workbench
 from .call import Call
 
@@ -68,7 +68,7 @@ def build_replay(call: Call, result: Result, trace: Trace | None = None) -> Repl
         "current_stream": library.stream,
         "order_streams": driver.order_streams,
         "local": local,
-        "prepare": lambda: [Workbench(launch, device) for launch in launches],
+        "prepare": functools.partial(_prepare, launches, device),
         "launches": launches,
         "borrow": library.borrow,
         "give_back": library.give_back,
@@ -77,6 +77,11 @@ def build_replay(call: Call, result: Result, trace: Trace | None = None) -> Repl
     exec(_compile(source, "<cupyattn plan>", "exec"), names)
     names["replay"].source = source
     return names["replay"]
+
+
+def _prepare(launches: Sequence[Launch], device: int) -> list[Workbench]:
+    loading.load_all(launches, device)
+    return [Workbench(launch, device) for launch in launches]
 
 
 def _separation(name: str, rule: Separation) -> Iterator[str]:

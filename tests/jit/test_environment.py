@@ -70,12 +70,12 @@ def load_all():
 
 
 def test_cupy_compiles_in_memory_once_its_folder_has_failed(machine, monkeypatch):
-    def module(code, options):
+    def raw_kernel(code, name, options):
         if os.environ["CUPY_CACHE_IN_MEMORY"] != "1":
             raise PermissionError(13, "Permission denied")
         return mock.Mock()
 
-    monkeypatch.setattr(cupy, "RawModule", module)
+    monkeypatch.setattr(cupy, "RawKernel", raw_kernel)
     [message] = load_all()
     assert "CUPY_CACHE_DIR" in message and "Permission denied" in message
 
@@ -197,7 +197,7 @@ def test_a_call_names_a_card_that_is_too_old(machine, monkeypatch):
 )
 def test_loading_names_a_faulty_compiler(machine, monkeypatch, state, patches, message):
     vars(machine).update(state)
-    for name, value in {**patches, "cupy.RawModule": FAILURE}.items():
+    for name, value in {**patches, "cupy.RawKernel": FAILURE}.items():
         monkeypatch.setattr(name, value)
     with pytest.raises(RuntimeError, match=message):
         load_all()

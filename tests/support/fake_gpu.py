@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from cupyattn.core import arrays
-from cupyattn.jit import compiler, driver, structs
+from cupyattn.jit import compiler, driver, loading, structs
 from cupyattn.jit.target import Target
 from cupyattn.runtime import dispatch
 from cupyattn.runtime.call import Call
@@ -65,6 +65,7 @@ class FakeGpu(contextlib.ExitStack):
             mock.patch.multiple(dispatch, Call=self._call, _plans={}),
             mock.patch.multiple(driver, library=lambda: self, ensure_context=lambda device: None),
             mock.patch.object(compiler, "load", functools.cache(self._load)),
+            mock.patch.object(loading, "_loaded", set()),
             mock.patch.multiple(arrays.cupy_library(), **library, empty=self._empty, borrow=self._borrow),
         ):
             self.enter_context(patch)
@@ -91,7 +92,7 @@ class FakeGpu(contextlib.ExitStack):
 
     def _load(self, kernel, arch, device, shared_bytes):
         self.kernels.append(kernel)
-        return SimpleNamespace(ptr=len(self.kernels))
+        return SimpleNamespace(ptr=self.kernels.index(kernel) + 1)
 
     def _empty(self, shape, strides, dtype):
         self.events.append(("empty", shape, strides, dtype))
