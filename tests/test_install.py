@@ -50,7 +50,7 @@ def test_the_wheel_runs_and_compiles_outside_the_checkout(wheel, tmp_path):
 import numpy as np, cupyattn as ca
 from cupyattn.jit import compiler
 assert ca.attention(np.zeros((1, 1)), np.zeros((2, 1)), np.array([[1.0], [3.0]])) == 2
-assert compiler.compile_cubin(compiler.Kernel.of("upload.cu", "upload").source(80), 80)[0]
+assert compiler.compile_cubin(compiler.Kernel.of("common/upload.cu", "upload").source(80), 80)[0]
 print(compiler.SOURCES)
 """
     assert Path(python("-c", code, cwd=tmp_path, PYTHONPATH=str(site)).strip()).is_relative_to(site.resolve())

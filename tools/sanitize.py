@@ -44,7 +44,7 @@ FALSE_REPORTS = {
     "racecheck": {r"Relay::": "a message is one atomic word, which the receiver polls"},
     "initcheck": {r"counter\.cuh": "a Counter is read before anybody clears it, by design"},
 }
-# Two tools misread Hopper's barriers, and get an equivalent form: hopper/pipeline.cuh explains.
+# Two tools misread Hopper's barriers, and get an equivalent form: sm90/pipeline.cuh explains.
 BARRIER_MACROS = {"racecheck": "ARRIVING_LANES 32", "synccheck": "SYNCCHECK"}
 FINISHED = "All cases ran."
 
@@ -91,7 +91,7 @@ def compiling_for(tool: str) -> Iterator[None]:
                     if re.match("#include|#else|#endif", line)
                     else [line]
                 )
-            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text("\n".join([*lines, ""]))
         with mock.patch.multiple(compiler, SOURCES=Path(folder), _options=lambda: options, _function=_load):
             compiler.flatten.cache_clear()

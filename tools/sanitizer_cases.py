@@ -169,6 +169,6 @@ CASES = {
     "small pages": Case(paged(5)),
     "sparse": Case(sparse),
     "bias and mask": Case(bias_and_mask),
-    "three teams": Case(dense(530, 200, (4, 1), dim=64)),
+    "three consumers": Case(dense(530, 200, (4, 1), dim=64)),
     "pairs of blocks": Case(dense(520, 530, (2, 1), causal=True)),
 }

@@ -1,4 +1,4 @@
-"""Launches activations.cu."""
+"""Launches rowwise/activations.cu."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from ..core.views import VECTOR_BYTES, View, collapse
 from ..jit.compiler import Kernel
 from ..jit.program import Program
-from .rows import MAX_COLUMNS, launch_teams, team_size, vector_width
+from .rows import MAX_COLUMNS, launch_thread_groups, thread_group_size, vector_width
 
 THREADS = 256  # at most 512
 VECTORS = 2  # of each input, per thread; twice as many if they are narrower than VECTOR_BYTES
@@ -31,12 +31,12 @@ def gated(
         width = _width(piece)
         vectors = VECTORS if width * inputs[0].dtype.itemsize == VECTOR_BYTES else 2 * VECTORS
         kernel = Kernel.of(
-            "activations.cu", "gated", ELEMENT=inputs[0].dtype, WIDTH=width, VECTORS=vectors,
+            "rowwise/activations.cu", "gated", ELEMENT=inputs[0].dtype, WIDTH=width, VECTORS=vectors,
             ACTIVATION=activation, FACTORS=factors, BACKWARD=backward, WANTED=wanted, REPEATED=repeated,
         )  # fmt: skip
         jobs = -(-length // (width * vectors))
-        size = team_size(jobs)
-        launch_teams(
+        size = thread_group_size(jobs)
+        launch_thread_groups(
             program, kernel, THREADS, piece, len(leading), {"columns": length}, size, -(-jobs // size)
         )
 

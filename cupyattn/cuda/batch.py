@@ -1,4 +1,4 @@
-"""Fills the structs of attention/batch.cuh."""
+"""Fills the structs of common/batch.cuh."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Launches cache.cu."""
+"""Launches rowwise/cache.cu."""
 
 from __future__ import annotations
 
@@ -28,16 +28,21 @@ def append(program: Program, batch: Batch, copies: Sequence[tuple[View, View, Vi
     tokens = source.shape[0] * source.shape[1]
     if tokens * slices >= MAX_LENGTH or slices * 32 * DEPTH >= MAX_LENGTH:
         raise ValueError(f"{source.name} has shape {source.shape}, which is too much for one call. Split it.")
-    share = 1
+    tokens_per_warp = 1
     if batch.q_offsets is not None:  # each warp scans the offsets, so in a large call it takes several tokens
         rounds = tokens * slices // (program.target.processors * _BUSY_WARPS)
-        share = max(min(rounds, batch.count // _SEQUENCES_PER_TOKEN), 1)
-    values = {"batch": batch_values(batch), "copies": described, "tokens": tokens, "share": share}
+        tokens_per_warp = max(min(rounds, batch.count // _SEQUENCES_PER_TOKEN), 1)
+    values = {
+        "batch": batch_values(batch),
+        "copies": described,
+        "tokens": tokens,
+        "tokens_per_warp": tokens_per_warp,
+    }
     values.update(slices=divisor(slices), rows=divisor(source.shape[1]))
     piece = _PIECES[width * source.dtype.itemsize]
     encoding = {} if source.dtype == cache.dtype else {"ENCODED": source.dtype}
-    kernel = Kernel.of("cache.cu", "append", PIECE=piece, DEPTH=DEPTH, **encoding)
-    warps = -(-tokens // share) * slices
+    kernel = Kernel.of("rowwise/cache.cu", "append", PIECE=piece, DEPTH=DEPTH, **encoding)
+    warps = -(-tokens // tokens_per_warp) * slices
     program.launch(kernel, -(-warps // WARPS), 32 * WARPS, values)
 
 

@@ -1,4 +1,4 @@
-"""Launches merge.cu and merge_backward.cu."""
+"""Launches rowwise/merge.cu and rowwise/merge_backward.cu."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..core.problem import Incoming, Side, State
 from ..core.views import Shape, View
 from ..jit.compiler import Kernel
 from ..jit.program import Program
-from .rows import launch_teams, team_size, vector_width
+from .rows import launch_thread_groups, thread_group_size, vector_width
 
 PAIR_THREADS = 256  # at most 512
 PAIR_VECTORS = 2  # of each state, per thread
@@ -18,9 +18,9 @@ STACK_THREADS = 256
 STACK_STATES = 4  # that a thread has in flight
 BACKWARD_THREADS = 128  # at most 256
 BACKWARD_VECTORS = 2  # of each of two states, per thread
-BUSY_THREADS = 4096  # per multiprocessor; with fewer, threads share out the states of a row
+BUSY_THREADS = 4096  # per multiprocessor; with fewer, threads split the states of a row
 _SIDE = ("out", "lse", "d_out", "d_lse")
-_MAX_SHARE_BITS = 3  # leaves 4 lanes side by side, which read two whole sectors
+_MAX_SPLIT_BITS = 3  # leaves 4 lanes side by side, which read two whole sectors
 
 
 def merge_pair(program: Program, a: State, b: State, result: State, mask: View | None, base2: bool) -> None:
@@ -37,8 +37,8 @@ def merge_pair(program: Program, a: State, b: State, result: State, mask: View |
         "mask": mask,
     }
     values = {"columns": columns, "convention": _convention(base2)}
-    size = team_size(-(-columns // (width * PAIR_VECTORS)))
-    launch_teams(program, kernel, PAIR_THREADS, operands, lse.ndim, values, size)
+    size = thread_group_size(-(-columns // (width * PAIR_VECTORS)))
+    launch_thread_groups(program, kernel, PAIR_THREADS, operands, lse.ndim, values, size)
 
 
 def merge_stack(program: Program, stack: State, offsets: View | None, result: State, base2: bool) -> None:
@@ -47,8 +47,8 @@ def merge_stack(program: Program, stack: State, offsets: View | None, result: St
     width, columns, states = vector_width([outs, out]), out.shape[-1], lses.shape[0]
     vectors = max(columns // width, 1)
     mean_states = states if offsets is None else states // max(lse.shape[0], 1)
-    share_bits = _share_bits(program, lse.size * vectors, mean_states)
-    lanes = min(team_size(vectors), 32 >> share_bits)
+    split_bits = _split_bits(program, lse.size * vectors, mean_states)
+    lanes = min(thread_group_size(vectors), 32 >> split_bits)
 
     operands = {"out": out, "lse": lse}
     for name, view, shape in (("outs", outs, out.shape), ("lses", lses, lse.shape)):
@@ -62,12 +62,14 @@ def merge_stack(program: Program, stack: State, offsets: View | None, result: St
         "convention": _convention(base2),
         "columns": columns,
         "wide_offsets": offsets is not None and offsets.dtype.itemsize == 8,
-        "share_bits": share_bits,
+        "split_bits": split_bits,
         "lane_bits": lanes.bit_length() - 1,
     }
     kernel = _kernel("merge_stack", stack, stack, width, STACK_STATES)
     tiles = -(-vectors // lanes)
-    launch_teams(program, kernel, STACK_THREADS, operands, lse.ndim, values, lanes << share_bits, tiles)
+    launch_thread_groups(
+        program, kernel, STACK_THREADS, operands, lse.ndim, values, lanes << split_bits, tiles
+    )
 
 
 def pair_backward(program: Program, a: Side, b: Side, incoming: Incoming) -> None:
@@ -104,9 +106,10 @@ def _launch_backward(
     rows = [view for name, view in operands.items() if view and "out" in name]
     width, columns = vector_width([outs, *rows]), outs.shape[-1]
     macros = {"WIDTH": width, "VECTORS": BACKWARD_VECTORS, "PAIR": "out_b" in states}
-    kernel = Kernel.of("merge_backward.cu", "merge_backward", ELEMENT=outs.dtype, **macros)
-    size, values = team_size(-(-columns // (width * BACKWARD_VECTORS))), {**values, "columns": columns}
-    launch_teams(program, kernel, BACKWARD_THREADS, operands, rows[0].ndim - 1, values, size)
+    kernel = Kernel.of("rowwise/merge_backward.cu", "merge_backward", ELEMENT=outs.dtype, **macros)
+    size = thread_group_size(-(-columns // (width * BACKWARD_VECTORS)))
+    values = {**values, "columns": columns}
+    launch_thread_groups(program, kernel, BACKWARD_THREADS, operands, rows[0].ndim - 1, values, size)
 
 
 def _bounds(offsets: View, rows: Shape) -> View:
@@ -115,18 +118,18 @@ def _bounds(offsets: View, rows: Shape) -> View:
     return offsets.restride((*rows, 2), (step, *[0] * (len(rows) - 1), step))
 
 
-def _share_bits(program: Program, threads: int, states: int) -> int:
+def _split_bits(program: Program, threads: int, states: int) -> int:
     """Halve each thread's states until the GPU is busy, as long as that leaves it a full round of loads."""
     wanted = program.target.processors * BUSY_THREADS
     bits = 0
-    while bits < _MAX_SHARE_BITS and threads << bits < wanted and states >> bits >= 2 * STACK_STATES:
+    while bits < _MAX_SPLIT_BITS and threads << bits < wanted and states >> bits >= 2 * STACK_STATES:
         bits += 1
     return bits
 
 
 def _kernel(entry: str, a: State, b: State, width: int, loads: int) -> Kernel:
     types = {"ELEMENT": a[0].dtype, "LSE_A": a[1].dtype, "LSE_B": b[1].dtype}
-    return Kernel.of("merge.cu", entry, **types, WIDTH=width, LOADS=loads)
+    return Kernel.of("rowwise/merge.cu", entry, **types, WIDTH=width, LOADS=loads)
 
 
 def _convention(base2: bool) -> dict[str, Any]:

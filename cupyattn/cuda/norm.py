@@ -1,4 +1,4 @@
-"""Launches norm.cu and norm_backward.cu."""
+"""Launches rowwise/norm.cu and rowwise/norm_backward.cu."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 from ..core.views import VECTOR_BYTES, View, contiguous_strides, sum_dtype
 from ..jit.compiler import Kernel
 from ..jit.program import Program
-from .rows import launch_teams, row_launches, team_size, vector_width
+from .rows import launch_thread_groups, row_launches, thread_group_size, vector_width
 
 THREADS = 256  # of a block that holds several short rows
 VECTORS = 4  # per thread; twice as many if they are narrower than VECTOR_BYTES
@@ -17,8 +17,8 @@ _MAX_THREADS = 512  # as in the kernels' launch bounds; going backward, all that
 
 def rms_norm(program: Program, x: View, weight: View, eps: float, out: View) -> None:
     operands = {"x": x, "weight": weight, "out": out}
-    kernel, size, threads = _choose("norm.cu", "rms_norm", [x, weight, out], VECTORS)
-    launch_teams(program, kernel, threads, operands, x.ndim - 1, _values(x, eps), size)
+    kernel, size, threads = _choose("rowwise/norm.cu", "rms_norm", [x, weight, out], VECTORS)
+    launch_thread_groups(program, kernel, threads, operands, x.ndim - 1, _values(x, eps), size)
 
 
 def rms_norm_backward(
@@ -35,28 +35,28 @@ def rms_norm_backward(
         if view is not None
     }
     views = list(operands.values())
-    kernel, size, threads = _choose("norm_backward.cu", "rms_norm_backward", views, BACKWARD_VECTORS)
+    kernel, size, threads = _choose("rowwise/norm_backward.cu", "rms_norm_backward", views, BACKWARD_VECTORS)
 
     period, repeats = math.prod(weight.shape[:-1]), x.size // weight.size
     busy = program.target.processors * (_MAX_THREADS // threads) * (threads // size)
     whole = len(list(row_launches(operands, x.ndim - 1, size))) == 1  # else the numbering of rows is lost
-    parts = min(max(busy // period, 1), repeats) if whole else repeats
-    partial = program.scratch((parts, *weight.shape), sum_dtype(x.dtype)) if for_weight else None
-    if partial is not None:  # only the teams' first rows exist
+    splits = min(max(busy // period, 1), repeats) if whole else repeats
+    partial = program.scratch((splits, *weight.shape), sum_dtype(x.dtype)) if for_weight else None
+    if partial is not None:  # only the thread groups' first rows exist
         operands["partial"] = partial.restride(views[0].shape, contiguous_strides(views[0].shape))
-    teams = min(parts * period, 2**31 - 1)
-    values = {**_values(x, eps), "team_count": teams, "rounds": -(-repeats // parts)}
-    launch_teams(program, kernel, threads, operands, x.ndim - 1, values, size, most_rows=teams)
+    groups = min(splits * period, 2**31 - 1)
+    values = {**_values(x, eps), "group_count": groups, "rounds": -(-repeats // splits)}
+    launch_thread_groups(program, kernel, threads, operands, x.ndim - 1, values, size, most_rows=groups)
     return partial
 
 
 def _choose(file: str, entry: str, views: list[View], vectors: int) -> tuple[Kernel, int, int]:
-    """The kernel, and the threads of a team and of a block. The views start with x and the weight."""
+    """The kernel, and the threads of a group and of a block. The views start with x and the weight."""
     (x, weight), width = views[:2], vector_width(views)
     vectors *= 1 if width * x.dtype.itemsize == VECTOR_BYTES else 2
     kernel = Kernel.of(file, entry, ELEMENT=x.dtype, WEIGHT=weight.dtype, WIDTH=width, VECTORS=vectors)
     jobs = -(-x.shape[-1] // (width * vectors))
-    size = team_size(jobs) if jobs <= 32 else min(jobs + -jobs % 32, _MAX_THREADS)
+    size = thread_group_size(jobs) if jobs <= 32 else min(jobs + -jobs % 32, _MAX_THREADS)
     return kernel, size, THREADS if size <= 32 else size
 
 

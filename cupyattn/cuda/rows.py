@@ -1,4 +1,4 @@
-"""Fills the structs of common/rows.cuh, for kernels that make one pass over rows with any strides."""
+"""Fills the structs of rowwise/rows.cuh, for kernels that make one pass over rows with any strides."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..jit.compiler import Kernel
 from ..jit.program import Program
 from ..jit.structs import divisor
 
-ROW_AXES = 4  # as in common/rows.cuh
+ROW_AXES = 4  # as in rowwise/rows.cuh
 MAX_COLUMNS = 2**30  # so that a column past the end still fits an int
 MAX_ITEMS = 2**31 - 2**20  # of one launch, so that even its last block's idle threads count in an int
 
@@ -27,12 +27,12 @@ def vector_width(views: Sequence[View]) -> int:
     return width
 
 
-def team_size(jobs: int) -> int:
+def thread_group_size(jobs: int) -> int:
     """The fewest threads that divide a warp and take `jobs` in one round, or else a whole warp."""
     return min(1 << max(jobs - 1, 0).bit_length(), 32)
 
 
-def launch_teams(
+def launch_thread_groups(
     program: Program,
     kernel: Kernel,
     threads: int,
@@ -43,16 +43,16 @@ def launch_teams(
     per_row: int = 1,
     most_rows: int | None = None,
 ) -> None:
-    """Launch `per_row` teams of `size` threads for each row. The kernel's parameters have a `Teams teams`.
+    """Launch `per_row` groups of `size` threads for each row, and fill the kernel's `thread_groups`.
 
-    With `most_rows`, only as many rows of a launch get teams, which must see to the others.
+    With `most_rows`, only as many rows of a launch get groups, which must handle the other rows too.
     """
-    teams = {"size": divisor(size), "per_row": divisor(per_row)}
+    thread_groups = {"size": divisor(size), "per_row": divisor(per_row)}
     for rows, fields in row_launches(operands, axes, size * per_row):
         rows = rows if most_rows is None else min(rows, most_rows)
         blocks = -(-rows * size * per_row // threads)
-        variant = kernel._replace(macros=(*kernel.macros, ("MAY_BE_DEEP", fields["rows"]["deep"])))
-        program.launch(variant, blocks, threads, {**fields, **values, "teams": teams})
+        variant = kernel._replace(macros=(*kernel.macros, ("MANY_AXES", fields["rows"]["many_axes"])))
+        program.launch(variant, blocks, threads, {**fields, **values, "thread_groups": thread_groups})
 
 
 def row_launches(
@@ -70,7 +70,7 @@ def row_launches(
         lengths = piece[0].shape[:depth][::-1]
         count = math.prod(lengths)
         padded = lengths + (1,) * (ROW_AXES - depth)
-        rows = {"lengths": [divisor(length) for length in padded], "count": count, "deep": depth > 2}
+        rows = {"lengths": [divisor(length) for length in padded], "count": count, "many_axes": depth > 2}
         fields = {name: _strided(view, depth) for name, view in zip(given, piece, strict=True)}
         yield count, {"rows": rows, **fields}
 

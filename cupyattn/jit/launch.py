@@ -16,8 +16,8 @@ MAX_BLOCKS = 2**31 - 1
 _CONFIG = struct.Struct("7I QQI 12x")  # CUlaunchConfig, padded so that the parameters are 64-byte aligned
 STREAM_WORD = 4
 _BLOCKS_AT, _THREADS_AT = 0, 12
-# A CUlaunchAttribute: the kernel may start while the one before it drains. It calls await_prior_kernel().
-_OVERLAP_LAUNCH = (ctypes.c_uint32 * 18)(6, 0, 1)
+# A CUlaunchAttribute for programmatic dependent launch (PDL). Each kernel calls await_prior_kernel().
+_PDL_ATTRIBUTE = (ctypes.c_uint32 * 18)(6, 0, 1)
 
 
 class Launch:
@@ -43,7 +43,7 @@ class Launch:
         numbers = [(at, code, count) for at, code, count in grid if varies(count)]
         numbers += [(_CONFIG.size + at, code, number) for at, code, number in packed.numbers]
         blocks, threads = (0 if varies(count) else count for count in (blocks, threads))
-        attributes = ctypes.addressof(_OVERLAP_LAUNCH), int(arch >= 90)
+        attributes = ctypes.addressof(_PDL_ATTRIBUTE), int(arch >= 90)
         self.template = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, 0, *attributes) + packed.data
         # What each call fills in, and where in a workbench.
         self.pointers = [((_CONFIG.size + at) // 8, view) for at, view in packed.pointers]

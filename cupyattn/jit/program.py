@@ -14,8 +14,8 @@ from .launch import Launch
 from .target import Target
 
 _SCRATCH_SLOT = -1  # its address comes after the arguments' and the results'
-_UPLOAD = Kernel.of("upload.cu", "upload")
-_UPLOAD_ADDRESS = Kernel.of("upload.cu", "upload_address")
+_UPLOAD = Kernel.of("common/upload.cu", "upload")
+_UPLOAD_ADDRESS = Kernel.of("common/upload.cu", "upload_address")
 _UPLOAD_WORDS = 1000
 
 

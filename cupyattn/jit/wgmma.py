@@ -1,4 +1,4 @@
-"""Generates the wrappers that hopper/wgmma.cuh describes."""
+"""Generates the wrappers that sm90/wgmma.cuh describes."""
 
 from __future__ import annotations
 

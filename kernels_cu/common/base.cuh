@@ -68,8 +68,9 @@ DEVICE int warp_max(int value) {
 }
 #endif
 
-// From Hopper on, a kernel starts while the one before it drains. It must call this before it touches global
-// memory. Only decode.cu reads earlier, and says there why it may.
+// From Hopper on, kernels use programmatic dependent launch (PDL): one may start before the previous one has
+// finished. So it must call this before it touches global memory. Only decode.cu reads earlier, and says
+// there why it may.
 DEVICE void await_prior_kernel() {
 #if ARCH >= 90
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");

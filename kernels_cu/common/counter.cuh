@@ -1,8 +1,9 @@
 // A counter that blocks share, in scratch memory that nobody has cleared.
 //
-// Clearing would cost a launch. Instead a count is stored on top of a 64-bit tag, whose parts are NaN in
-// float32 and both 16-bit formats. A word without the tag is leftovers, and the first block to see it starts
-// it at zero. The last user removes the tag, so that no later call can mistake the word for a running count.
+// Clearing it would cost a launch. Instead the count is added to a 64-bit tag, whose bits are NaN in float32
+// and in both 16-bit formats. A word without the tag holds old data, and the first block to see it starts the
+// count at zero. The last user removes the tag, so that no later call can mistake the word for a count in
+// progress.
 #include "common/base.cuh"
 
 struct Counter {
@@ -11,8 +12,8 @@ struct Counter {
 
   DEVICE u64 peek() const { return *static_cast<volatile u64*>(word); }
 
-  // Each block calls this before it first counts, from the same thread, with what that thread saw at any
-  // earlier time. Until it counts, the count is under `limit`.
+  // Each block calls this before its first increment, from the same thread. `seen` is what that thread got
+  // from peek() at any earlier time. The count must stay under `limit` until this block has incremented it.
   DEVICE void open(u64 seen, int limit) const {
     if (seen - TAG >= u64(limit)) atomicCAS(word, seen, TAG);
   }

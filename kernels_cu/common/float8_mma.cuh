@@ -31,7 +31,7 @@ struct Float8Operands {
     return __int_as_float((254 - exponent) << 23);
   }
 
-  // In A B a thread gets two neighbouring columns of B, which `settle` makes up for.
+  // In A B a thread gets two neighbouring columns of B, which reorder_columns() makes up for.
   template <Role ROLE, class AnyTile>
   static DEVICE Block load(const AnyTile& tile, u32 row, u32 step) {
     return ROLE == Role::LEFT ? load_block<ROLE>(tile, row, step) : load_right<ROLE>(tile, row, step);
@@ -62,21 +62,21 @@ struct Float8Operands {
 
   // A B leaves the even ones of each 16 columns in the first eight places, and the odd ones in the last.
   template <int COLUMNS>
-  static DEVICE void settle(Accumulator<COLUMNS>& x) {
-    const int member = lane_id() % 4;
+  static DEVICE void reorder_columns(Accumulator<COLUMNS>& x) {
+    const int quad_lane = lane_id() % 4;
     UNROLL
     for (int i = 0; i < COLUMNS / 8; i++) {
-      float settled[4];
+      float reordered[4];
       UNROLL
       for (int j = 0; j < 4; j++) {
         auto get = [&](int k) {
-          return __shfl_sync(ALL_LANES, x.at(i % 2, i / 2 * 4 + j % 2 * 2 + k), j / 2 * 2 + member / 2, 4);
+          return __shfl_sync(ALL_LANES, x.at(i % 2, i / 2 * 4 + j % 2 * 2 + k), j / 2 * 2 + quad_lane / 2, 4);
         };
         const float first = get(0), second = get(1);
-        settled[j] = member % 2 ? second : first;
+        reordered[j] = quad_lane % 2 ? second : first;
       }
       UNROLL
-      for (int j = 0; j < 4; j++) x.at(i % 2, i / 2 * 4 + j) = settled[j];
+      for (int j = 0; j < 4; j++) x.at(i % 2, i / 2 * 4 + j) = reordered[j];
     }
   }
 };

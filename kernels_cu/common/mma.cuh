@@ -21,7 +21,7 @@ struct Accumulator {
   }
 };
 
-// 16 x 16 values of 16 bits, as four 8 x 8 quarters.
+// An MMA operand in a warp's registers: 16 x 16 values of 16 bits, as four 8 x 8 quarters.
 struct Block {
   u32 quarters[4];
 };
@@ -49,7 +49,7 @@ struct LeftOperand {
   }
 };
 
-// Of A in A B and in A^T B, and of B in A B and in A B^T.
+// Which operand a block is: A in A B, A in A^T B, B in A B, or B in A B^T.
 enum class Role { LEFT, LEFT_TRANSPOSED, RIGHT, RIGHT_TRANSPOSED };
 
 // The block of `tile` at `row`, a multiple of 8, and at column 16 * step.
@@ -134,5 +134,5 @@ struct HalfOperands {
   }
 
   template <int COLUMNS>
-  static DEVICE void settle(Accumulator<COLUMNS>&) {}
+  static DEVICE void reorder_columns(Accumulator<COLUMNS>&) {}
 };

@@ -1,4 +1,5 @@
-// One warp's two matrix products, for every element type and card. Results are slabs of 16 rows.
+// One warp's two matrix products, for every element type and card. A result is M_TILES accumulators of 16
+// rows each, the M of mma.sync.
 #include "common/float8_mma.cuh"
 #include "common/wide_mma.cuh"
 
@@ -11,35 +12,35 @@ using Operands = Choose<(sizeof(T) > 2), WideOperands<SumType<T>>,
 template <class T>
 constexpr bool ON_TENSOR_CORES = ARCH >= 80 || SAME<T, f16>;
 
-// sums += left right^T, for rows of the tiles from multiples of 16. SHARES warps can share out the columns:
-// each then takes every SHARES-th 16 of them.
-template <class T, int SHARES = 1, int SLABS, int N, class Left, class Right>
-DEVICE void multiply_transposed(Accumulator<N, SumType<T>> (&sums)[SLABS], const Left& left, int left_row,
-                                const Right& right, int right_row, u32 share = 0) {
+// sums += left right^T, for rows of the tiles from multiples of 16. K_SPLITS warps can split the dimension
+// that is summed over: each then takes every K_SPLITS-th run of 16 columns.
+template <class T, int K_SPLITS = 1, int M_TILES, int N, class Left, class Right>
+DEVICE void multiply_transposed(Accumulator<N, SumType<T>> (&sums)[M_TILES], const Left& left, int left_row,
+                                const Right& right, int right_row, u32 split = 0) {
   using Kind = Operands<T, typename Right::Item>;
-  constexpr int STEPS = Left::WIDTH / 16, OWN_STEPS = ceil_div(STEPS, SHARES);
+  constexpr int STEPS = Left::WIDTH / 16, OWN_STEPS = ceil_div(STEPS, K_SPLITS);
   constexpr int UNROLLED = !ON_TENSOR_CORES<T> ? 1 : sizeof(T) > 2 ? 2 : OWN_STEPS <= 18 ? OWN_STEPS : 4;
 #pragma unroll UNROLLED
   for (u32 i = 0; i < OWN_STEPS; i++) {
-    const u32 step = i * SHARES | share % SHARES;
-    if (STEPS % SHARES && step >= STEPS) break;
+    const u32 step = i * K_SPLITS | split % K_SPLITS;
+    if (STEPS % K_SPLITS && step >= STEPS) break;
     if constexpr (ON_TENSOR_CORES<T>) {
-      typename Kind::Operand lefts[SLABS];
+      typename Kind::Operand lefts[M_TILES];
       UNROLL
-      for (int slab = 0; slab < SLABS; slab++) {
-        lefts[slab] = Kind::template load<Role::LEFT>(left, left_row + 16 * slab, step);
+      for (int m = 0; m < M_TILES; m++) {
+        lefts[m] = Kind::template load<Role::LEFT>(left, left_row + 16 * m, step);
       }
       UNROLL
       for (int n = 0; n < N / 16; n++) {
         const auto block = Kind::template load<Role::RIGHT_TRANSPOSED>(right, right_row + 16 * n, step);
         UNROLL
-        for (int slab = 0; slab < SLABS; slab++) multiply_add<T>(sums[slab], n, lefts[slab], block);
+        for (int m = 0; m < M_TILES; m++) multiply_add<T>(sums[m], n, lefts[m], block);
       }
     } else {
       NO_UNROLL
       for (u32 column = 16 * step; column < 16 * step + 16; column += 4) {
         UNROLL
-        for (int j = 0; j < SLABS * N / 2; j++) {
+        for (int j = 0; j < M_TILES * N / 2; j++) {
           auto& sum = sums[j / (N / 2)];
           const int half = j % 2, own = j % (N / 2) / 2;
           const auto a = left.template read<4>(left_row + j / (N / 2) * 16 + sum.row(half), column);
@@ -55,7 +56,7 @@ DEVICE void multiply_transposed(Accumulator<N, SumType<T>> (&sums)[SLABS], const
   }
 }
 
-// A slab of weights as a left operand. Narrowing them early frees half their registers.
+// 16 rows of weights as a left operand. Narrowing them early frees half their registers.
 template <class T, int K>
 struct Weights {
   static constexpr bool NARROW = sizeof(T) == 2 && ON_TENSOR_CORES<T>;
@@ -72,38 +73,39 @@ struct Weights {
   }
 };
 
-// sums += weights right, for N columns of the tile from a multiple of N. Call `settle` after the last.
-template <class T, int SLABS, int N, int K, class Right>
-DEVICE void multiply_weights(Accumulator<N, SumType<T>> (&sums)[SLABS], Weights<T, K> (&weights)[SLABS],
+// sums += weights right, for N columns of the tile from a multiple of N. Call `reorder_columns` after the
+// last.
+template <class T, int M_TILES, int N, int K, class Right>
+DEVICE void multiply_weights(Accumulator<N, SumType<T>> (&sums)[M_TILES], Weights<T, K> (&weights)[M_TILES],
                              const Right& right, int right_row, u32 right_column = 0) {
   using Kind = Operands<T, typename Right::Item>;
   if constexpr (ON_TENSOR_CORES<T>) {
     UNROLL
     for (int step = 0; step < K / 16; step++) {
-      typename Kind::Operand lefts[SLABS];
+      typename Kind::Operand lefts[M_TILES];
       UNROLL
-      for (int slab = 0; slab < SLABS; slab++) lefts[slab] = weights[slab].operand(step);
+      for (int m = 0; m < M_TILES; m++) lefts[m] = weights[m].operand(step);
       UNROLL
       for (int n = 0; n < N / 16; n++) {
         const auto block =
             Kind::template load<Role::RIGHT>(right, right_row + 16 * step, right_column / 16 + n);
         UNROLL
-        for (int slab = 0; slab < SLABS; slab++) {
-          multiply_add<T>(sums[slab], n, lefts[slab], block);
+        for (int m = 0; m < M_TILES; m++) {
+          multiply_add<T>(sums[m], n, lefts[m], block);
         }
       }
     }
   } else {
     NO_UNROLL
-    for (int member = 0; member < 4; member++) {  // of the four lanes that hold a row of weights
+    for (int quad_lane = 0; quad_lane < 4; quad_lane++) {  // of the four lanes that hold a row of weights
       UNROLL
-      for (int j = 0; j < SLABS * K / 4; j++) {
+      for (int j = 0; j < M_TILES * K / 4; j++) {
         auto& sum = sums[j / (K / 4)];
         auto weight = [&](int half) {
-          return __shfl_sync(ALL_LANES, weights[j / (K / 4)].kept.at(half, j % (K / 4)), member, 4);
+          return __shfl_sync(ALL_LANES, weights[j / (K / 4)].kept.at(half, j % (K / 4)), quad_lane, 4);
         };
         const SumType<T> own[2] = {weight(0), weight(1)};
-        const u32 row = right_row + 2 * member + sum.column_step(j % (K / 4));
+        const u32 row = right_row + 2 * quad_lane + sum.column_step(j % (K / 4));
         UNROLL
         for (int i = 0; i < N / 4; i += 2) {
           const auto pair =
@@ -118,6 +120,6 @@ DEVICE void multiply_weights(Accumulator<N, SumType<T>> (&sums)[SLABS], Weights<
 
 // Puts the columns of a finished sum in the accumulator's order. Only float8 leaves them otherwise.
 template <class T, class Stored, int N>
-DEVICE void settle(Accumulator<N, SumType<T>>& sum) {
-  if constexpr (ON_TENSOR_CORES<T>) Operands<T, Stored>::settle(sum);
+DEVICE void reorder_columns(Accumulator<N, SumType<T>>& sum) {
+  if constexpr (ON_TENSOR_CORES<T>) Operands<T, Stored>::reorder_columns(sum);
 }

@@ -32,8 +32,8 @@ struct alignas(1024) Tile {
     return shared_address(bytes) + panel * PANEL_BYTES + row * 128;
   }
 
-  // N items from a multiple of N, in the block at `corner`. What is known at compile time belongs in that,
-  // where it costs no instruction.
+  // Reads N items from a column that is a multiple of N, in the block at `corner`. Offsets that are known at
+  // compile time belong in `corner`, where they cost no instruction.
   template <int N>
   DEVICE Vector<Item, N> read(u32 row, u32 column, Corner corner = {}) const {
     constexpr int PIECE = N * sizeof(Item) > 16 ? 16 / sizeof(Item) : N;
@@ -51,9 +51,9 @@ struct alignas(1024) Tile {
   }
 };
 
-// Stands in for a tile that is too large for shared memory: the rows are read where they are.
+// Stands in for a tile that is too large for shared memory: the rows are read from global memory.
 template <int ROWS, int COLUMNS, class Element>
-struct alignas(1024) RemoteTile {
+struct alignas(1024) GlobalTile {
   using Item = Element;
   static constexpr bool SWIZZLED = false;
   static constexpr int WIDTH = COLUMNS;

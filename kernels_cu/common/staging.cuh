@@ -8,8 +8,8 @@ using Staging = Tile<16, PANEL>;
 template <int N, class Store>
 DEVICE void store_in_chunks(const LeftOperand<N>& values, Staging& staging, Store store) {
   int chunk = threadIdx.x;
-  // Or the addresses would hold registers through the caller's main loop. Narrower sums leave enough for
-  // that.
+  // Hides `chunk` from the compiler, which would otherwise keep the addresses in registers through the
+  // caller's main loop. Narrower accumulators leave enough registers for that.
   if (N >= 128) asm volatile("" : "+r"(chunk));
   chunk &= 7;
   UNROLL

@@ -80,7 +80,7 @@ struct WideOperands {
 
   template <Role ROLE, class AnyTile>
   static DEVICE Operand load(const AnyTile& tile, u32 row, u32 step) {
-    const u32 group = threadIdx.x % 32 / 4, member = threadIdx.x % 4, column = 16 * step;
+    const u32 group = threadIdx.x % 32 / 4, quad_lane = threadIdx.x % 4, column = 16 * step;
     WideBlock<Real> block;
     UNROLL
     for (u32 i = 0; i < 8; i++) {
@@ -88,12 +88,12 @@ struct WideOperands {
       [[maybe_unused]] const Corner rows = {int(row + 8 * half), int(column)};
       Real& x = block.at[half][k];
       if constexpr (ROLE == Role::RIGHT) {  // summed over in the order of an accumulator's columns
-        x = widen(tile.template read<1>(2 * member + k % 2, group,
+        x = widen(tile.template read<1>(2 * quad_lane + k % 2, group,
                                         {int(row + k / 2 * 8), int(column + 8 * half)})[0]);
       } else if constexpr (SAME<Real, double>) {
-        x = widen(tile.template read<2>(group, 4 * member + k / 2 * 2, rows)[k % 2]);
+        x = widen(tile.template read<2>(group, 4 * quad_lane + k / 2 * 2, rows)[k % 2]);
       } else if constexpr (!AnyTile::SWIZZLED || !SAME<typename AnyTile::Item, float>) {
-        x = widen(tile.template read<1>(group, 4 * k + member, rows)[0]);
+        x = widen(tile.template read<1>(group, 4 * k + quad_lane, rows)[0]);
       } else if (i % 4 == 0) {  // ldmatrix gives the same order, four values at a time
         const Block words = load_block<Role::LEFT>(tile, row, 2 * step + i / 4);
         UNROLL
@@ -112,5 +112,5 @@ struct WideOperands {
   }
 
   template <int COLUMNS>
-  static DEVICE void settle(Accumulator<COLUMNS, Real>&) {}
+  static DEVICE void reorder_columns(Accumulator<COLUMNS, Real>&) {}
 };

@@ -27,7 +27,7 @@ struct EstimateParams {
 };
 
 struct Shared {
-  Slice slices[RESIDENT ? 1 : 2];   // of queries and of keys; if there is one, they take turns
+  Slice slices[RESIDENT ? 1 : 2];   // of queries and of keys; a single one holds each in turn
   float weights[BLOCK][BLOCK + 8];  // padded so that a warp's stores meet in no bank
 };
 
@@ -37,8 +37,9 @@ struct Probe {
   const int warp_row = warp_id() * 16;
   const int head = blockIdx.x / p.splits % p.heads, split = blockIdx.x % p.splits;
   const Sequence sequence = locate(p.batch, blockIdx.x / p.splits / p.heads);
-  const int tiles = ceil_div(sequence.kv_len, BLOCK), share = max(ceil_div(tiles, p.splits), p.least_tiles);
-  const int first_tile = split * share, end_tile = min(first_tile + share, tiles);
+  const int tiles = ceil_div(sequence.kv_len, BLOCK),
+            tiles_per_split = max(ceil_div(tiles, p.splits), p.least_tiles);
+  const int first_tile = split * tiles_per_split, end_tile = min(first_tile + tiles_per_split, tiles);
   const T* const q = p.q + sequence.index * p.q_strides[0] + head * p.q_strides[2];
   const T* const k = p.k + sequence.index * p.k_strides[0] + head / p.group * p.k_strides[2];
 
@@ -178,12 +179,12 @@ extern "C" __global__ void __launch_bounds__(128) find_lses(const __grid_constan
   for_each_tile(probe, probe.first_tile, [&](int, const Scores& scores) {
     UNROLL
     for (int half = 0; half < 2; half++) {
-      Real peak = -INF, sum = 0;
+      Real row_max = -INF, sum = 0;
       UNROLL
-      for (const Real score : scores[half]) peak = max(peak, score);
+      for (const Real score : scores[half]) row_max = max(row_max, score);
       UNROLL
-      for (const Real score : scores[half]) sum += pow2(score - peak);
-      rows[half].add(peak == -INF ? peak : peak + log2(sum));
+      for (const Real score : scores[half]) sum += pow2(score - row_max);
+      rows[half].add(row_max == -INF ? row_max : row_max + log2(sum));
     }
   });
   UNROLL
@@ -201,7 +202,7 @@ extern "C" __global__ void __launch_bounds__(128) sum_lines(const __grid_constan
   const Probe probe{p};
   if (probe.first_tile >= probe.end_tile) return;
   LogSum rows[2];
-  for (int split = 0; split * probe.share < probe.tiles; split++) {
+  for (int split = 0; split * probe.tiles_per_split < probe.tiles; split++) {
     UNROLL
     for (int half = 0; half < 2; half++) rows[half].add(probe.lses(split)[probe.row(half)]);
   }

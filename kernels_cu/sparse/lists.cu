@@ -30,13 +30,13 @@ extern "C" __global__ void __launch_bounds__(128) sort_lines(const __grid_consta
 }
 
 // Yields the fewest blocks that cover the diagonals of the 64 positions before `end`, from left to right.
-class BlockWalk {
+class BlockIterator {
   const int* distances;  // ascending, so they are taken from the back
   int left = 0, kv_len, covered = 0;
   i64 end;
 
  public:
-  DEVICE BlockWalk(const int* distances, int width, i64 end, int kv_len)
+  DEVICE BlockIterator(const int* distances, int width, i64 end, int kv_len)
       : distances(distances), kv_len(kv_len), end(end) {
     while (left < width) {  // distances from `end` on lead to no key
       const int middle = (left + width) / 2;
@@ -76,16 +76,16 @@ struct ListParams {
   int heads, groups, causal, after_keys;
 };
 
-// Each lane walks one of `count` lists. They swap entries through `tile`, so that the warp writes whole runs.
-// Returns the length of the lane's own list.
-DEVICE int write_blocks(BlockWalk walk, const ListKind& kind, i64 first_list, int count) {
+// Each lane produces one of `count` lists. They swap entries through `tile`, so that the warp writes whole
+// runs. Returns the length of the lane's own list.
+DEVICE int write_blocks(BlockIterator iterator, const ListKind& kind, i64 first_list, int count) {
   __shared__ int tile[32][33];
   const int lane = lane_id();
   int listed = 0;
   for (int first = 0; first < kind.capacity; first += 32) {
     const bool padding = __all_sync(ALL_LANES, listed < first);
     for (int i = 0; i < 32 && !padding; i++) {
-      const int entry = walk.next();
+      const int entry = iterator.next();
       listed += entry != NO_LINE;
       tile[lane][i] = entry != NO_LINE ? entry : 0;
     }
@@ -140,8 +140,8 @@ extern "C" __global__ void __launch_bounds__(32) write_lists(const __grid_consta
   const int kv_len = first_row < q_len && q_len <= p.batch.q_rows ? sequence.kv_len : 0;
   const i64 end = first_row + BLOCK + kv_len - (p.after_keys ? 0 : q_len);
 
-  const BlockWalk walk(p.blocks.lines + i64(head) * p.blocks.width, p.blocks.width, end, kv_len);
-  const int block_count = write_blocks(walk, p.blocks, first_list, count);
+  const BlockIterator iterator(p.blocks.lines + i64(head) * p.blocks.width, p.blocks.width, end, kv_len);
+  const int block_count = write_blocks(iterator, p.blocks, first_list, count);
   const int columns_end = p.causal && end < kv_len ? max(end, 0ll) : kv_len;
   for (int i = 0; i < count; i++) {
     write_columns(p.columns, p.columns.lines + i64(head) * p.columns.width, first_list + i,

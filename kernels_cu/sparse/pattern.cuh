@@ -1,8 +1,8 @@
 // What the kernels that build sparse indexes share. pattern.py has the host's side.
-#include "attention/batch.cuh"
+#include "common/batch.cuh"
 
 [[maybe_unused]] constexpr int BLOCK = 64;            // queries to a list, and keys to a block
-[[maybe_unused]] constexpr int NO_LINE = 0x7fffffff;  // pads a list of lines, and ends a walk
+[[maybe_unused]] constexpr int NO_LINE = 0x7fffffff;  // pads a list of lines, and ends a BlockIterator
 
 // A sequence whose offsets or lengths are out of range has neither queries nor keys.
 DEVICE Sequence locate(const Batch& batch, int index) {

@@ -22,7 +22,7 @@ from tests.support.fake_gpu import fake
 from tests.support.processes import ROOT, python
 
 cupy = pytest.importorskip("cupy")
-KERNELS = [compiler.Kernel.of("upload.cu", "upload", UNUSED=i) for i in range(2)]
+KERNELS = [compiler.Kernel.of("common/upload.cu", "upload", UNUSED=i) for i in range(2)]
 
 
 @pytest.fixture

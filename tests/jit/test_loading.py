@@ -85,7 +85,9 @@ def test_a_compile_is_logged_and_a_cached_kernel_only_when_debugging(monkeypatch
     monkeypatch.setattr(compiler, "device_properties", lambda device: (90, 132))
     monkeypatch.setattr(cupy.cuda, "Module", lambda: module)
     monkeypatch.setattr(cupy.cuda.driver, "funcGetAttribute", lambda *arguments: 0)
-    kernel = compiler.Kernel.of("upload.cu", "upload", ELEMENT=np.dtype("float16"), OFF=False, CODE="a b")
+    kernel = compiler.Kernel.of(
+        "common/upload.cu", "upload", ELEMENT=np.dtype("float16"), OFF=False, CODE="a b"
+    )
     with caplog.at_level(logging.DEBUG, "cupyattn"):
         for _ in range(2):
             compiler._cached_cubin.cache_clear()
@@ -98,7 +100,7 @@ def test_a_compile_is_logged_and_a_cached_kernel_only_when_debugging(monkeypatch
 
 @pytest.mark.gpu
 def test_cupys_compile_is_logged_once(caplog):
-    kernel = compiler.Kernel.of("upload.cu", "upload", UNIQUE=time.time_ns())
+    kernel = compiler.Kernel.of("common/upload.cu", "upload", UNIQUE=time.time_ns())
     with caplog.at_level(logging.DEBUG, "cupyattn"):
         for shared_bytes in (0, 16):
             compiler.load(kernel, 80, 0, shared_bytes)

@@ -229,4 +229,4 @@ def test_compiles(arch, dtypes):
 @pytest.mark.parametrize(("rows", "count", "shared"), [(65536, 100, False), (32, 100, True), (32, 3, False)])
 def test_threads_share_a_rows_states_only_where_rows_are_few(rows, count, shared):
     (launch,) = plan(ca.merge_states, fake((count, rows, 128)), fake((count, rows), "float32")).launches
-    assert bool(launch.values["share_bits"]) == shared
+    assert bool(launch.values["split_bits"]) == shared

@@ -141,7 +141,7 @@ def test_rms_norm(backend, dtype, shape):
         ((1, 40), (1, 40)),
         ((40,), (40,)),
         ((0, 40), (40,)),
-        ((300, 4200), (4200,)),  # longer than the registers hold, and more rows than teams
+        ((300, 4200), (4200,)),  # longer than the registers hold, and more rows than thread groups
     ],
 )
 def test_rms_norm_shapes(backend, shape, weight):

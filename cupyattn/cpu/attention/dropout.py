@@ -1,4 +1,4 @@
-"""Dropout's pattern: a hash of where a weight is, bit for bit that of attention/dropout.cuh."""
+"""Dropout's pattern: a hash of where a weight is, bit for bit that of attention/shared/dropout.cuh."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the backward kernels share: the passes around them, and the struct of backward/params.cuh."""
+"""What the backward kernels share: the passes around them, and attention/backward/params.cuh."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ from . import params as params
 from .params import Lengths, Packing, strided
 
 _THREADS = 256
-_FEWEST_STEPS = 4  # of a part, or loading its keys and storing its gradients would take most of its time
-_MOST_PARTS = 32
-_MOST_SPARSE_PARTS = 512  # these share their sums, so they cost no memory
-_LAST_ROUNDS = 3  # of tiles; with two, the longest of them would only just finish with the rest
-_ABREAST = 4  # spaces out a unit's tiles in time, so that they seldom wait for each other's turn
+_FEWEST_STEPS = 4  # of a split, or loading its keys and storing its gradients would take most of its time
+_MOST_SPLITS = 32
+_MOST_SPARSE_SPLITS = 512  # these share their sums, so they cost no memory
+_TAIL_ROUNDS = 3  # of tiles; with two, the longest of them would only just finish with the rest
+_ALTERNATING = 4  # spaces out a head's tiles in time, so that they seldom wait on the semaphore
 
 
 class Passes:
     """For a main kernel whose tiles of scores are `rows` queries by `keys` keys.
 
-    It adds to the sums of dQ in the order of `woven_sum` if `woven`, and otherwise row by row.
+    It adds to the dQ accumulator in the order of `interleaved_sum` if `interleaved`, or else row by row.
     Call `before`, launch that kernel on `blocks` blocks with `values()`, and call `after`.
     """
 
@@ -36,20 +36,23 @@ class Passes:
         rows: int,
         keys: int,
         resident_blocks: int,
-        woven: bool = False,
+        interleaved: bool = False,
     ) -> None:
         problem = gradients.problem
         self.program, self.gradients, self.problem, self.tile_rows = program, gradients, problem, rows
-        self.woven = woven
+        self.interleaved = interleaved
         outer, length, heads, _ = problem.q.shape
         dims = params.widths(problem)
-        self.lanes = 8 if woven or dims.widest <= 64 else 16 if dims.widest <= 128 else 32  # that share a row
+        # The threads that share a row.
+        self.lanes = 8 if interleaved or dims.widest <= 64 else 16 if dims.widest <= 128 else 32
         tiles = _most_key_tiles(problem, MAX_LENGTH if problem.sparse else keys) * problem.k.shape[2]
-        self.parts = (
-            _sparse_parts(problem, rows) if problem.sparse else _parts(problem, rows, tiles, resident_blocks)
+        self.splits = (
+            _sparse_splits(problem, rows)
+            if problem.sparse
+            else _splits(problem, rows, tiles, resident_blocks)
         )
-        self.adds_parts = self.parts > 1 and not problem.sparse
-        tiles *= self.parts
+        self.adds_splits = self.splits > 1 and not problem.sparse
+        tiles *= self.splits
         steps = -(-length // rows) * problem.group
         if max(outer * length * heads, math.prod(problem.k.shape[:3]), tiles, steps) >= MAX_LENGTH:
             raise ValueError(
@@ -57,23 +60,23 @@ class Passes:
                 "fewer than 2**30 rows in all heads together."
             )
         self.tiles, self.blocks = tiles, min(tiles, resident_blocks)
-        self.takes_turns = problem.invariant and not problem.sparse
+        self.uses_semaphores = problem.invariant and not problem.sparse
         varies = problem.batch.q_offsets or problem.batch.kv_lens or problem.sparse or _has_window(problem)
-        self.counter = program.scratch((1,), INT32) if varies or self.takes_turns else None
+        self.counter = program.scratch((1,), INT32) if varies or self.uses_semaphores else None
 
         real, shape = sum_dtype(problem.q.dtype), (outer, heads, length)
         self.rows = {
             "shifts": program.scratch(shape, real),
             "deltas": program.scratch(shape, real),
             "sums": program.scratch((-(-math.prod(shape) // 8) * 8, -(-dims.dim // 32) * 32), real),
-            "turns": program.scratch(shape, INT32) if self.takes_turns else None,
+            "semaphores": program.scratch(shape, INT32) if self.uses_semaphores else None,
             "order": self.row_order(problem.q),
         }
         # A broadcast gradient, such as that of a sum, would otherwise rule out the fast kernels.
         d_out = gradients.d_out
         self.copies_d_out = not mappable(d_out) and d_out.size > 0
         self.d_out = program.scratch(d_out.shape, d_out.dtype) if self.copies_d_out else d_out
-        self.d_k, self.d_v = self._in_parts(gradients.d_k), self._in_parts(gradients.d_v)
+        self.d_k, self.d_v = self._per_split(gradients.d_k), self._per_split(gradients.d_v)
 
     def row_order(self, view: View) -> dict[str, int]:
         """The `RowOrder` of scratch for each row of q, or of k."""
@@ -87,15 +90,15 @@ class Passes:
             **{name: strided(getattr(self, name)) for name in ("d_out", "d_k", "d_v")},
             "d_bias": strided(self.gradients.d_bias),
             "rows": self.rows,
-            "walk": {
+            "schedule": {
                 "counter": self.counter,
                 "group": divisor(problem.group),
                 "kv_heads": problem.k.shape[2],
-                "parts": self.parts,
-                "abreast": _ABREAST if self.takes_turns else 1,
-                "last_tiles": _LAST_ROUNDS * self.blocks * _is_triangular(problem),
+                "splits": self.splits,
+                "alternating": _ALTERNATING if self.uses_semaphores else 1,
+                "tail_tiles": _TAIL_ROUNDS * self.blocks * _is_triangular(problem),
             },
-            "scale": {"wide": problem.scale, "narrow": problem.scale},
+            "scale": {"as_double": problem.scale, "as_float": problem.scale},
         }
 
     def before(self) -> None:
@@ -124,14 +127,14 @@ class Passes:
             "scale": problem.scale,
         }
         self._launch_on_rows("finish_rows", values, d_q)
-        if self.adds_parts:
+        if self.adds_splits:
             values = {
-                "parts": [strided(self.d_k), strided(self.d_v)],
+                "splits": [strided(self.d_k), strided(self.d_v)],
                 "totals": [strided(view) for view in totals],
                 "dims": [view.shape[3] for view in totals],
-                "count": self.parts,
+                "count": self.splits,
             }
-            self._launch_on_rows("add_parts", values, *totals)
+            self._launch_on_rows("add_splits", values, *totals)
         if gradients.d_sinks and problem.sinks:
             values = {
                 "lse": strided(problem.lse),
@@ -143,11 +146,11 @@ class Passes:
             }
             self.program.launch(self._kernel("sum_sinks", True), d_q.shape[2], 1024, values)
 
-    def _in_parts(self, view: View) -> View:
+    def _per_split(self, view: View) -> View:
         outer, length, heads, dim = view.shape
         return (
-            self.program.scratch((outer, length, heads * self.parts, dim), view.dtype)
-            if self.adds_parts
+            self.program.scratch((outer, length, heads * self.splits, dim), view.dtype)
+            if self.adds_splits
             else view
         )
 
@@ -161,14 +164,14 @@ class Passes:
     def _kernel(self, entry: str, vectors: bool) -> Kernel:
         dtype, widths = self.problem.q.dtype, params.widths(self.problem)
         return Kernel.of(
-            "backward/passes.cu",
+            "attention/backward/passes.cu",
             entry,
             ELEMENT=dtype,
             DIM=widths.dim,
             VALUE_DIM=widths.value_dim,
             VECTORS=vectors,
             LANES=self.lanes,
-            WOVEN=self.woven,
+            INTERLEAVED_SUMS=self.interleaved,
             BIASED=self.problem.bias is not None,
         )
 
@@ -188,30 +191,30 @@ def _most_key_tiles(problem: Problem, keys: int) -> int:
     return -(-batch.capacity // keys) + min(batch.count, batch.capacity)  # each may end in a partial tile
 
 
-def _parts(problem: Problem, rows: int, tiles: int, blocks: int) -> int:
-    """The fewest parts for each tile of keys that keep nine tenths of the blocks busy to the end."""
+def _splits(problem: Problem, rows: int, tiles: int, blocks: int) -> int:
+    """The fewest splits for each tile of keys that keep nine tenths of the blocks busy to the end."""
     batch = problem.batch
     queries = batch.q_rows // max(batch.count, 1) if batch.q_offsets else batch.q_rows
     steps = -(-min(queries, problem.left + problem.right + rows) // rows) * problem.group
-    parts = 1
-    while tiles and parts < _MOST_PARTS and steps >= 2 * parts * _FEWEST_STEPS:
+    splits = 1
+    while tiles and splits < _MOST_SPLITS and steps >= 2 * splits * _FEWEST_STEPS:
         # The longest tile, in units of the mean, sets the time unless there are more rounds than that.
-        rounds = 4 if batch.q_offsets else 2 if _is_triangular(problem) else -(-tiles * parts // blocks)
-        if 10 * tiles * parts >= 9 * rounds * blocks:
+        rounds = 4 if batch.q_offsets else 2 if _is_triangular(problem) else -(-tiles * splits // blocks)
+        if 10 * tiles * splits >= 9 * rounds * blocks:
             break
-        parts *= 2
-    return parts
+        splits *= 2
+    return splits
 
 
-def _sparse_parts(problem: Problem, rows: int) -> int:
+def _sparse_splits(problem: Problem, rows: int) -> int:
     """About one for each step, even in a packed sequence that is longer than most.
 
-    The passes for fixed-point sums share out the keys among them too.
+    The passes for fixed-point sums divide the keys among them too.
     """
     batch = problem.batch
     length = max(batch.q_rows * problem.group, batch.capacity * problem.invariant)
     length = min(8 * length // max(batch.count, 1), length) if batch.q_offsets else length
-    parts = 1
-    while parts < min(length // rows, _MOST_SPARSE_PARTS):
-        parts *= 2
-    return parts
+    splits = 1
+    while splits < min(length // rows, _MOST_SPARSE_SPLITS):
+        splits *= 2
+    return splits

@@ -37,7 +37,7 @@ class Tile(NamedTuple):
     rows: int
     keys: int
     blocks: int = 1  # on a multiprocessor
-    remote: bool = False  # q, k, v and d_out stay in global memory
+    in_global_memory: bool = False  # q, k, v and d_out stay in global memory
 
     def shared_bytes(self, needs: Needs) -> int:
         widths = needs.widths
@@ -46,7 +46,9 @@ class Tile(NamedTuple):
             return rows * -(-columns * widths.itemsize // 128) * 128
 
         inputs = sum(
-            1024 if self.remote else tile(rows, dim) for rows in (self.rows, self.keys) for dim in widths[:2]
+            1024 if self.in_global_memory else tile(rows, dim)
+            for rows in (self.rows, self.keys)
+            for dim in widths[:2]
         )
         terms = self.rows * (2 * widths.sum_size + 8 * needs.dropout) // 1024 * 1024 + 1024  # with the work
         # With their scales; or else the padding of the bias's totals.
@@ -63,14 +65,20 @@ class Tile(NamedTuple):
 def choose_tile(needs: Needs, target: Target) -> Tile:
     """The largest that fits. Where two blocks of that size do, each fills the other's waits."""
     shapes = _SHAPES if needs.keeps_keys else _SHAPES[1:]
-    choices = [Tile(*shapes[0], blocks=2), *[Tile(*shape) for shape in shapes], Tile(32, 32, remote=True)]
+    choices = [
+        Tile(*shapes[0], blocks=2),
+        *[Tile(*shape) for shape in shapes],
+        Tile(32, 32, in_global_memory=True),
+    ]
     return next(tile for tile in choices if tile.fits(needs, target))
 
 
 def launch(program: Program, gradients: Gradients) -> None:
     problem, target = gradients.problem, program.target
     tile = choose_tile(Needs.of(problem, not problem.sparse), target)
-    passes = Passes(program, gradients, tile.rows, tile.keys, tile.blocks * target.processors, woven=True)
+    passes = Passes(
+        program, gradients, tile.rows, tile.keys, tile.blocks * target.processors, interleaved=True
+    )
     passes.before()
     if not problem.sparse:
         _launch(passes, "backward_sm80.cu", "backward_sm80", tile, passes.blocks, passes.values())
@@ -84,7 +92,7 @@ def launch(program: Program, gradients: Gradients) -> None:
 
 
 def _launch_in_fixed_point(passes: Passes, tile: Tile) -> None:
-    """The sparse kernel, among the passes of backward/fixed_sums.cu."""
+    """The sparse kernel, among the passes of attention/backward/fixed_sums.cu."""
     program, problem, widths = passes.program, passes.problem, params.widths(passes.problem)
     outer, length, heads, _ = problem.k.shape
     keys, words = outer * length * heads, (widths.dim + widths.value_dim) * (1 + (widths.itemsize > 2))
@@ -92,16 +100,18 @@ def _launch_in_fixed_point(passes: Passes, tile: Tile) -> None:
     values["fixed"] = {
         "words": program.scratch((-(-keys // 8) * 8, words), INT64),
         "scales": program.scratch((keys, 2), sum_dtype(problem.q.dtype)),
-        "bounds": program.scratch((1 + problem.batch.count, heads * passes.parts, 3), FLOAT64),
+        "bounds": program.scratch((1 + problem.batch.count, heads * passes.splits, 3), FLOAT64),
         "order": passes.row_order(problem.k),
     }
 
-    # Each block scans the whole batch. An odd number of them meets the parts evenly.
+    # Each block scans the whole batch. An odd number of them meets the splits evenly.
     blocks = min(passes.tiles, 4 * program.target.processors + 1)
 
     def launch_pass(entry: str) -> None:
-        kernel = Kernel.of("backward/fixed_sums.cu", entry, **params.macros(problem, tile.rows, tile.keys))
-        program.launch(kernel, blocks, 256, values | {"walk": values["walk"] | {"counter": None}})
+        kernel = Kernel.of(
+            "attention/backward/fixed_sums.cu", entry, **params.macros(problem, tile.rows, tile.keys)
+        )
+        program.launch(kernel, blocks, 256, values | {"schedule": values["schedule"] | {"counter": None}})
 
     launch_pass("bound_sums")
     launch_pass("start_sums")
@@ -115,7 +125,7 @@ def _launch_for_bias(passes: Passes) -> None:
     assert d_bias is not None
     axes = zip(d_bias.shape, d_bias.strides, (1, 1, tile.rows, tile.keys), strict=True)
     blocks = math.prod(-(-length // step) for length, stride, step in axes if stride)
-    values["walk"]["parts"] = 1
+    values["schedule"]["splits"] = 1
     _launch(passes, "bias_sm80.cu", "bias_backward", tile, blocks, values)
 
 
@@ -127,12 +137,12 @@ def _launch(
     vectors = all(view.vectorizes() for view in arrays)
     shared_bytes = tile.shared_bytes(Needs.of(problem, entry == "backward_sm80"))
     kernel = Kernel.of(
-        f"backward/{file}",
+        f"attention/backward/{file}",
         entry,
         **params.macros(problem, tile.rows, tile.keys) | {"VECTORS": vectors},
         WARPS=warps,
         BLOCKS_PER_SM=tile.blocks,
-        REMOTE=tile.remote,
+        IN_GLOBAL_MEMORY=tile.in_global_memory,
         SHARED_BYTES=shared_bytes,
         **macros,
     )

@@ -17,9 +17,9 @@ THREADS = 384
 
 
 class Tile(NamedTuple):
-    keys: int  # with 64, each team keeps half of the columns of dK and dV
+    keys: int  # with 64, each consumer warpgroup keeps half of the columns of dK and dV
     rows: int  # the queries of a step
-    strip: int  # as many of them as have their scores in registers at one time
+    subtile_rows: int  # as many of them as have their scores in registers at one time
     d_q_columns: int  # likewise
     stages: int  # of Q and dO
     key_stages: int = 1
@@ -60,15 +60,15 @@ def launch(program: Program, gradients: Gradients) -> None:
     passes = Passes(program, gradients, tile.rows, tile.keys, target.processors)
     columns = [dim if tile.keys == 128 else -(-dim // 128) * PANEL for dim in params.widths(problem)[:2]]
     kernel = Kernel.of(
-        "backward/backward_sm90.cu",
+        "attention/backward/backward_sm90.cu",
         "backward_sm90",
         **params.macros(problem, tile.rows, tile.keys) | {"VECTORS": True},
-        STRIP=tile.strip,
+        SUBTILE_ROWS=tile.subtile_rows,
         D_Q_COLUMNS=tile.d_q_columns,
         STAGES=tile.stages,
         KEY_STAGES=tile.key_stages,
         SHARED_BYTES=target.shared_bytes,
-        WGMMA_FUNCTIONS=wgmma_functions(problem.q.dtype, tile.strip, tile.d_q_columns, *columns),
+        WGMMA_FUNCTIONS=wgmma_functions(problem.q.dtype, tile.subtile_rows, tile.d_q_columns, *columns),
     )
     q, k, v = _mapped(problem)
     query_box, key_box = (1, tile.rows, 1, PANEL), (1, tile.keys, 1, PANEL)

@@ -1,4 +1,4 @@
-"""Launches the decode kernel."""
+"""Launches the decode kernel, which splits the batch's keys evenly among its blocks (stream-K)."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from . import params as params
 from . import tiles
 from .params import Lengths, Packing
 
-MAX_TEAM_SIZE = 8
-_LEVELS, _FAN_IN = 2, 32  # as in attention/partial_states.cuh
+MAX_BLOCKS_PER_GROUP = 8  # that read neighbouring KV heads of the same keys
+_LEVELS, _FAN_IN = 2, 32  # as in attention/forward/partial_states.cuh
 
 
 def choose_tile(program: Program, problem: Problem, typical_queries: int) -> tiles.WarpTile | None:
@@ -30,31 +30,33 @@ def launch_decode(
     """With `prefilled_from`, the prefill just launched takes sequences with that many queries or more."""
     lengths = Lengths() if prefilled_from is None else Lengths(longest=prefilled_from - 1)
     batch, widths, target = problem.batch, params.widths(problem), program.target
-    units_per_kv_head = -(-problem.group // tile.rows)
-    packing = Packing.of(problem, tile.rows, -(-problem.group // units_per_kv_head))
+    packs_per_kv_head = -(-problem.group // tile.rows)
+    packing = Packing.of(problem, tile.rows, -(-problem.group // packs_per_kv_head))
 
-    team_size = max(size for size in range(1, MAX_TEAM_SIZE + 1) if packing.units % size == 0)
-    team_units = packing.units // team_size
-    resident_teams = tile.blocks_per_processor(widths, target) * target.processors // team_size
+    blocks_per_group = max(size for size in range(1, MAX_BLOCKS_PER_GROUP + 1) if packing.packs % size == 0)
+    packs_per_block = packing.packs // blocks_per_group
+    resident_groups = tile.blocks_per_processor(widths, target) * target.processors // blocks_per_group
     most_tiles = (
-        params.most_token_tiles(problem, packing) * team_units * (-(-batch.capacity // tile.keys) + 2)
+        params.most_token_tiles(problem, packing) * packs_per_block * (-(-batch.capacity // tile.keys) + 2)
     )
-    teams = min(max(resident_teams, 1), _FAN_IN**_LEVELS, most_tiles)
+    block_groups = min(max(resident_groups, 1), _FAN_IN**_LEVELS, most_tiles)
     kernel = Kernel.of(
-        "attention/decode.cu",
+        "attention/forward/decode.cu",
         "decode",
         **params.macros(problem, tile.rows, tile.keys),
         **tile.macros(widths, target),
         COST="int" if most_tiles < 2**29 else "i64",
     )
-    blocks, rows = teams * team_size, min(packing.tokens, batch.q_rows) * packing.heads
+    blocks, rows = block_groups * blocks_per_group, min(packing.tokens, batch.q_rows) * packing.heads
     values = {
         "attention": params.values(problem, packing, lengths),
-        "sharing": {
-            "all_teams": divisor(teams),
-            "even_teams": divisor(_even_teams(teams, max(batch.count, 1) * team_units)),
-            "team_size": divisor(team_size),
-            "team_units": team_units,
+        "stream_k": {
+            "all_block_groups": divisor(block_groups),
+            "even_block_groups": divisor(
+                _even_block_groups(block_groups, max(batch.count, 1) * packs_per_block)
+            ),
+            "blocks_per_group": divisor(blocks_per_group),
+            "packs_per_block": packs_per_block,
         },
         "beside_prefill": prefilled_from is not None,
         "partials": {
@@ -62,15 +64,15 @@ def launch_decode(
                 (_LEVELS, 2 * blocks, rows, widths.state_row), sum_dtype(problem.q.dtype)
             ),
             "counters": program.scratch((_LEVELS, 2 * blocks), INT64),
-            "places": 2 * blocks,
+            "slots": 2 * blocks,
             "rows": rows,
         },
     }
     program.launch(kernel, blocks, tile.threads, values, tile.shared_bytes(widths))
 
 
-def _even_teams(most: int, jobs: int) -> int:
-    """Nearly `most`. If the jobs turn out equally long, a count that fits them saves cuts and merges."""
+def _even_block_groups(most: int, jobs: int) -> int:
+    """Nearly `most`. If the jobs turn out equally long, a count that fits them saves splits and merges."""
     even = most // jobs * jobs if jobs <= most else next(n for n in range(most, 0, -1) if jobs % n == 0)
     one_level = min(even, _FAN_IN * jobs)
     return next(count for count in (one_level, even, most) if 100 * count >= 93 * most)

@@ -42,7 +42,7 @@ def attend(program: Program, problem: Problem) -> None:
 
 
 def _needs_split_keys(program: Program, problem: Problem) -> bool:
-    """Whether a prefill has too few tiles of queries to occupy the card, and keys enough to share out."""
+    """Whether a prefill has too few tiles of queries to occupy the card, and keys enough to split."""
     batch = problem.batch
     rows = problem.q.shape[0] * batch.q_rows * problem.q.shape[2]
     return rows <= 32 * program.target.processors and batch.capacity >= max(1024, 4 * batch.q_rows)

@@ -11,7 +11,7 @@ from ...jit.program import Program
 from ...jit.structs import divisor
 from .params import strided
 
-_ROWS, _WORDS = 16, 32  # as in attention/mask_summary.cuh
+_ROWS, _WORDS = 16, 32  # as in attention/shared/mask_summary.cuh
 _FEWEST_KEYS = 512  # below that, the launch costs more than it can save
 
 
@@ -27,7 +27,7 @@ def summarize_mask(program: Program, problem: Problem, tile_keys: int) -> dict[s
     sequences, heads, queries, keys = mask.shape
     groups, shift = -(-queries // _ROWS), ((keys - 1) // (32 * _WORDS * tile_keys)).bit_length()
     words = program.scratch((sequences, heads, groups, _WORDS), INT32)
-    kernel = Kernel.of("attention/mask_summary.cu", "summarize_mask", VECTORS=mask.vectorizes())
+    kernel = Kernel.of("attention/forward/mask_summary.cu", "summarize_mask", VECTORS=mask.vectorizes())
     values = {
         "mask": strided(mask),
         "words": words,

@@ -1,4 +1,4 @@
-"""Turns a problem into the macros and the struct of attention/params.cuh."""
+"""Turns a problem into the macros and the struct of attention/shared/params.cuh."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from ...jit.structs import divisor, indices, per_head
 from ..batch import batch_values
 from .tiles import Widths, padded_dim
 
-# Folding a smaller, or negative, scale into the exponent would break the running maximum.
-_SMALLEST_UNIT = 1e-20
+# Folding a smaller, or negative, scale into the exponent would break the online softmax's row max.
+_SMALLEST_FOLDED_SCALE = 1e-20
 
 
 class Packing(NamedTuple):
-    """A tile's rows are `tokens` queries with `heads` heads each. A unit is such a set of heads."""
+    """GQA packing: a tile's rows are `tokens` queries with `heads` heads each. Such a set is a pack."""
 
     heads: int
     tokens: int
-    units_per_kv_head: int
-    units: int
+    packs_per_kv_head: int
+    packs: int
 
     @classmethod
     def of(cls, problem: Problem, rows: int, heads: int) -> Packing:
@@ -51,7 +51,7 @@ def widths(problem: Problem) -> Widths:
 
 
 def may_be_latent(problem: Problem) -> bool:
-    """Whether V is the first columns of K, if the two start at one address. Only the kernel sees that."""
+    """Whether V is K's first columns (MLA) if they start at one address, which only the kernel sees."""
     k, v = problem.k, problem.v
     return k.shape[3] > 256 and v.shape[3] <= k.shape[3] and k.strides == v.strides
 
@@ -69,7 +69,7 @@ def adds_terms(problem: Problem) -> bool:
 
 
 def _prescales(problem: Problem) -> bool:
-    return adds_terms(problem) or (problem.softcap or problem.scale) < _SMALLEST_UNIT
+    return adds_terms(problem) or (problem.softcap or problem.scale) < _SMALLEST_FOLDED_SCALE
 
 
 def macros(problem: Problem, rows: int, keys: int, skips: bool = False) -> dict[str, Constant]:
@@ -83,7 +83,7 @@ def macros(problem: Problem, rows: int, keys: int, skips: bool = False) -> dict[
         "TILE_ROWS": rows,
         "KEYS": keys,
         "SOURCE": source(problem),
-        "SKIPS": skips,
+        "SKIP_MASKED_TILES": skips,
         "VECTORS": has_vector_rows(problem),
         "SOFTCAP": problem.softcap is not None,
         "PRESCALE": _prescales(problem),
@@ -97,14 +97,14 @@ def macros(problem: Problem, rows: int, keys: int, skips: bool = False) -> dict[
 
 def values(problem: Problem, packing: Packing, lengths: Lengths) -> dict[str, Any]:
     multiplier = problem.softcap or problem.scale
-    unit = 1.0 if _prescales(problem) else multiplier
+    scale = 1.0 if _prescales(problem) else multiplier
     cap_input = problem.scale / problem.softcap if problem.softcap else 0.0
     numbers = {
         "cap_input": max(-1e38, min(cap_input, 1e38)),
         "prescale": multiplier,
-        "unit": unit,
-        "log2_unit": unit / math.log(2),
-        "inverse_log2_unit": math.log(2) / unit,
+        "softmax_scale": scale,
+        "softmax_scale_log2": scale / math.log(2),
+        "inverse_scale_log2": math.log(2) / scale,
         "value_scale": problem.v_scale / (1 - problem.dropout.rate if problem.dropout else 1),
     }
     return {
@@ -117,7 +117,7 @@ def values(problem: Problem, packing: Packing, lengths: Lengths) -> dict[str, An
         "right": problem.right,
         "min_queries": lengths.shortest,
         "max_queries": lengths.longest,
-        **{name: {"wide": number, "narrow": number} for name, number in numbers.items()},
+        **{name: {"as_double": number, "as_float": number} for name, number in numbers.items()},
         **{name: per_head(getattr(problem, name)) for name in ("alibi_slopes", "k_scales", "v_scales")},
         "sinks": per_head(problem.sinks and problem.sinks.expand_dims(0)),
         "dropout": problem.dropout and _dropout(problem.dropout),

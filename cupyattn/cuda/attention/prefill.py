@@ -51,7 +51,7 @@ def _launch_sm90(program: Program, problem: Problem, lengths: Lengths, q: View, 
     paired = _paired_packing(problem, tile.rows, processors)
     packing = paired or Packing.of(problem, tile.rows, _packed_heads(problem))
     kernel = Kernel.of(
-        "attention/prefill_sm90.cu",
+        "attention/forward/prefill_sm90.cu",
         "prefill_sm90",
         **params.macros(problem, tile.rows, tile.keys, skips_tiles(problem)),
         STAGES=tile.stages,
@@ -78,7 +78,7 @@ def _launch_sm80(program: Program, problem: Problem, lengths: Lengths, tile: til
     packing = Packing.of(problem, tile.rows, _packed_heads(problem))
     per_processor = tile.blocks_per_processor(widths, target)
     kernel = Kernel.of(
-        "attention/prefill_sm80.cu",
+        "attention/forward/prefill_sm80.cu",
         "prefill_sm80",
         **params.macros(problem, tile.rows, tile.keys, skips_tiles(problem)),
         **tile.macros(widths, target),
@@ -104,7 +104,7 @@ def _scheduled(
 ) -> tuple[int, dict[str, Any]]:
     """The number of blocks, and the parameters that both kernels have."""
     widths = params.widths(problem)
-    max_tiles = params.most_token_tiles(problem, packing) * packing.units
+    max_tiles = params.most_token_tiles(problem, packing) * packing.packs
     if max_tiles >= MAX_LENGTH:
         raise ValueError(f"q has shape {problem.q.shape}, which makes {max_tiles} tiles; the limit is 2**30.")
     varies = _tiles_vary(problem)
@@ -128,9 +128,9 @@ def _paired_packing(problem: Problem, rows: int, blocks: int) -> Packing | None:
     if problem.sparse or skips_tiles(problem) or blocks % 2:
         return None
     packing = Packing.of(problem, rows, _packed_heads(problem))
-    if params.most_token_tiles(problem, packing) * packing.units <= blocks:
+    if params.most_token_tiles(problem, packing) * packing.packs <= blocks:
         return None
-    if not _tiles_vary(problem) and -(-batch.q_rows // packing.tokens) * packing.units_per_kv_head % 2 == 0:
+    if not _tiles_vary(problem) and -(-batch.q_rows // packing.tokens) * packing.packs_per_kv_head % 2 == 0:
         return packing
     if group % 2 == 0 and batch.q_rows >= PAIRED_QUERIES * (batch.count if batch.q_offsets else 1):
         # The same queries, with the other half of the heads.

@@ -10,7 +10,7 @@ from ...jit.target import Target
 
 HEAD_DIMS = (32, 64, 80, 96, 128, 192, 256, 512, 576)  # that are compiled for; others are padded with zeros
 MAX_VALUE_DIM = 512
-_BOOKKEEPING_BYTES = 3072  # barriers, descriptions of work, and notes on sparse keys
+_BOOKKEEPING_BYTES = 3072  # barriers, descriptions of work, and the positions of sparse keys
 _LENGTHS_BYTES = 9216  # decode's copy of the lengths
 
 
@@ -36,7 +36,7 @@ class Widths(NamedTuple):
 
     @property
     def state_row(self) -> int:
-        """The numbers in a StateRow of attention/partial_states.cuh."""
+        """The numbers in a StateRow of attention/forward/partial_states.cuh."""
         return self.value_dim + 8
 
     @property
@@ -78,7 +78,7 @@ class HopperTile(NamedTuple):
 
 
 class WarpTile(NamedTuple):
-    """For the mma.sync kernels, whose warps share out a tile's rows, its keys and its columns."""
+    """For the mma.sync kernels, whose warps split a tile's rows, its keys and its columns."""
 
     rows: int
     keys: int
@@ -87,8 +87,8 @@ class WarpTile(NamedTuple):
     column_warps: int = 1
     decodes: bool = False
     most_threads: int = 256  # on a multiprocessor; this many may use 255 registers each
-    latent: bool = False  # V may be the first columns of K
-    remote: bool = False  # q, k and v stay in global memory
+    latent: bool = False  # MLA: V may be the first columns of K
+    in_global_memory: bool = False  # q, k and v stay in global memory
 
     @property
     def threads(self) -> int:
@@ -97,7 +97,7 @@ class WarpTile(NamedTuple):
     def shared_bytes(self, widths: Widths) -> int:
         queries = _tile_bytes(self.rows, widths.dim, widths.itemsize)
         keys, values = (_tile_bytes(self.keys, dim, widths.stored_size) for dim in widths[:2])
-        if self.remote:
+        if self.in_global_memory:
             queries, keys, values = (_whole_kib(32 * rows) for rows in (self.rows, self.keys, self.keys))
         scores = self.rows * self.keys * widths.sum_size * self.column_warps * (self.column_warps > 1)
         values = max(keys if self.latent else values, self.state_bytes(widths))
@@ -121,7 +121,7 @@ class WarpTile(NamedTuple):
             "KEY_WARPS": self.key_warps,
             "COLUMN_WARPS": self.column_warps,
             "LATENT": self.latent,
-            "REMOTE": self.remote,
+            "IN_GLOBAL_MEMORY": self.in_global_memory,
             "BLOCKS_PER_SM": self.blocks_per_processor(widths, target),
             "SHARED_BYTES": self.shared_bytes(widths),
         }
@@ -145,7 +145,7 @@ def hopper_tile(
         return HopperTile(128, 64 if widths.widest > 128 else 128, 3)
     if widths.widest > 64:
         return HopperTile(128, 128 if widths.value_dim <= 128 else 96, 2)
-    if rows >= 2048 and source == "CONTIGUOUS":  # a third team keeps the exponential unit busier
+    if rows >= 2048 and source == "CONTIGUOUS":  # a third consumer keeps the exponential unit busier
         return HopperTile(192, 96, 4)
     return HopperTile(128, 96 if invariant else 128, 4, q_in_registers=True)
 
@@ -172,7 +172,7 @@ def prefill_tile(widths: Widths, target: Target, sparse: bool, latent: bool) -> 
                 yield WarpTile(
                     rows, keys, rows // 16, 1, columns, latent=latent and columns > 1 and not sparse
                 )
-        yield WarpTile(32, 16, 2, 1, columns, remote=True)
+        yield WarpTile(32, 16, 2, 1, columns, in_global_memory=True)
 
     return next(tile for tile in choices() if tile.fits(widths, target))
 
@@ -180,7 +180,7 @@ def prefill_tile(widths: Widths, target: Target, sparse: bool, latent: bool) -> 
 def decode_tile(widths: Widths, target: Target, rows: int, long: bool, latent: bool) -> WarpTile | None:
     """Likewise, if any does. `rows` is a KV head's query heads times the queries of a sequence.
 
-    Where a few `long` sequences may be split many ways, a block of twice the size halves the pieces. At the
+    Where a few `long` sequences may be split many ways, a block of twice the size halves the splits. At the
     widest head dims, a multiprocessor has room for only one block of either size.
     """
     columns = widths.fewest_column_warps

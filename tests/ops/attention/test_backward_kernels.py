@@ -1,4 +1,4 @@
-"""The walk over key tiles, the passes around a backward kernel, and Hopper's kernel."""
+"""The scheduler of key tiles, the passes around a backward kernel, and Hopper's kernel."""
 
 import math
 from dataclasses import replace
@@ -81,7 +81,7 @@ def test_the_passes_compile(arch, dtype, dim):
 
 
 @pytest.mark.parametrize(
-    ("settings", "parts"),
+    ("settings", "splits"),
     [
         ({}, 1),
         ({"batch": 1, "heads": (32, 8), "right": 0}, 1),
@@ -92,8 +92,8 @@ def test_the_passes_compile(arch, dtype, dim):
     ],
     ids=str,
 )
-def test_key_tiles_are_split_only_where_they_are_too_few(settings, parts):
-    assert Passes(Program(Target.of(90)), described(**settings), 64, 128, 132).parts == parts
+def test_key_tiles_are_split_only_where_they_are_too_few(settings, splits):
+    assert Passes(Program(Target.of(90)), described(**settings), 64, 128, 132).splits == splits
 
 
 @pytest.mark.parametrize("length", [1, 4096, 2**20])

@@ -69,7 +69,7 @@ def test_some_tile_fits_each_card(arch):
         needs = backward_sm80.Needs(tiles.Widths(dim, value_dim, size, size), *flags)
         tile = backward_sm80.choose_tile(needs, target)
         assert tile.blocks * tile.shared_bytes(needs) <= target.shared_bytes
-        assert not tile.remote or (dim + value_dim) * size > 1536
+        assert not tile.in_global_memory or (dim + value_dim) * size > 1536
 
 
 def test_two_blocks_fit_an_a100_at_head_dim_64():

@@ -156,7 +156,7 @@ def test_some_tile_fits_each_card(arch):
         for is_sparse, latent in itertools.product(flags, flags):
             tile = tiles.prefill_tile(widths, target, is_sparse, latent)
             assert tile.shared_bytes(widths) <= target.shared_bytes
-            assert not tile.remote or widths.widest * widths.itemsize >= 1024
+            assert not tile.in_global_memory or widths.widest * widths.itemsize >= 1024
         assert tiles.decode_tile(widths, target, 32, True, False) or widths.widest * widths.itemsize >= 1024
         if arch == 90 and size == (2, 2) and widths.widest <= 256:
             sources, staged = ("CONTIGUOUS", "PAGED", "SPARSE"), (None, (), (1,), (2,), (8, 1))

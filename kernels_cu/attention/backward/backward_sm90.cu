@@ -1,0 +1,196 @@
+// Attention's backward pass on Hopper, warp-specialised: a producer warpgroup moves data by TMA, and two
+// consumer warpgroups multiply by wgmma.
+//
+// Each consumer keeps dK and dV for 64 keys. It forms S^T and dP^T, so that P^T and dS^T are left operands in
+// its registers. dQ = dS K needs the dS of both consumers, so they compute it in alternate steps. The one
+// that computes it falls behind, and the other leads the next step. Thus one multiplies while the other
+// exponentiates.
+//
+// Where head dims are too wide for that, both consumers have the same 64 keys, and each keeps half of the
+// columns.
+#include "attention/backward/producer_sm90.cuh"
+#include "common/staging.cuh"
+#include "sm90/wgmma.cuh"
+
+constexpr bool SAME_KEYS = KEYS == 64;
+
+// A consumer's columns of dK or dV. Halves are whole panels, and overlap if there is an odd number of those.
+template <int COLUMNS>
+struct KeyGradient {
+  static constexpr int PANELS = ceil_div(COLUMNS, PANEL);
+  static constexpr int OWN = SAME_KEYS ? ceil_div(PANELS, CONSUMERS) * PANEL : COLUMNS;
+  Accumulator<OWN> sums;
+  int first_column;
+
+  DEVICE explicit KeyGradient(int consumer)
+      : first_column(SAME_KEYS ? consumer * (PANELS * PANEL - OWN) : 0) {}
+
+  // Starts adding left right, for a sub-tile of `right` from `first_row`.
+  DEVICE void add(const LeftOperand<SUBTILE_ROWS>& left, const Tile<TILE_ROWS, COLUMNS>& right,
+                  int first_row) {
+    issue_add(sums, left, right, {first_row, first_column});
+  }
+
+  // Scales and stores a warp's 16 rows.
+  DEVICE void store(float factor, const Strided& array, int columns, const KeyWork& work, int first_row,
+                    Staging& staging) {
+    UNROLL
+    for (int i = 0; i < OWN / 2; i++) sums.values[i] *= factor;
+    LeftOperand<OWN> values;
+    values.template narrow_from<T>(sums);
+    const int row = first_row + lane_id() / 8, rows = work.keys - row;
+    T* const target = array.at<T>(work.sequence, work.k_row + row, work.out_head) + first_column;
+    store_in_chunks(values, staging, [&](int i, int column, uint4 chunk) {
+      if (4 * i < rows && first_column + column < columns)
+        __stwb(reinterpret_cast<uint4*>(target + 4 * i * array.strides[1] + column), chunk);
+    });
+  }
+};
+
+// A consumer's end of the path from dS to the dQ accumulator. Each of its barriers completes once a step.
+class QueryGradient {
+  static constexpr int M_TILES = TILE_ROWS / 64;
+  Shared& shared;
+  int warp;
+  u32 parity = 0;  // of the step, and so the consumer that computes its dQ
+
+ public:
+  DEVICE QueryGradient(Shared& shared, int warp) : shared(shared), warp(warp) {}
+
+  // The warp's own rows in the first panel of dS, once the last step's dQ has read them.
+  DEVICE Staging* await_room() {
+    shared.d_scores_emptied.wait(parity ^ 1);
+    return reinterpret_cast<Staging*>(&shared.d_scores) + warp;
+  }
+
+  DEVICE void store_d_scores(const LeftOperand<SUBTILE_ROWS>& d_scores, int first_column) {
+    Staging* const room = await_room();
+    UNROLL
+    for (int i = 0; i < SUBTILE_ROWS / 16; i++) {
+      const int column = first_column + 16 * i;
+      store_block(room[column / PANEL * 4 * CONSUMERS], column % PANEL / 16, d_scores.blocks[i]);
+    }
+  }
+
+  DEVICE void publish_d_scores() { publish_stores(), __syncwarp(), shared.d_scores_filled.arrive(); }
+
+  // Called once dK and dV are done with `stage`. Its first row has `index` in the dQ accumulator.
+  DEVICE void finish_step(const KeyTile& keys, int stage, int index) {
+    shared.queries_read.arrive();
+    if (parity == warp / 4) {
+      shared.d_scores_filled.wait(parity);
+      UNROLL
+      for (int column = 0; column < DIM; column += D_Q_COLUMNS) {
+        Accumulator<D_Q_COLUMNS> d_q[M_TILES];
+        UNROLL
+        for (int m = 0; m < M_TILES; m++)
+          issue_left_transposed(d_q[m], shared.d_scores, {SAME_KEYS ? warp / 4 * 64 : 0, 64 * m}, keys,
+                                column);
+        if (column == 0) shared.queries_read.wait(parity);
+        UNROLL
+        for (int m = 0; m < M_TILES; m++) await_product<0>(d_q[m]);
+        if (column + D_Q_COLUMNS == DIM) shared.d_scores_emptied.arrive();
+        UNROLL
+        for (int m = 0; m < M_TILES; m++)
+          store(shared.queries[stage].d_q, d_q[m], {64 * m + warp % 4 * 16, column}, index);
+      }
+      publish_stores(), __syncwarp(), shared.d_q_filled[stage].arrive();
+    }
+    parity ^= 1;
+  }
+
+ private:
+  static DEVICE void store(float* tile, Accumulator<D_Q_COLUMNS>& d_q, Corner at, int index) {
+    const int row = at.row + d_q.row(0);
+    const u32 own = shared_address(tile + row * SUM_DIM + sum_column(index + row, d_q.first_column()));
+    UNROLL
+    for (int i = 0; i < D_Q_COLUMNS / 4; i++) {
+      const int column = at.column + i / 2 * 8, skip = i % 2 * 8 * SUM_DIM + column / 32 * 32;
+      asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"((own ^ column % 32 * 4) + 4 * skip),
+                   "f"(d_q.values[2 * i]), "f"(d_q.values[2 * i + 1])
+                   : "memory");
+    }
+  }
+};
+
+// `warp` counts from the first consumer's first warp.
+DEVICE void run_consumer(const BackwardParams& g, Shared& shared, int warp) {
+  const AttentionParams& p = g.attention;
+  const int consumer_row = SAME_KEYS ? 0 : warp / 4 * 64, first_row = consumer_row + warp % 4 * 16;
+  Pipeline works(shared.works, shared.work_barriers);
+  Pipeline keys(shared.keys, shared.key_barriers);
+  Pipeline values(shared.values, shared.value_barriers);
+  Pipeline queries(shared.queries, shared.query_barriers);
+  QueryGradient d_q(shared, warp);
+  KeyGradient<DIM> d_k(warp / 4);
+  KeyGradient<VALUE_DIM> d_v(warp / 4);
+
+  // The sub-tile of a step's queries from `first`.
+  auto add_subtile = [&](const KeyWork& work, Step step, int first, bool last_step) {
+    const QueryTiles& tiles = queries.current();
+    const RowTerms<SUBTILE_ROWS>& terms = shared.terms[queries.index()][first / SUBTILE_ROWS];
+    const bool last_subtile = first + SUBTILE_ROWS == TILE_ROWS;
+    Accumulator<SUBTILE_ROWS> s, d_p;
+    issue_transposed(s, keys.current(), tiles.q, consumer_row, first);
+    issue_transposed(d_p, values.current(), tiles.d_out, consumer_row, first);
+    const int key = work.first_key + first_row + s.row(0);
+    Scores<SUBTILE_ROWS> scores(g, work, {step.query + first, step.head}, key, key + 8);
+    await_product<1>(s);
+    scores.compute_weights(s, terms);
+    await_product<0>(d_p);
+    values.emptied().arrive(1, last_step && last_subtile);
+    scores.differentiate(s, d_p, terms);
+
+    LeftOperand<SUBTILE_ROWS> weights, d_scores;
+    weights.narrow_from<T>(s), d_scores.narrow_from<T>(d_p);
+    d_q.store_d_scores(d_scores, first);
+    d_v.add(weights, tiles.d_out, first);
+    if (last_subtile) d_q.publish_d_scores();
+    d_k.add(d_scores, tiles.q, first);
+    await_product<0>(d_k.sums), pin(d_v.sums);
+  };
+
+  for (;; works.release()) {
+    const KeyWork work = uniform(works.wait());
+    if (work.keys == 0) return;
+    d_k.sums.clear(), d_v.sums.clear();
+    if (work.steps) keys.wait(), values.wait();
+    NO_UNROLL
+    for (int n = 0; n < work.steps; n++) {
+      const Step step = work.step(g, n);
+      queries.wait();
+      UNROLL
+      for (int first = 0; first < TILE_ROWS; first += SUBTILE_ROWS)
+        add_subtile(work, step, first, n == work.steps - 1);
+      d_q.finish_step(keys.current(), queries.index(), work.row_index(g, step));
+      queries.advance();
+    }
+    if (work.steps) keys.release(), values.advance();
+
+    const KeyWork& done = works.current();  // spares the loop some registers
+    const float one = done.bad ? NOT_A_NUMBER : 1;
+    Staging& staging = *d_q.await_room();
+    d_v.store(one * p.value_scale, g.d_v, p.value_columns(), done, first_row, staging);
+    d_k.store(one * g.scale, g.d_k, p.key_columns(), done, first_row, staging);
+    __syncwarp();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
+    backward_sm90(const __grid_constant__ HopperBackwardParams params) {
+  Shared& shared = shared_memory<Shared>();
+  const int warp = warp_id();
+  if (threadIdx.x == 0) shared.init();
+  if (threadIdx.x == 32) prefetch_map(params.k_map), prefetch_map(params.v_map);
+  if (threadIdx.x == 64) prefetch_map(params.q_map), prefetch_map(params.d_out_map);
+  __syncthreads();
+  await_prior_kernel();
+
+  if (warp < 4) {
+    shrink_registers_to<40>();
+    run_producer(params, shared, warp);
+  } else {
+    grow_registers_to<232>();
+    run_consumer(params.backward, shared, warp - 4);
+  }
+}

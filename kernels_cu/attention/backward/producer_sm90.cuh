@@ -1,0 +1,190 @@
+// The producer warpgroup of the Hopper backward pass. One warp runs the tile scheduler and loads K and V, one
+// loads Q and dO, and one for each consumer adds that consumer's dQ to the accumulator in global memory.
+#include "attention/backward/scores.cuh"
+#include "sm90/tma.cuh"
+
+constexpr int CONSUMERS = 2;                        // consumer warpgroups
+constexpr int SUBTILES = TILE_ROWS / SUBTILE_ROWS;  // a consumer has one's scores in registers at a time
+constexpr int WORK_SLOTS = 4;
+
+struct HopperBackwardParams {
+  TensorMap q_map, k_map, v_map, d_out_map;
+  BackwardParams backward;
+};
+
+using KeyTile = Tile<KEYS, DIM>;
+using ValueTile = Tile<KEYS, VALUE_DIM>;
+
+// A step's dQ leaves through the memory that its Q and dO came in by.
+union QueryTiles {
+  struct {
+    Tile<TILE_ROWS, DIM> q;
+    Tile<TILE_ROWS, VALUE_DIM> d_out;
+  };
+  float d_q[TILE_ROWS * SUM_DIM];
+};
+
+struct Shared {
+  KeyTile keys[KEY_STAGES];
+  ValueTile values[1];
+  QueryTiles queries[STAGES];
+  Tile<64 * CONSUMERS, TILE_ROWS> d_scores;
+  RowTerms<SUBTILE_ROWS> terms[STAGES][SUBTILES];  // go with the queries
+  KeyWork works[WORK_SLOTS];
+  PipelineBarriers<KEY_STAGES> key_barriers;
+  PipelineBarriers<1> value_barriers;
+  PipelineBarriers<STAGES> query_barriers;  // emptied once dQ has left
+  PipelineBarriers<WORK_SLOTS> work_barriers;
+  Barrier d_scores_filled, d_scores_emptied, queries_read, d_q_filled[STAGES], work_wanted;
+
+  DEVICE void init() {
+    key_barriers.init(4 * CONSUMERS), value_barriers.init(4 * CONSUMERS), query_barriers.init(1);
+    work_barriers.init(4 * CONSUMERS + 3), work_wanted.init(1);
+    d_scores_filled.init(4 * CONSUMERS), d_scores_emptied.init(4), queries_read.init(4 * CONSUMERS);
+    UNROLL
+    for (int stage = 0; stage < STAGES; stage++) d_q_filled[stage].init(4);
+    publish_barriers();
+  }
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// A copy for uniform registers. A read of shared memory would queue behind those of the products.
+DEVICE KeyWork uniform(KeyWork work) {
+  int* fields = reinterpret_cast<int*>(&work);
+  UNROLL
+  for (int i = 0; i < sizeof(work) / sizeof(int); i++) fields[i] = uniform(fields[i]);
+  return work;
+}
+
+// One of q, k, v and d_out.
+struct Source {
+  const TensorMap& map;
+  const Strided& array;
+  int rows, columns;
+
+  // Starts loading the `live` rows of a tile, and fills the others with zeros: in a product, 0 * NaN would
+  // spread. TMA copies the tile if those others lie past the array's end. Otherwise the warp gathers it.
+  template <int ROWS, int COLUMNS>
+  DEVICE void load(Tile<ROWS, COLUMNS>& tile, int sequence, int row, int head, Range live,
+                   Barrier& filled) const {
+    if (live.holds(0, min(ROWS, rows - row))) {
+      if (lane_id() > 0) return;
+      filled.expect(sizeof(tile));
+      copy_box(tile, 0, map, corner_in(array, sequence, row, head), filled);
+      return;
+    }
+    const int chunk = lane_id() % 8;
+    const T* from = array.at<T>(sequence, row + lane_id() / 8, head) + chunk * CHUNK;
+    NO_UNROLL
+    for (int own = lane_id() / 8; own < ROWS; own += 4, from += 4 * array.strides[1]) {
+      UNROLL
+      for (int panel = 0; panel < tile.PANELS; panel++) {
+        const bool zeros = !live.holds(own) || panel * PANEL + chunk * CHUNK >= columns;
+        copy_async(tile.address(0, panel) + swizzled(own, chunk), from + panel * PANEL, zeros);
+      }
+    }
+  }
+};
+
+template <class Tiles>
+DEVICE void load_key_rows(const Source& source, const KeyWork& work, Tiles& tiles) {
+  const Range live = {work.live.begin - work.first_key, work.live.end - work.first_key};
+  auto& tile = tiles.acquire();
+  source.load(tile, work.sequence, work.k_row, work.kv_head, live, tiles.filled());
+  __syncwarp();
+  tiles.filled().arrive_after_copies();
+  tiles.advance();
+}
+
+DEVICE void schedule_and_load_keys(const HopperBackwardParams& params, Shared& shared) {
+  const AttentionParams& p = params.backward.attention;
+  const Source k = {params.k_map, p.k, p.batch.capacity, p.key_columns()};
+  const Source v = {params.v_map, p.v, p.batch.capacity, p.value_columns()};
+  Pipeline works(shared.works, shared.work_barriers);
+  Pipeline keys(shared.keys, shared.key_barriers);
+  Pipeline values(shared.values, shared.value_barriers);
+  KeyTileScheduler scheduler;
+  for (u32 round = 0;; round++) {
+    KeyWork& work = works.acquire();
+    const bool more = scheduler.next(params.backward, work);
+    __syncwarp();
+    works.filled().arrive();
+    works.advance();
+    if (!more) return;
+    if (work.steps) {
+      if (lane_id() == 0)
+        prefetch_box<KeyTile>(k.map, corner_in(k.array, work.sequence, work.k_row, work.kv_head));
+      if (lane_id() == 0)
+        prefetch_box<ValueTile>(v.map, corner_in(v.array, work.sequence, work.k_row, work.kv_head));
+      // In the order in which their stages become free.
+      if (KEY_STAGES > 1) load_key_rows(k, work, keys);
+      load_key_rows(v, work, values);
+      if (KEY_STAGES == 1) load_key_rows(k, work, keys);
+    }
+    // A tile fetched early might wait here while another block has nothing to do.
+    shared.work_wanted.wait(round % 2);
+  }
+}
+
+DEVICE void load_queries(const HopperBackwardParams& params, Shared& shared) {
+  constexpr int LOOKAHEAD = 2;  // the steps left to load when the next tile of keys is asked for
+  const BackwardParams& g = params.backward;
+  const AttentionParams& p = g.attention;
+  const Source q = {params.q_map, p.q, p.batch.q_rows, p.key_columns()};
+  const Source d_out = {params.d_out_map, g.d_out, p.batch.q_rows, p.value_columns()};
+  Pipeline works(shared.works, shared.work_barriers);
+  Pipeline queries(shared.queries, shared.query_barriers);
+  for (;; works.release()) {
+    const KeyWork work = uniform(works.wait());
+    if (work.keys == 0) return;
+    if (work.steps < LOOKAHEAD) shared.work_wanted.arrive();
+    for (int n = 0; n < work.steps; n++, queries.advance()) {
+      if (n == work.steps - LOOKAHEAD) shared.work_wanted.arrive();
+      const Step step = work.step(g, n);
+      const int row = work.q_begin + step.query;
+      const Range live = {0, work.q_len - step.query};
+      QueryTiles& tiles = queries.acquire();
+      q.load(tiles.q, work.sequence, row, step.head, live, queries.filled());
+      d_out.load(tiles.d_out, work.sequence, row, step.head, live, queries.filled());
+      __syncwarp();
+      UNROLL
+      for (int subtile = 0; subtile < SUBTILES; subtile++) {
+        shared.terms[queries.index()][subtile].fetch(g, work,
+                                                     {step.query + subtile * SUBTILE_ROWS, step.head});
+      }
+      queries.filled().arrive_after_copies();
+    }
+  }
+}
+
+// `n` counts from the first step of a tile of keys, while the consumers alternate across tiles.
+DEVICE void add_d_q(const BackwardParams& g, Shared& shared, int consumer) {
+  Pipeline works(shared.works, shared.work_barriers);
+  Pipeline queries(shared.queries, shared.query_barriers);
+  queries.advance(consumer);
+  for (int n = consumer;; works.release()) {
+    const KeyWork work = uniform(works.wait());
+    if (work.keys == 0) return;
+    for (; n < work.steps; n += CONSUMERS, queries.advance(CONSUMERS)) {
+      const Step step = work.step(g, n);
+      if (g.rows.semaphores) work.await_semaphore(g, step), fence_global_copies();
+      shared.d_q_filled[queries.index()].wait(queries.parity());  // one lane alone would spin, not sleep
+      if (lane_id() == 0) {
+        const int rows = min(work.q_len - step.query, TILE_ROWS);
+        start_adding(g.rows.sum_row(work.row_index(g, step)), queries.current().d_q, rows * SUM_DIM);
+        await_addends_read();
+        queries.emptied().arrive_alone();
+        if (g.rows.semaphores) await_additions(), fence_global_copies(), work.release_semaphore(g, step);
+      }
+      __syncwarp();
+    }
+    n -= work.steps;
+  }
+}
+
+DEVICE void run_producer(const HopperBackwardParams& params, Shared& shared, int warp) {
+  if (warp == 0) schedule_and_load_keys(params, shared);
+  if (warp == 1) load_queries(params, shared);
+  if (warp >= 2) add_d_q(params.backward, shared, warp - 2);
+  await_copies(), await_additions();
+}

@@ -1,0 +1,138 @@
+// What the mma.sync backward kernels have in common: the tiles of one step, and the way to its P and dS.
+#include "attention/backward/fragments_sm80.cuh"
+#include "attention/backward/scores.cuh"
+
+template <int ROWS, int COLUMNS>
+using InputTile = Choose<IN_GLOBAL_MEMORY, GlobalTile<ROWS, COLUMNS, T>, Tile<ROWS, COLUMNS, T>>;
+using ScoreFragment = Fragment<KEYS, TILE_ROWS, TEMPORARY_BLOCKS>;
+
+// Not inlined, so that the scheduler stays in local memory: the main loops have no registers to spare.
+__device__ __noinline__ void next_key_tile(KeyTileScheduler& scheduler, const BackwardParams& g,
+                                           KeyWork& work) {
+  scheduler.next(g, work);
+}
+
+template <int ROWS>
+constexpr int ROWS_PER_WARP = ROWS / WARPS < 8 ? 8 : ROWS / WARPS;
+
+template <int ROWS>
+DEVICE int row_to_load() {
+  return (threadIdx.x / 32 * ROWS_PER_WARP<ROWS> + threadIdx.x % ROWS_PER_WARP<ROWS>) % ROWS;
+}
+
+// `start` is that of this lane's row_to_load(), or null for a row of zeros.
+template <int ROWS, class AnyTile>
+DEVICE void load_rows(AnyTile& tile, const Strided& array, int columns, const T* start) {
+  const int first = threadIdx.x / 32 * ROWS_PER_WARP<ROWS>;
+  if (ROWS_PER_WARP<ROWS> * WARPS == ROWS || first < ROWS)
+    gather_rows<ROWS_PER_WARP<ROWS>, VECTORS>(tile, first, columns, array.strides[3], start);
+}
+
+template <int N>
+DEVICE void store_m_tile(ScoreTile& tile, Accumulator<N, Real>& m_tile, u32 first_row, u32 first_column) {
+  UNROLL
+  for (int i = 0; i < N / 4; i++) {
+    const u32 at = (first_column + i / 2 * 8) * sizeof(T), own = m_tile.first_column() * sizeof(T);
+    const int place = opaque((first_row + m_tile.row(0)) * 128 + (at % 128 ^ own ^ m_tile.row(0) * 16));
+    *reinterpret_cast<Vector<T, 2>*>(tile.bytes + at / 128 * tile.PANEL_BYTES + i % 2 * 8 * 128 + place) =
+        Vector<T, 2>::narrowed({m_tile.values[2 * i], m_tile.values[2 * i + 1]});
+  }
+}
+
+// Where this lane's row of a step starts, in q and in d_out.
+struct QuerySource {
+  const T *q = nullptr, *d_out = nullptr;
+  Step step;
+
+  DEVICE QuerySource(const BackwardParams& g, const KeyWork& work, Step step) : step(step) {
+    const int query = step.query + row_to_load<TILE_ROWS>();
+    const T* in_q = g.attention.q.at<T>(work.sequence, work.q_begin + query, step.head);
+    const T* in_d_out = g.d_out.at<T>(work.sequence, work.q_begin + query, step.head);
+    if (query < work.q_len) q = in_q, d_out = in_d_out;
+  }
+};
+
+// In shared memory. The whole block calls its methods, whose `position(row)` is that of a row of k and v.
+struct Inputs {
+  InputTile<KEYS, DIM> k;
+  InputTile<KEYS, VALUE_DIM> v;
+  InputTile<TILE_ROWS, DIM> q;
+  InputTile<TILE_ROWS, VALUE_DIM> d_out;
+  RowTerms<ScoreFragment::WIDTH> terms[ScoreFragment::FRAGMENTS_PER_ROW];
+  KeyWork work;
+
+  DEVICE bool fetch_work(const BackwardParams& g, KeyTileScheduler& scheduler) {
+    __syncthreads();
+    if (warp_id() == 0) next_key_tile(scheduler, g, work);
+    __syncthreads();
+    return uniform(work.keys);
+  }
+
+  template <class Position>
+  DEVICE void load_keys(const AttentionParams& p, Position position) {
+    const int key = position(row_to_load<KEYS>());
+    auto start = [&](const Strided& array) {
+      return work.live.holds(key) ? array.at<T>(work.sequence, work.row_of(key), work.kv_head) : nullptr;
+    };
+    load_rows<KEYS>(k, p.k, p.key_columns(), start(p.k));
+    load_rows<KEYS>(v, p.v, p.value_columns(), start(p.v));
+  }
+
+  DEVICE void load_queries(const BackwardParams& g, const QuerySource& source) {
+    const AttentionParams& p = g.attention;
+    load_rows<TILE_ROWS>(q, p.q, p.key_columns(), source.q);
+    load_rows<TILE_ROWS>(d_out, g.d_out, p.value_columns(), source.d_out);
+    const int warp = threadIdx.x / 32;
+    if (warp < ScoreFragment::FRAGMENTS_PER_ROW)
+      terms[warp].fetch(g, work, {source.step.query + warp * ScoreFragment::WIDTH, source.step.head});
+  }
+
+  // Calls `use(scores, terms, s, d_p, row, column)` for each 16 rows of this warp's fragments. By then `s`
+  // holds the weights, and `scores` is ready to differentiate.
+  template <class Position, class Use>
+  DEVICE void compute_weights(const BackwardParams& g, Step step, Position position, Use use) const {
+    ScoreFragment::for_own_fragments([&](u32 number) {
+      ScoreFragment s(number), d_p(number);
+      multiply_transposed<T>(s.m_tiles, k, opaque(s.row), q, opaque(s.column));
+      multiply_transposed<T>(d_p.m_tiles, v, opaque(s.row), d_out, opaque(s.column));
+      const Step columns = {step.query + int(s.column), step.head};
+      const auto& own_terms = terms[s.column / s.WIDTH];
+      UNROLL
+      for (int m = 0; m < s.M_TILES; m++) {
+        const int row = s.row + 16 * m, own = row + s.m_tiles[0].row(0);
+        Scores<ScoreFragment::WIDTH> scores(g, work, columns, position(own), position(own + 8));
+        scores.compute_weights(s.m_tiles[m], own_terms);
+        use(scores, own_terms, s.m_tiles[m], d_p.m_tiles[m], row, s.column);
+      }
+    });
+  }
+
+  template <class Position>
+  DEVICE void fill(ScoreTile& tile, const BackwardParams& g, Step step, Position position) const {
+    compute_weights(g, step, position,
+                    [&](const auto& scores, const auto& terms, auto& s, auto& d_p, u32 row, u32 column) {
+                      scores.differentiate(s, d_p, terms);
+                      store_m_tile(tile, s, row, WEIGHTS + column),
+                          store_m_tile(tile, d_p, row, D_SCORES + column);
+                    });
+  }
+};
+
+DEVICE void add_atomically(float* to, float x) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(x));
+}
+DEVICE void add_atomically(double* to, double x) {
+  asm volatile("red.global.add.f64 [%0], %1;" ::"l"(to), "d"(x));
+}
+
+DEVICE void add_to_sums(QueryGradient& d_q, const BackwardParams& g, const KeyWork& work, Step step) {
+  const i64 index = work.row_index(g, step) + d_q.first_token();
+  const int queries = work.q_len - step.query - d_q.first_token();
+  Real* const sums[2] = {g.rows.interleaved_sum(index, d_q.first_feature()),
+                         g.rows.interleaved_sum(index + 1, d_q.first_feature())};
+  auto add = [&](int query, int feature, Real x) {
+    add_atomically(sums[query % 2] + query / 8 * 8 * SUM_DIM + feature * 8, x);
+  };
+  if (step.query + TILE_ROWS <= work.q_len) return d_q.for_each(add);
+  d_q.for_each([&](int query) { return query < queries; }, add);
+}

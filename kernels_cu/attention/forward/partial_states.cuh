@@ -1,0 +1,125 @@
+// Merges the states of one tile of queries whose keys were split, first among warps and then among blocks.
+#include "attention/forward/epilogue.cuh"
+#include "common/counter.cuh"
+
+// One row's partial state. It keeps the row max and the sum apart, and the output undivided: a log-sum-exp
+// would round the sum away beside a huge row max.
+struct alignas(16) StateRow {
+  Real sums[VALUE_DIM];
+  RowStats stats;
+  Real padding[6];  // puts the rows that a warp writes together in different banks
+};
+
+template <int ROWS>
+struct State {
+  StateRow rows[ROWS];
+};
+
+// Blocks merge in a tree of two levels, so that none reads more than FAN_IN states.
+constexpr int FAN_IN = 32;
+
+struct Partials {
+  void* states;   // StateRow[2 levels][slots][rows]
+  u64* counters;  // [2 levels][slots]
+  int slots, rows;
+};
+
+// A thread merges this many columns, and the weights' sum as one more.
+constexpr int PIECE = 4;
+using Piece = Vector<Real, PIECE>;
+using MergedPiece = MergedState<Real, PIECE + 1>;
+
+// Reads up to BATCH rows that lie `stride` apart, all at once.
+template <int BATCH>
+DEVICE void absorb_rows(MergedPiece& merged, const StateRow* rows, int count, int stride, int column) {
+  Real maxima[BATCH], columns[BATCH][PIECE + 1];
+  UNROLL
+  for (int i = 0; i < BATCH; i++) {
+    const StateRow& row = rows[min(i, count - 1) * stride];
+    const Piece sums = reinterpret_cast<const Piece&>(row.sums[column]);
+    const RowStats stats = row.stats;
+    maxima[i] = i < count ? stats.row_max : -INF;
+    UNROLL
+    for (int j = 0; j < PIECE; j++) columns[i][j] = sums[j];
+    columns[i][PIECE] = stats.sum;
+  }
+  merged.absorb(maxima, columns);
+}
+
+// Merges `count` states that lie `stride` rows apart into `destination`, or if that is null into the result.
+// It is fastest when `count` is at most FEW.
+template <int FEW>
+DEVICE void merge_rows(const AttentionParams& p, const Work& work, const StateRow* states, int count,
+                       int stride, StateRow* destination) {
+  constexpr int PIECES = VALUE_DIM / PIECE, MANY = 64 / sizeof(Real);
+  const int pieces = work.tokens * p.packing.heads.value * PIECES;
+  NO_UNROLL
+  for (u32 piece = threadIdx.x; piece < pieces; piece += blockDim.x) {
+    const int r = piece / PIECES, column = piece % PIECES * PIECE;
+    MergedPiece merged;
+    merged.log2_base = p.softmax_scale_log2;
+    if (count <= FEW) {
+      absorb_rows<FEW>(merged, states + r, count, stride, column);
+    } else {
+      NO_UNROLL
+      for (int first = 0; first < count; first += MANY)
+        absorb_rows<MANY>(merged, states + first * stride + r, count - first, stride, column);
+    }
+    const Real* sums = merged.values;
+    const RowStats stats = {merged.max_lse, sums[PIECE]};
+    if (destination) {
+      reinterpret_cast<Piece&>(destination[r].sums[column]) = {sums[0], sums[1], sums[2], sums[3]};
+      if (column == 0) destination[r].stats = stats;
+      continue;
+    }
+    const Row row(p, work, r);
+    if (!row.exists) continue;
+    const Real factor = finish_row(p, work, row, stats, column == 0);
+    const Real out[PIECE] = {sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor};
+    store_columns(p, row.in<T>(p.out, work), column, Vector<T, PIECE>::narrowed(out));
+  }
+}
+
+// This block's place among those that split the keys: it is number `own` of `splits`. Their partial states
+// have consecutive slots.
+struct Split {
+  int own, splits, first_slot;
+
+  // The first thread calls this early and passes the result to `finish`, which saves a trip to memory there.
+  DEVICE u64 peek(const Partials& partials) const {
+    return splits > 1 ? counter(partials, 0, own / FAN_IN).peek() : 0;
+  }
+
+  template <int ROWS, int COUNT>
+  DEVICE void finish(const AttentionParams& p, const Work& work, const Partials& partials,
+                     const State<ROWS> (&warp_states)[COUNT], u64 seen) const {
+    merge_rows<COUNT>(p, work, warp_states[0].rows, COUNT, ROWS,
+                      splits == 1 ? nullptr : state(partials, 0, own));
+    for (int level = 0, left = splits, group = own / FAN_IN; left > 1; level++, group /= FAN_IN) {
+      const int count = min(FAN_IN, left - group * FAN_IN);
+      const Counter arrivals = counter(partials, level, group);
+      if (threadIdx.x == 0) arrivals.open(level ? arrivals.peek() : seen, FAN_IN);
+      if (!arrives_last(arrivals, count)) return;
+      left = ceil_div(left, FAN_IN);
+      const StateRow* states = state(partials, level, group * FAN_IN);
+      StateRow* destination = left == 1 ? nullptr : state(partials, level + 1, group);
+      merge_rows<4>(p, work, states, count, partials.rows, destination);
+    }
+  }
+
+ private:
+  DEVICE StateRow* state(const Partials& partials, int level, int index) const {
+    return static_cast<StateRow*>(partials.states) +
+           (level * partials.slots + first_slot + index) * partials.rows;
+  }
+  DEVICE Counter counter(const Partials& partials, int level, int group) const {
+    return {partials.counters + level * partials.slots + first_slot + group};
+  }
+
+  static DEVICE bool arrives_last(Counter counter, int count) {
+    __syncthreads();
+    const bool last = threadIdx.x == 0 && counter.increment_in_order() == count - 1;
+    if (last) counter.close();
+    return __syncthreads_or(last);
+  }
+};

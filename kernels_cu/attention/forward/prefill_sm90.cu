@@ -1,0 +1,214 @@
+// Prefill on Hopper, warp-specialised: a producer warpgroup loads by TMA, and two or three consumer
+// warpgroups multiply by wgmma.
+//
+// A consumer sees one unbroken stream of key tiles. Each tile's softmax runs while the tensor cores add the
+// previous tile's P V, even where one tile of queries ends and the next begins.
+#include "attention/forward/epilogue.cuh"
+#include "attention/forward/producer_sm90.cuh"
+#include "sm90/wgmma.cuh"
+
+// A consumer's end of the K or V pipeline, which skips the tiles that are for the other consumer alone.
+// Despite skipping, it cannot mistake an earlier phase for the one that it waits for: the consumers
+// alternate, and each waits for its tiles only after it has passed the ping-pong barrier.
+template <class Item>
+class ConsumerPipeline {
+  Pipeline<Item, STAGES> tiles;
+  bool shared = true;
+  int consumer;
+
+ public:
+  DEVICE ConsumerPipeline(Item (&items)[STAGES], PipelineBarriers<STAGES>& barriers, int consumer)
+      : tiles(items, barriers), consumer(consumer) {}
+
+  DEVICE int index() const { return tiles.index(); }
+
+  DEVICE const Item& wait(bool is_shared) {
+    shared = SOURCE != SPARSE || is_shared;
+    if (!shared) tiles.advance(consumer);
+    return tiles.wait();
+  }
+
+  DEVICE void wait_again() { tiles.wait(); }
+
+  DEVICE void release() {
+    if (SOURCE == SPARSE) __syncwarp();  // every lane has read the listed keys
+    if (PAIRED) {
+      tiles.emptied().arrive_in_pair(), tiles.advance();
+    } else {
+      tiles.release(shared ? 1 : CONSUMERS);
+    }
+    if (!shared) tiles.advance(CONSUMERS - 1 - consumer);
+  }
+};
+
+// A consumer's queries, which wgmma reads from registers if there are enough. That spares shared memory a
+// third of the traffic of Q K^T.
+class Queries {
+  const QueryTile& tile;
+  Barrier &filled, &emptied;
+  u32 round = 0;
+  LeftOperand<DIM> registers;
+
+ public:
+  DEVICE Queries(Shared& shared, int consumer)
+      : tile(shared.queries[consumer]),
+        filled(shared.queries_filled[consumer]),
+        emptied(shared.queries_emptied[consumer]) {}
+
+  DEVICE void fetch() {
+    filled.wait(round++ % 2);
+    if constexpr (Q_IN_REGISTERS) {
+      UNROLL
+      for (int step = 0; step < DIM / 16; step++) {
+        registers.blocks[step] = load_block<Role::LEFT>(tile, threadIdx.x / 32 % 4 * 16, step);
+      }
+    }
+  }
+
+  DEVICE void issue_product(Accumulator<KEYS>& scores, const KeyTile& keys) const {
+    if constexpr (Q_IN_REGISTERS) {
+      issue_transposed(scores, registers, keys);
+    } else {
+      issue_transposed(scores, tile, keys);
+    }
+  }
+
+  // Called after each product: frees the tile as soon as no later one will read it.
+  DEVICE void used(bool first, bool last) { emptied.arrive(1, Q_IN_REGISTERS ? first : last); }
+};
+
+// `warp` counts from the first consumer's first warp.
+DEVICE void run_consumer(const AttentionParams& p, Shared& shared, int warp) {
+  const int consumer = warp / 4, first_row = 16 * warp;
+  Pipeline works(shared.works, shared.work_barriers);
+  Queries queries(shared, consumer);
+  ConsumerPipeline keys(shared.keys, shared.key_barriers, consumer);
+  ConsumerPipeline values(shared.values, shared.value_barriers, consumer);
+  const PingPongBarrier<CONSUMERS> ping_pong(consumer);
+  OnlineSoftmax softmax;
+  Accumulator<KEYS> scores;
+  LeftOperand<KEYS> weights;  // of the tile before
+  Accumulator<VALUE_DIM> sums;
+  const Work* work;
+  Range unmasked;
+  int tile, first_tile, shared_tiles = 0;
+  bool weights_shared;
+
+#if STAGED_ENTRIES
+  auto request_entries = [&](int tile) { shared.entries[warp].request(p, *work, first_row, tile); };
+  auto entries = [&]() -> auto& { return shared.entries[warp].wait(); };
+#else
+  auto request_entries = [](int) {};
+  auto entries = [] { return DirectEntries{}; };
+#endif
+  auto begin = [&](const Work& next) {
+    work = &next, unmasked = next.unmasked;
+    tile = uniform(next.last_tile), first_tile = uniform(next.first_tile);
+    if (SOURCE == SPARSE) shared_tiles = uniform(next.shared_tiles);
+    if (__any_sync(ALL_LANES, next.tokens == 0)) return false;
+    request_entries(tile);
+    queries.fetch();
+    return true;
+  };
+  auto issue_qk = [&] { queries.issue_product(scores, keys.wait(tile < shared_tiles)); };
+  auto issue_pv = [&] { issue_add(sums, weights, values.wait(weights_shared)); };
+  auto score_tile = [&](bool first_product) {
+    queries.used(first_product, tile == first_tile);
+    if constexpr (SOURCE == SPARSE) {
+      score(p, *work, unmasked, first_row, scores, shared.listed_keys[keys.index()]);
+      keys.release();
+    } else {
+      keys.release();
+      score(p, *work, unmasked, first_row, scores, ConsecutiveKeys{tile * KEYS}, entries());
+    }
+    if (tile > first_tile) request_entries(work->tile_before(tile));
+  };
+  auto drop = [&] { drop_weights(p, *work, first_row, scores, {tile * KEYS}); };
+  auto first_softmax_step = [&] { score_tile(true), softmax.restart(p, scores), drop(); };
+  auto softmax_step = [&] {
+    score_tile(false);
+    const Rescale rescale = softmax.absorb(p, scores);
+    drop();
+    return rescale;
+  };
+  auto keep_weights = [&] { weights.narrow_from<T>(scores), weights_shared = tile < shared_tiles; };
+  // The assembler moves a wait to the top of its basic block, ahead of the exponentials, which then cannot
+  // overlap P V. At the head dims where that matters, a barrier test that always passes ends the basic block.
+  auto finish_softmax_first = [&] {
+    if (VALUE_DIM > 64 && VALUE_DIM < 256) pin(scores), softmax.pin_sums(), values.wait_again();
+  };
+  auto await_pv = [&] { await_product<0>(sums), values.release(); };
+  auto close = [&] {
+    const Epilogue<STAGED_OUTPUT> epilogue(p, works.current(), first_row, softmax);
+    __syncwarp();
+    works.release();
+    return epilogue;
+  };
+
+  if (!begin(works.wait())) return;
+  ping_pong.wait(), issue_qk(), ping_pong.signal_next();
+  await_product<0>(scores);
+  first_softmax_step();
+  keep_weights();
+
+  while (true) {
+    sums.clear();
+    while ((tile = work->tile_before(tile)) >= first_tile) {
+      ping_pong.wait(), issue_qk(), issue_pv(), ping_pong.signal_next();
+      await_product<1>(scores);  // P V stays in flight
+      const Rescale rescale = softmax_step();
+      finish_softmax_first();
+      await_pv();  // until here the tensor cores own `sums` and `weights`
+      keep_weights();
+      rescale.apply(sums);
+    }
+    if (!begin(works.wait_for_next())) break;
+
+    // Between two work tiles, the next one's first Q K^T overlaps this one's last P V.
+    ping_pong.wait(), issue_qk(), issue_pv(), ping_pong.signal_next();
+    const auto epilogue = close();
+    await_product<1>(scores);
+    first_softmax_step();
+    await_pv();
+    keep_weights();
+    epilogue.store(p, sums, shared.staging + warp);
+  }
+
+  ping_pong.wait(), issue_pv(), ping_pong.signal_next();
+  const auto epilogue = close();
+  await_pv();
+  epilogue.store(p, sums, shared.staging + warp);
+}
+
+// A producer that looks keys up needs more registers. The consumers can spare them unless their matrices are
+// large.
+constexpr int MATRIX_REGISTERS = VALUE_DIM / 2 + KEYS / 2 + KEYS / 4 + Q_IN_REGISTERS * DIM / 4;
+constexpr bool LARGE_PRODUCER = SOURCE != CONTIGUOUS && MATRIX_REGISTERS <= 170;
+constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : LARGE_PRODUCER ? 224 : 232;
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : LARGE_PRODUCER ? 56 : 40;
+
+#if PAIRED
+#define CLUSTER __cluster_dims__(2)
+#else
+#define CLUSTER
+#endif
+
+extern "C" __global__ void CLUSTER __launch_bounds__(128 * (CONSUMERS + 1), 1)
+    prefill_sm90(const __grid_constant__ HopperParams params) {
+  Shared& shared = shared_memory<Shared>();
+  const int warp = warp_id();
+  if (threadIdx.x == 0) shared.init();
+  if (threadIdx.x == 32) prefetch_map(params.q_map), prefetch_map(params.k_map), prefetch_map(params.v_map);
+  PAIRED ? sync_cluster() : __syncthreads();
+
+  if (warp < 4) {
+    shrink_registers_to<PRODUCER_REGISTERS>();
+    run_producer(params, shared, warp);
+    if (PAIRED) sync_cluster();
+  } else {
+    grow_registers_to<CONSUMER_REGISTERS>();
+    await_prior_kernel();
+    run_consumer(params.attention, shared, warp - 4);
+    if (PAIRED) sync_cluster();  // until here the other block arrives on this one's barriers
+  }
+}

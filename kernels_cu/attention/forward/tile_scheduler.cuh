@@ -1,0 +1,133 @@
+// The forward tile scheduler: assigns the work tiles of a prefill to persistent blocks.
+#include "attention/shared/keys.cuh"
+#include "common/counter.cuh"
+
+struct Schedule {
+  u64* counter;     // the next tile to fetch; if null, blocks take tiles round-robin
+  int max_tiles;    // no batch of this shape has more
+  int cached_keys;  // how many keys' K and V stay in L2 together
+};
+
+// One warp of each block runs this.
+class TileScheduler {
+  BatchCursor<int> cursor;
+  int checked_sequence = -1;  // whose pages were last found to exist
+
+ public:
+  int index = -1;  // of the tile last fetched
+
+  static DEVICE bool equal_sequences(const AttentionParams& p) {
+    return SOURCE != PAGED && !p.batch.q_offsets && !p.batch.kv_lens && !p.batch.kv_starts;
+  }
+
+  // Takes the next `count` tiles, of which the first is this block's.
+  DEVICE void fetch_next(const Schedule& schedule, int count = 1) {
+    if (index < 0 || !schedule.counter) {
+      index = index < 0 ? blockIdx.x : index + gridDim.x;
+      return;
+    }
+    if (lane_id() == 0) {
+      const Counter counter{schedule.counter};
+      if (index < gridDim.x) counter.open(counter.peek(), schedule.max_tiles);
+      index = gridDim.x + count * counter.increment();
+    }
+    index = uniform(index);
+  }
+
+  // Describes the tile last fetched, or sets `work.tokens` to 0. Every lane writes the same values to `work`,
+  // which is in shared memory, so the warp synchronises between the reads of a field and its next write.
+  DEVICE bool describe(const AttentionParams& p, const Schedule& schedule, Work& work) {
+    Sequence sequence = {};  // if left undefined, these would keep their registers through the main loop
+    int token_tile = 0, pack = 0;
+    const int tiles = locate(p, schedule, sequence, token_tile, pack);
+    if (index >= tiles) {
+      // Every tile is followed by one fetch, so this was the launch's last.
+      if (schedule.counter && index == gridDim.x + tiles - 1 && lane_id() == 0)
+        Counter{schedule.counter}.close();
+      work.tokens = 0;
+      return false;
+    }
+    describe_rows(work, p, sequence, token_tile, pack);
+    __syncwarp();
+    if (SOURCE == PAGED && sequence.index != checked_sequence) {
+      if (pages_exist(p, work)) {
+        checked_sequence = work.live.end ? sequence.index : checked_sequence;
+      } else {
+        __syncwarp();
+        work.bad = 1, work.live = {0, 0};
+        __syncwarp();
+      }
+    }
+    if constexpr (SOURCE == SPARSE) {
+      read_lists(work, p);
+    } else {
+      const Range seen = work.seen_by_any(p, 0, TILE_ROWS);
+      __syncwarp();
+      work.cover(seen);
+    }
+    __syncwarp();
+    if (SKIP_MASKED_TILES) skip_hidden_tiles(p, work);
+    work.find_unmasked_keys(p);
+    return true;
+  }
+
+ private:
+  static DEVICE void skip_hidden_tiles(const AttentionParams& p, Work& work) {
+    const Strided& words = p.summary.words;
+    const int first_group = work.token / SUMMARY_ROWS,
+              last_group = (work.token + work.tokens - 1) / SUMMARY_ROWS;
+    u32 word = 0;
+    for (int head = 0; head < (words.strides[1] ? work.heads : 1); head++) {
+      for (int group = first_group; group <= last_group; group++) {
+        word |= words.at<const u32>(work.sequence, work.head + head, group)[lane_id()];
+      }
+    }
+    const int shift = p.summary.shift, first_bit = 32 * lane_id();
+    const int first = max(work.first_tile, warp_min(word ? first_bit + __ffs(word) - 1 : 1024) << shift);
+    const int last = min(work.last_tile, (warp_max(word ? first_bit + 32 - __clz(word) : 0) << shift) - 1);
+    const int begin = first <= last ? first : work.first_tile;
+    __syncwarp();
+    work.visible_tiles[SKIP_MASKED_TILES ? lane_id() : 0] = word, work.visible_shift = shift;
+    work.first_tile = begin, work.last_tile = first <= last ? last : begin;
+    __syncwarp();
+  }
+
+  // Finds tile `index`. Returns a number above `index` if that tile exists, and otherwise the number of
+  // tiles.
+  DEVICE int locate(const AttentionParams& p, const Schedule& schedule, Sequence& sequence, int& token_tile,
+                    int& pack) {
+    const Batch& batch = p.batch;
+    const Divisor& packs = p.packing.packs;
+    if (equal_sequences(p)) {
+      if (index >= schedule.max_tiles) return schedule.max_tiles;
+      // Equal sequences are ordered all together, which leaves only short tiles for the end.
+      sequence = {0, 0, batch.q_rows, 0, batch.capacity, false};
+      order(p, schedule, index, batch.count * packs.value, sequence, token_tile, pack);
+      sequence.index = packs.quotient(pack), pack -= sequence.index * packs.value;
+      return schedule.max_tiles;
+    }
+    int first = 0;
+    auto size = [&](const Sequence& s) { return token_tiles(p, s) * packs.value; };
+    if (cursor.seek(batch, size, index, sequence, first))
+      order(p, schedule, index - first, packs.value, sequence, token_tile, pack);
+    return cursor.passed;
+  }
+
+  // Longest tiles first: the last queries see the most keys. This order holds within sections of head packs
+  // whose keys fit L2 together. A section that is not full comes first, because only a full one balances the
+  // end of the launch.
+  static DEVICE void order(const AttentionParams& p, const Schedule& schedule, u32 rank, u32 packs,
+                           const Sequence& sequence, int& token_tile, int& pack) {
+    const u32 tiles = token_tiles(p, sequence);
+    const u32 kv_heads = max(u32(schedule.cached_keys) / max(sequence.kv_len, 1), 1);
+    u32 section = min(u64(kv_heads) * p.packing.packs_per_kv_head.value, u64(packs));
+    u32 first_pack = packs % section;
+    if (rank < first_pack * tiles) {
+      section = first_pack, first_pack = 0;
+    } else {
+      first_pack += (rank - first_pack * tiles) / (section * tiles) * section;
+      rank -= first_pack * tiles;
+    }
+    token_tile = tiles - 1 - rank / section, pack = first_pack + rank % section;
+  }
+};

@@ -1,0 +1,28 @@
+// Which weights dropout keeps: a hash of the seed, sequence, head, query and key, the same as on NumPy.
+#include "attention/shared/params.cuh"
+
+// The pattern of one query. Kept weights are scaled by p.value_scale, along with the values.
+struct alignas(8) DropoutRow {
+  u32 offset, flips;
+
+  // `query` counts from its sequence's first.
+  static DEVICE DropoutRow of(const AttentionParams& p, int sequence, int head, int query) {
+    constexpr u64 STEP = 0x9e3779b97f4a7c15;
+    const Dropout& dropout = p.dropout;
+    const u64 number = dropout.first_sequence + sequence * dropout.sequence_step;
+    const u64 bits = mix(mix(*dropout.seed + STEP * (number + 1)) + STEP * ((u64(head) << 32 | query) + 1));
+    return {u32(bits), u32(bits >> 32)};
+  }
+
+  DEVICE bool keeps(const AttentionParams& p, u32 key) const {
+    u32 x = key * 0x9e3779b9 + offset;
+    x = (x ^ x >> 16) * 0x21f0aaad ^ flips;
+    return (x ^ x >> 15) * 0x735a2d97 >= p.dropout.threshold;
+  }
+
+  static DEVICE u64 mix(u64 x) {
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+    x = (x ^ x >> 27) * 0x94d049bb133111eb;
+    return x ^ x >> 31;
+  }
+};

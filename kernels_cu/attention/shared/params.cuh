@@ -1,0 +1,68 @@
+// The description of an attention call that every kernel takes.
+//
+// The host defines these macros:
+//   ELEMENT, STORED   the type of q and out; that of k and v, which is the same or float8
+//   DIM, VALUE_DIM    the head dims of K and V, rounded up
+//   PADDED            whether either was rounded up
+//   TILE_ROWS, KEYS   the shape of a tile of scores
+//   SOURCE            CONTIGUOUS, PAGED or SPARSE
+//   VECTORS           whether every row of q, k, v and out is whole aligned chunks
+//   SKIP_MASKED_TILES whether there is a summary of the mask
+//   SOFTCAP, PRESCALE, ALIBI, BIASED, BIAS (its type), MASK, DROPOUT: see rules.cuh
+#include "common/batch.cuh"
+#include "attention/shared/mask_summary.cuh"
+#include "common/per_head.cuh"
+
+using T = ELEMENT;
+using Stored = STORED;
+using Real = SumType<T>;
+[[maybe_unused]] constexpr bool FLOAT8 = SAME<Stored, e4m3>;
+enum { CONTIGUOUS, PAGED, SPARSE };
+constexpr int SPARSE_BLOCK = 64;  // the rows that share a list, and the keys in one of its blocks
+
+// A number in both precisions, so that neither kind of kernel has to convert it.
+struct Scalar {
+  double as_double;
+  float as_float;
+
+  DEVICE operator Real() const { return SAME<Real, double> ? Real(as_double) : as_float; }
+};
+
+struct Dropout {
+  const u64* seed;
+  i64 first_sequence, sequence_step;
+  u32 threshold;  // the rate, times 2^32
+};
+
+struct SparseLists {
+  Indices block_count, block_offset, column_count, column_index;
+  int row_groups, max_blocks, max_columns;
+};
+
+// GQA packing: a tile's rows are `tokens` consecutive queries, each with `heads` query heads that share a KV
+// head, so that one read of K and V serves them all. Such a set of heads is called a pack.
+struct Packing {
+  Divisor heads, tokens, packs_per_kv_head, packs;
+  int group;  // query heads per KV head (GQA)
+};
+
+struct AttentionParams {
+  Batch batch;
+  Packing packing;
+  Strided q, k, v, out, lse;  // (sequence or page, row, head, column)
+  int dim, value_dim;
+  int left, right;               // the window: how many keys a query sees on each side of its position
+  int min_queries, max_queries;  // sequences with fewer or more are left to another kernel
+  Scalar cap_input, prescale;    // the factors before and after the soft cap's tanh
+  Scalar softmax_scale, softmax_scale_log2, inverse_scale_log2;  // see rules.cuh; log2: times log2(e)
+  Scalar value_scale;                                            // makes up for dropout and for float8
+  PerHead sinks, alibi_slopes, k_scales, v_scales;
+  Dropout dropout;
+  Strided bias, mask;  // (sequence, head, query, key)
+  MaskSummary summary;
+  SparseLists sparse;
+  Strided lse_remainder;  // the lse's rounding error, for the gradients of a call with a bias
+
+  DEVICE int key_columns() const { return PADDED ? dim : DIM; }
+  DEVICE int value_columns() const { return PADDED ? value_dim : VALUE_DIM; }
+};
