@@ -9,7 +9,9 @@ import numpy as np
 
 
 def finite(name: str, value: Any) -> float:
-    if type(value) is not float and not isinstance(value, numbers.Real):
+    if type(value) is float and -1e38 < value < 1e38:
+        return value
+    if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, but is {type(value).__name__}.")
     if not -1e38 < float(value) < 1e38:
         raise ValueError(f"{name} is {value}, but must be finite in float32.")
