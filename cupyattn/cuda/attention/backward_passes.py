@@ -11,7 +11,7 @@ from ...jit.compiler import Kernel
 from ...jit.program import Program
 from ...jit.structs import divisor, per_head
 from ...jit.tensor_map import mappable
-from . import params as params
+from . import params
 from .params import Lengths, Packing, strided
 
 _THREADS = 256

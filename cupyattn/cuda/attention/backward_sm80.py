@@ -11,7 +11,7 @@ from ...core.views import FLOAT64, INT64, sum_dtype
 from ...jit.compiler import Kernel
 from ...jit.program import Program
 from ...jit.target import Target
-from . import params as params
+from . import params
 from .backward_passes import Passes
 from .tiles import Widths
 

@@ -10,7 +10,7 @@ from ...jit.compiler import Kernel
 from ...jit.program import Program
 from ...jit.tensor_map import PANEL, TensorMap, mappable
 from ...jit.wgmma import wgmma_functions
-from . import params as params
+from . import params
 from .backward_passes import Passes
 
 THREADS = 384

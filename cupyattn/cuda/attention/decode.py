@@ -7,28 +7,65 @@ from ...core.views import INT64, sum_dtype
 from ...jit.compiler import Kernel
 from ...jit.program import Program
 from ...jit.structs import divisor
-from . import params as params
-from . import tiles
+from ...jit.target import Target
+from . import params, tiles
 from .params import Lengths, Packing
 
+DECODE_ROWS = 64  # a sequence with no more rows per KV head is bound by memory
 MAX_BLOCKS_PER_GROUP = 8  # that read neighbouring KV heads of the same keys
 _LEVELS, _FAN_IN = 2, 32  # as in attention/forward/partial_states.cuh
 
 
-def choose_tile(program: Program, problem: Problem, typical_queries: int) -> tiles.WarpTile | None:
+def divide_batch(problem: Problem, target: Target) -> list[Lengths]:
+    """A packed batch that may mix long and short sequences gets a launch for each kind, in that order."""
+    short = Lengths(longest=_most_queries(problem))
+    if problem.batch.q_offsets and not takes(problem, target, Lengths()) and takes(problem, target, short):
+        return [Lengths(shortest=short.longest + 1), short]
+    return [Lengths()]
+
+
+def takes(problem: Problem, target: Target, lengths: Lengths) -> bool:
+    """Not an invariant problem, since how a row's keys are split depends on the whole batch."""
+    batch = problem.batch
+    self_attention = batch.q_offsets and batch.kv_offsets is batch.q_offsets
+    if problem.invariant or problem.sparse or self_attention or lengths.shortest > 1:
+        return False
+    suits = lengths != Lengths() or _all_short(problem) or _needs_split_keys(problem, target)
+    return suits and _choose_tile(problem, target, lengths) is not None
+
+
+def _most_queries(problem: Problem) -> int:
+    return max(DECODE_ROWS // problem.group, 1)
+
+
+def _all_short(problem: Problem) -> bool:
+    """In a packed batch this is wrong if some sequences have no query, which costs only speed."""
+    batch, short = problem.batch, _most_queries(problem)
+    return batch.q_rows < batch.count + short if batch.q_offsets else batch.q_rows <= short
+
+
+def _needs_split_keys(problem: Problem, target: Target) -> bool:
+    """Whether a prefill has too few tiles of queries to occupy the card, and keys enough to split."""
+    batch = problem.batch
+    rows = problem.q.shape[0] * batch.q_rows * problem.q.shape[2]
+    return rows <= 32 * target.processors and batch.capacity >= max(1024, 4 * batch.q_rows)
+
+
+def _choose_tile(problem: Problem, target: Target, lengths: Lengths) -> tiles.WarpTile | None:
     """None where the rows are too wide for the card's shared memory."""
-    batch, target = problem.batch, program.target
+    batch = problem.batch
+    mean = batch.q_rows // max(batch.count, 1) if batch.q_offsets else batch.q_rows
+    typical_queries = mean if mean <= lengths.longest else 1
     streams = max(batch.count, 1) * problem.k.shape[2]
     long = streams <= target.processors and streams * batch.capacity >= 256 * target.processors
     rows = problem.group * typical_queries
     return tiles.decode_tile(params.widths(problem), target, rows, long, params.may_be_latent(problem))
 
 
-def launch_decode(
-    program: Program, problem: Problem, tile: tiles.WarpTile, prefilled_from: int | None = None
-) -> None:
-    """With `prefilled_from`, the prefill just launched takes sequences with that many queries or more."""
-    lengths = Lengths() if prefilled_from is None else Lengths(longest=prefilled_from - 1)
+def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
+    """If `lengths` leaves sequences out, the prefill that takes those has just been launched."""
+    tile = _choose_tile(problem, program.target, lengths)
+    assert tile is not None
     batch, widths, target = problem.batch, params.widths(problem), program.target
     packs_per_kv_head = -(-problem.group // tile.rows)
     packing = Packing.of(problem, tile.rows, -(-problem.group // packs_per_kv_head))
@@ -58,7 +95,7 @@ def launch_decode(
             "blocks_per_group": divisor(blocks_per_group),
             "packs_per_block": packs_per_block,
         },
-        "beside_prefill": prefilled_from is not None,
+        "beside_prefill": lengths != Lengths(),
         "partials": {
             "states": program.scratch(
                 (_LEVELS, 2 * blocks, rows, widths.state_row), sum_dtype(problem.q.dtype)

@@ -1,0 +1,102 @@
+"""Hopper's prefill kernel, which loads by TMA and multiplies by wgmma."""
+
+from __future__ import annotations
+
+import math
+
+from ...core.problem import SPARSE_BLOCK, Problem
+from ...core.views import View
+from ...jit.compiler import Kernel
+from ...jit.program import Program
+from ...jit.target import Target
+from ...jit.tensor_map import PANEL, TensorMap, mappable
+from ...jit.wgmma import wgmma_functions
+from . import params, tiles
+from .mask_summary import skips_tiles
+from .params import Lengths, Packing
+from .prefill import MAX_PACKED_HEADS, packed_heads, schedule, tiles_vary
+
+PAIRED_QUERIES = 512  # with fewer to a sequence, packing half as many heads would leave more rows empty
+
+
+def takes(problem: Problem, target: Target, lengths: Lengths) -> bool:
+    return takes_dtype(problem, target) and problem.out.vectorizes() and all(map(mappable, _mapped(problem)))
+
+
+def takes_dtype(problem: Problem, target: Target) -> bool:
+    """Whether it takes the problem's dtypes and head dims, whatever their layout."""
+    widths = params.widths(problem)
+    return target.arch == 90 and widths.itemsize == widths.stored_size == 2 and widths.widest <= 256
+
+
+def choose_tile(problem: Problem) -> tiles.HopperTile:
+    batch = problem.batch
+    rows = batch.q_rows * packed_heads(problem) // (max(batch.count, 1) if batch.q_offsets else 1)
+    arrays = [view for view in (problem.bias, problem.mask) if view]
+    staged = tuple(view.dtype.itemsize for view in arrays) * all(view.vectorizes() for view in arrays)
+    entries = staged if arrays or problem.alibi_slopes else None
+    return tiles.hopper_tile(params.widths(problem), rows, params.source(problem), entries, problem.invariant)
+
+
+def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
+    q, k, v = _mapped(problem)
+    widths, tile = params.widths(problem), choose_tile(problem)
+    shared_bytes, processors = tile.shared_bytes(widths), program.target.processors
+    paired = _paired_packing(problem, tile.rows, processors)
+    packing = paired or Packing.of(problem, tile.rows, packed_heads(problem))
+    kernel = Kernel.of(
+        "attention/forward/prefill_sm90.cu",
+        "prefill_sm90",
+        **params.macros(problem, tile.rows, tile.keys, skips_tiles(problem)),
+        STAGES=tile.stages,
+        Q_IN_REGISTERS=tile.q_in_registers,
+        PAIRED=paired is not None,
+        STAGED_OUTPUT=tile.stages_output(widths),
+        STAGED_ENTRIES=bool(tile.staged_entries),
+        SHARED_BYTES=shared_bytes,
+        WGMMA_FUNCTIONS=wgmma_functions(q.dtype, tile.keys, widths.value_dim),
+    )
+    box_keys = _box_keys(problem, tile.keys // 2 if paired else tile.keys)
+    blocks, values = schedule(program, problem, packing, lengths, tile.keys, processors)
+    values |= {
+        "q_map": TensorMap(q, (1, 64 // packing.heads, packing.heads, PANEL)),
+        "k_map": TensorMap(k, (1, box_keys or 1, 1, PANEL)),
+        "v_map": TensorMap(v, (1, box_keys or 1, 1, PANEL)),
+        "box_keys": box_keys,
+    }
+    program.launch(kernel, blocks, tile.threads, values, shared_bytes)
+
+
+def _mapped(problem: Problem) -> tuple[View, View, View]:
+    return (
+        problem.q.without_broadcast(0),
+        problem.k.without_broadcast(0, 2),
+        problem.v.without_broadcast(0, 2),
+    )
+
+
+def _paired_packing(problem: Problem, rows: int, blocks: int) -> Packing | None:
+    """One with which tiles 2i and 2i + 1 always meet the very same keys, if there are enough to gain."""
+    batch, group = problem.batch, problem.group
+    if problem.sparse or skips_tiles(problem) or blocks % 2:
+        return None
+    packing = Packing.of(problem, rows, packed_heads(problem))
+    if params.most_token_tiles(problem, packing) * packing.packs <= blocks:
+        return None
+    if not tiles_vary(problem) and -(-batch.q_rows // packing.tokens) * packing.packs_per_kv_head % 2 == 0:
+        return packing
+    if group % 2 == 0 and batch.q_rows >= PAIRED_QUERIES * (batch.count if batch.q_offsets else 1):
+        # The same queries, with the other half of the heads.
+        return Packing.of(problem, rows, math.gcd(group // 2, MAX_PACKED_HEADS))
+    return None
+
+
+def _box_keys(problem: Problem, tile_keys: int) -> int:
+    """The keys that one TMA copy can take: consecutive in memory, and whole periods of the swizzle."""
+    batch = problem.batch
+    if problem.sparse:
+        return SPARSE_BLOCK
+    if batch.page_table is None:
+        return tile_keys
+    keys = 0 if batch.kv_starts or batch.right_aligned else math.gcd(batch.page_size, tile_keys)
+    return keys if keys % 8 == 0 else 0
