@@ -1,0 +1,98 @@
+"""Lets a function index NumPy and CuPy arrays with symbolic values, which those libraries cannot do.
+
+The function is copied, with a stand-in for each array in its closure, globals, defaults or partial, and a
+like copy of each function there. The original is left as it is, so other threads may call it meanwhile.
+"""
+
+from __future__ import annotations
+
+import functools
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+from .values import IndexedArray, Tape, is_array_type
+
+_LIBRARIES = ("numpy", "cupy", "cupyx", "scipy", "functools")  # whose functions hold no array of the user's
+_LONGEST_CONTAINER = 64  # a longer one is data, which would take long to search in every call
+_SEARCHED = {FunctionType, MethodType, functools.partial, tuple, list, dict}
+
+
+class Capture:
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self._copies: dict[int, Any] = {}  # by the original's id
+
+    def function(self, function: Any) -> Any:
+        if type(function) not in _SEARCHED and type(type(function).__call__) is FunctionType:
+            function = function.__call__
+        return self.copy(function)
+
+    def copy(self, x: Any) -> Any:
+        """`x` itself if it can hold no array."""
+        kind = type(x)
+        if kind not in _SEARCHED:
+            if not is_array_type(kind):
+                return x
+            # A scalar on the host may meet arrays anywhere, as a number.
+            return x if x.ndim == 0 and kind is not type(self.tape.q) else IndexedArray(self.tape, x)
+        if id(x) in self._copies:
+            return self._copies[id(x)]
+        if kind is FunctionType:
+            return self._function(x)
+        if kind is MethodType:
+            return MethodType(self.copy(x.__func__), x.__self__)
+        self._copies[id(x)] = x  # in case it contains itself
+        if kind is functools.partial:
+            keywords = {name: self.copy(value) for name, value in x.keywords.items()}
+            self._copies[id(x)] = functools.partial(
+                self.function(x.func), *map(self.copy, x.args), **keywords
+            )
+        elif len(x) <= _LONGEST_CONTAINER:
+            members = x.values() if kind is dict else x
+            copies = [self.copy(member) for member in members]
+            if any(copy is not member for copy, member in zip(copies, members, strict=True)):
+                self._copies[id(x)] = dict(zip(x, copies, strict=True)) if kind is dict else kind(copies)
+        return self._copies[id(x)]
+
+    def _function(self, function: Any) -> Any:
+        library = _library(function.__globals__.get("__name__"))
+        if library in _LIBRARIES:
+            return function
+        names = function.__globals__
+        if library != "torch":  # and_masks has the user's functions in its closure
+            if id(names) not in self._copies:
+                self._copies[id(names)] = _Globals(self, names)
+            names = self._copies[id(names)]
+        cells, pending = [], []
+        for cell in function.__closure__ or ():
+            try:
+                value = cell.cell_contents
+            except ValueError:  # not yet assigned
+                value = None
+            if type(value) in _SEARCHED or is_array_type(type(value)):
+                pending.append((cell := CellType(), value))
+            cells.append(cell)
+        copy = self._copies[id(function)] = FunctionType(function.__code__, names, None, None, tuple(cells))
+        for cell, value in pending:
+            cell.cell_contents = self.copy(value)
+        if function.__defaults__:
+            copy.__defaults__ = self.copy(function.__defaults__)
+        if function.__kwdefaults__:
+            copy.__kwdefaults__ = self.copy(function.__kwdefaults__)
+        copy.__dict__ = function.__dict__
+        return copy
+
+
+@functools.lru_cache(1024)
+def _library(module: str | None) -> str:
+    return str(module).partition(".")[0]
+
+
+class _Globals(dict):
+    """Copies only the globals that are read."""
+
+    def __init__(self, capture: Capture, original: dict[str, Any]) -> None:
+        self.capture, self.original = capture, original
+
+    def __missing__(self, name: str) -> Any:
+        return self.capture.copy(self.original[name])

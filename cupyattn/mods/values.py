@@ -1,0 +1,326 @@
+"""The symbolic values on which a score or mask function is called, and the tape that records its steps.
+
+This runs in every call, so it only notes what happens. Types are worked out once for each distinct tape.
+"""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import sys
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .lowering import Lowering, Step, type_of
+from .spellings import BINARY, FUNCTIONS, SUPPORTED, UNARY, dtype_name
+
+_DTYPES = {"bool": "bool", "int": "int32", "long": "int64"}
+
+
+@functools.cache
+def is_array_type(kind: type) -> bool:
+    return hasattr(kind, "__dlpack_device__") and not issubclass(kind, np.generic | SymbolicValue)
+
+
+def is_tensor(x: Any) -> bool:
+    return hasattr(type(x), "grad_fn")
+
+
+class Tape:
+    """The steps of one function (see lowering.py), and the numbers and arrays that they read."""
+
+    def __init__(self, option: str, q: Any, wide: bool, value_type: Any = None) -> None:
+        """`wide` says that floats are float64."""
+        self.option, self.q, self.wide, self.value_type = option, q, wide, value_type or SymbolicValue
+        self.steps: list[Step] = []
+        self.floats: list[float] = []
+        self.integers: list[Any] = []
+        self.arrays: dict[str | int, tuple[int, Any]] = {}  # a number and the array, by keyword or by id
+        self.mistake: TypeError | None = None  # kept, since a library may raise its own error in its place
+
+    def record(self, step: Step) -> Any:
+        self.steps.append(step)
+        return self.value_type(self, len(self.steps) - 1)
+
+    def apply(self, op: str, *operands: Any) -> Any:
+        return self.record((op, *map(self.place, operands)))
+
+    def convert(self, x: Any, dtype: str) -> Any:
+        if isinstance(x, IndexedArray) and x.ndim:
+            return IndexedArray(self, x.array, x.keyword, x.indices, (*x.conversions, dtype))
+        return self.record(("to", self.place(x), dtype))
+
+    def call(self, name: str, args: Any, kwargs: Any) -> Any:
+        """A library's function or method."""
+        if name not in FUNCTIONS:
+            self.refuse_operation(name)
+        if kwargs and kwargs.get("out", True) is None:
+            del kwargs["out"]
+        try:
+            return FUNCTIONS[name](self, *args, **kwargs)
+        except TypeError as error:
+            if error is self.mistake:
+                raise
+            self.refuse(f"calls {name} in a way that cannot be traced ({error}). Pass it only its operands.")
+
+    def place(self, x: Any) -> int:
+        """The step that gives `x`."""
+        kind, steps = type(x), self.steps
+        if kind is float:
+            self.floats.append(x)
+            steps.append(("float",))
+        elif kind is int and -(2**63) <= x < 2**63:
+            self.integers.append(x)
+            steps.append(("int",) if -(2**31) <= x < 2**31 else ("long",))
+        elif isinstance(x, SymbolicValue):
+            if x.tape is not self:
+                self.refuse("uses a value from another call of a function. Compute it again in each.")
+            return x.place
+        elif kind is bool:
+            steps.append(("bool", x))
+        else:
+            return self.place(self._plain(x))
+        return len(steps) - 1
+
+    def load(self, array: Any, keyword: str | None, indices: tuple[int, ...]) -> int:
+        if (kind := type_of(dtype_name(array.dtype))) is None:
+            self.refuse(f"reads an array of dtype {array.dtype}, but it must be float, integer or bool.")
+        self.steps.append(("load", self.register(array, keyword), kind, *indices))
+        return len(self.steps) - 1
+
+    def register(self, array: Any, keyword: str | None) -> int:
+        return self.arrays.setdefault(keyword or id(array), (len(self.arrays), array))[0]
+
+    def refuse(self, what: str) -> NoReturn:
+        self.mistake = TypeError(f"{self.option} {what}")
+        raise self.mistake from None
+
+    def refuse_operation(self, name: str) -> NoReturn:
+        self.refuse(f"uses {name}, which cannot be traced. Write it with {SUPPORTED}.")
+
+    def _plain(self, x: Any) -> Any:
+        """As a Python number or a symbolic value."""
+        torch = sys.modules.get("torch")
+        if isinstance(x, np.generic | np.ndarray) and x.ndim == 0 and type_of(dtype_name(x.dtype)):
+            return self.convert(x.item(), "int64") if type_of(dtype_name(x.dtype)) == "long" else x.item()
+        if isinstance(x, numbers.Real):
+            return int(x) if isinstance(x, numbers.Integral) and abs(int(x)) < 2**63 else float(x)
+        if torch and isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool):
+            x = self._symbol_as_tensor(torch, x)
+        elif torch and is_tensor(x) and x.ndim == 0 and x.is_cpu and not getattr(self.q, "is_cpu", False):
+            # As in torch, a scalar on the host may meet arrays anywhere.
+            if not is_tensor(self.q) or not (x.requires_grad or torch._C._len_torch_dispatch_stack()):
+                return self.convert(x.item(), "int64") if x.dtype == torch.int64 else x.item()
+            x = x.to(self.q.device)
+        if not is_array_type(type(x)):
+            self.refuse(f"computes with a {type(x).__name__}. Use numbers, and elements of arrays.")
+        return IndexedArray(self, x)
+
+    def _symbol_as_tensor(self, torch: Any, x: Any) -> Any:
+        """A number that torch's compiler has left open. It can follow a float only through arithmetic."""
+        if isinstance(x, torch.SymFloat):
+            return self.q.new_ones((), dtype=torch.float64) * x
+        if isinstance(x, torch.SymBool):
+            return self.q.new_full((), bool(x), dtype=torch.bool)
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        # A test of the range would be a guard, which an exported program's open lengths do not allow.
+        narrow = statically_known_true(x >= 0) and abs(x.node.hint or 0) < 2**31
+        return self.q.new_full((), x, dtype=torch.int32 if narrow else torch.int64)
+
+
+@functools.lru_cache(1024)
+def _step_types(option: str, steps: tuple[Step, ...]) -> list[str]:
+    lowering = Lowering(option, steps, ())
+    return [lowering.type(place) for place in lowering.places]
+
+
+class SymbolicValue:
+    """A score, an index, or a value computed from them. It passes for a 0-d array of any library."""
+
+    shape: Any = ()
+    ndim: Any = 0
+
+    def __init__(self, tape: Tape, place: int) -> None:
+        self.tape, self.place = tape, place
+
+    def __repr__(self) -> str:
+        return f"<a symbolic value of {self.tape.option}>"
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    @property
+    def dtype(self) -> Any:
+        tape, place = self.tape, self.place
+        kind = _step_types(tape.option, tuple(tape.steps))[place]
+        name = _DTYPES.get(kind, "float64" if tape.wide else "float32")
+        return getattr(sys.modules["torch"], name) if is_tensor(tape.q) else np.dtype(name)
+
+    @property
+    def device(self) -> Any:
+        return self.tape.q.device if is_tensor(self.tape.q) else "cpu"
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = function.__name__, kwargs or {}
+        tape = _find_tape((*args, *kwargs.values()))
+        if name == "__getitem__":
+            return IndexedArray(tape, args[0])[args[1]]
+        if name.endswith("_"):  # an operator, or its in-place form, which here leaves the tensor as it is
+            name = name.strip("_")
+            if name not in FUNCTIONS and name[0] in "ir" and name[1:] in FUNCTIONS:
+                name, args = name[1:], args[::-1] if name[0] == "r" else args
+            elif not function.__name__.startswith("__") and name not in ("add", "sub", "mul", "div"):
+                tape.refuse_operation(function.__name__)
+        elif name == "where" and function is not sys.modules["torch"].where:
+            name = "Tensor.where"
+        return tape.call(name.removeprefix("special_"), args, kwargs)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self.tape.call(ufunc.__name__ if method == "__call__" else method, args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return self.tape.call(function.__name__, args, kwargs)
+
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        name = kernel.name.removeprefix("cupy_").removeprefix("cupyx_").removeprefix("scipy_special_")
+        return self.tape.call(name, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self.tape.refuse_operation(f".{name}")
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __floor__(self) -> Any:
+        return self.tape.apply("floor", self)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self.tape.apply("floordiv", self, other), self.tape.apply("mod", self, other)
+
+    def __bool__(self) -> NoReturn:
+        self.tape.refuse(
+            "asks whether a score or an index is true, as if, and, or, not, min, max and a < b < c do. "
+            "Write where(condition, a, b), &, |, ~, minimum, maximum and (a < b) & (b < c)."
+        )
+
+    def __float__(self) -> NoReturn:
+        self.tape.refuse(
+            "turns a score or an index into a Python number, as int, float and the math module do. "
+            "Write x.to(dtype) or x.astype(dtype), and the functions of NumPy, CuPy or torch."
+        )
+
+    __int__ = __trunc__ = __float__
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        option = self.tape.option
+        self.tape.refuse(
+            "indexes a list, or an array that cannot be reached, such as an object's attribute. Give the "
+            f"function a parameter for an array of q's kind: {option}=functools.partial(function, table=table)."
+        )
+
+    __index__ = __array__
+
+    def __getitem__(self, index: Any) -> Any:
+        if index is not ... and index != ():
+            self.tape.refuse("indexes a single value. Write one index for each axis of an array.")
+        return self
+
+
+def _find_tape(arguments: Any) -> Any:
+    for argument in arguments:
+        if isinstance(argument, SymbolicValue):
+            return argument.tape
+        if type(argument) is slice:
+            argument = argument.start, argument.stop, argument.step
+        if isinstance(argument, tuple | list) and (tape := _find_tape(argument)):
+            return tape
+    return None
+
+
+def _operator(op: str, reflected: bool) -> Any:
+    def apply(self: Any, other: Any) -> Any:
+        tape, own = self.tape, self.place
+        place = other.place if type(other) is SymbolicValue and other.tape is tape else tape.place(other)
+        steps = tape.steps
+        steps.append((op, place, own) if reflected else (op, own, place))
+        return tape.value_type(tape, len(steps) - 1)
+
+    return apply
+
+
+def _method(name: str) -> Any:
+    return lambda *args, **kwargs: args[0].tape.call(name, args, kwargs)
+
+
+for _name in FUNCTIONS:
+    setattr(SymbolicValue, _name.removeprefix("Tensor."), _method(_name))
+for _op, _names in UNARY.items():
+    setattr(SymbolicValue, f"__{_names.split()[0]}__", _method(_names.split()[0]))
+for _op, _names in BINARY.items():
+    setattr(SymbolicValue, f"__{_names.split()[0]}__", _operator(_op, False))
+    setattr(SymbolicValue, f"__i{_names.split()[0]}__", _operator(_op, False))
+    setattr(SymbolicValue, f"__r{_names.split()[0]}__", _operator(_op, True))
+
+
+class IndexedArray(SymbolicValue):
+    """An array with the indices that it has been given so far. With one for each axis it is a value."""
+
+    def __init__(
+        self, tape: Tape, array: Any, keyword: str | None = None, indices: tuple[int, ...] = (),
+        conversions: tuple[str, ...] = (),
+    ) -> None:  # fmt: skip
+        self.tape, self.array, self.keyword = tape, array, keyword
+        self.indices, self.conversions, self.ndim = indices, conversions, array.ndim - len(indices)
+
+    @property
+    def shape(self) -> Any:
+        return self.array.shape[len(self.indices) :]
+
+    @property
+    def size(self) -> Any:
+        return self.array.size if not self.indices else self.tape.refuse_operation(".size")
+
+    @property
+    def dtype(self) -> Any:
+        return self.array.dtype
+
+    @property
+    def place(self) -> int:  # type: ignore[override]
+        return self[()].place if self.ndim == 0 else self._refuse_axes(len(self.indices))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        tape, indices = self.tape, self.indices
+        for part in index if type(index) is tuple else (index,):
+            if type(part) is SymbolicValue and part.tape is tape:
+                indices += (part.place,)
+            elif part is None or type(part) is slice:
+                tape.refuse("slices an array. Write one index for each axis, as in x[b, i] or x[b][i].")
+            elif part is not ... or self.ndim:
+                indices += (tape.place(part),)
+        missing = self.array.ndim - len(indices)
+        if missing:
+            if missing < 0:
+                self._refuse_axes(len(indices))
+            return IndexedArray(tape, self.array, self.keyword, indices, self.conversions)
+        value = tape.value_type(tape, tape.load(self.array, self.keyword, indices))
+        for dtype in self.conversions:
+            value = tape.convert(value, dtype)
+        return value
+
+    def _refuse_axes(self, count: int) -> NoReturn:
+        self.tape.refuse(
+            f"uses an array of shape {tuple(self.array.shape)} with {count} indices. Write one index for each "
+            "axis, as in x[b, i], and compute on whole arrays outside the function."
+        )
