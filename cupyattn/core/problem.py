@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .views import View
+
+if TYPE_CHECKING:
+    from ..mods.graph import Graph
 
 SPARSE_BLOCK = 64  # the query rows that share a sparse list, and the keys in one of its blocks
 MAX_LENGTH = 2**30  # of any sequence, so that sums of two positions fit the kernels' 32-bit integers
@@ -25,12 +28,20 @@ class SparseLists(NamedTuple):
 
 
 class Dropout(NamedTuple):
-    """Sequence b of this problem is number first_sequence + b * sequence_step of the whole call."""
-
     rate: float
     seed: View  # one int64
-    first_sequence: int = 0
-    sequence_step: int = 1
+
+
+class Mod(NamedTuple):
+    """A score or mask function, with the arrays and the numbers that its graph refers to.
+
+    On the host the numbers are Python's. On the GPU each is a view whose address is the number's bits: those
+    of a float32, or of a float64 if q is, or an integer's two's complement. So one plan serves all values.
+    """
+
+    graph: Graph
+    arrays: tuple[View, ...] = ()
+    numbers: tuple[Any, ...] = ()
 
 
 @dataclass
@@ -77,9 +88,11 @@ class Problem:
     lse: View | None  # like out, without Dv
     scale: float
     softcap: float | None = None
-    alibi_slopes: View | None = None  # (B, H)
+    alibi_slopes: View | None = None  # (B, H); `score_mod` includes it too
     bias: View | None = None  # (B, H, Lq, capacity), by key position
-    mask: View | None = None  # likewise
+    score_mod: Mod | None = None  # ALiBi and then the user's function, where the bias is not -inf
+    mask: View | None = None  # like bias
+    mask_mod: Mod | None = None
     left: int = MAX_LENGTH  # key j is visible from position p if p - left <= j <= p + right
     right: int = MAX_LENGTH
     sinks: View | None = None  # (H,)
@@ -91,8 +104,11 @@ class Problem:
     v_scale: float = 1.0
     invariant: bool = False
     # Like lse: what rounding took from it, which beside a huge bias is all of log(sum). The GPU's backward
-    # pass needs it whenever there is a bias.
+    # pass gets it whenever there is a bias or a user's score function, except in ring attention.
     lse_remainder: View | None = None
+    # To dropout and to the functions, sequence i is number first_sequence + i * sequence_step of the call.
+    first_sequence: int = 0
+    sequence_step: int = 1
 
     @property
     def group(self) -> int:
@@ -105,9 +121,9 @@ class Gradients:
     """The backward pass of a problem that is not paged, whose `out` and `lse` hold the forward results.
 
     A back end writes all of `d_q`, `d_k` and `d_v`, with zeros for padding. They are contiguous on their last
-    axis and never broadcast. It adds to `d_bias` and `d_sinks`, which have the dtype of `lse`, and sums over
-    the axes of `d_bias` that have stride 0. With sparse lists, `d_k` and `d_v` have that dtype too and start
-    as zeros, unless the problem is invariant.
+    axis and never broadcast. It adds to `d_bias`, `d_sinks` and `d_tables`, which have the dtype of `lse`,
+    and sums over their axes that have stride 0. With sparse lists, `d_k` and `d_v` have that dtype too and
+    start as zeros, unless the problem is invariant.
     """
 
     problem: Problem
@@ -118,3 +134,4 @@ class Gradients:
     d_v: View
     d_bias: View | None = None
     d_sinks: View | None = None
+    d_tables: tuple[View | None, ...] = ()  # for each of `score_mod.arrays`

@@ -81,6 +81,14 @@ class Graph:
         """The places of the nodes with this operation."""
         return [place for place, node in enumerate(self.nodes) if node.op == op]
 
+    def indexes_by_score(self) -> bool:
+        """Whether some index of an array depends on the score."""
+        dependent = set(self.find("score"))
+        for place, node in enumerate(self.nodes):
+            if dependent.intersection(node.args):
+                dependent.add(place)
+        return bool(dependent.intersection(self.find("load")))
+
 
 class Builder:
     """Collects nodes, and shares those that are equal."""

@@ -41,7 +41,7 @@ def trace(option: str, function: Any, arrays: dict[str, Any], by_keyword: bool =
             raise tape.mistake from error
         if isinstance(error, TypeError) or SymbolicValue.__name__ in str(error):
             raise TypeError(
-                f"{option} could not be traced: {error}. It must be {_signature(option)} that uses {SUPPORTED}."
+                f"{option} could not be traced: {error}. Write {_signature(option)} with {SUPPORTED}."
             ) from error
         raise
     return finish(tape, result, arrays, code)

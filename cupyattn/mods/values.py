@@ -220,8 +220,8 @@ class SymbolicValue:
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         option = self.tape.option
         self.tape.refuse(
-            "indexes a list, or an array that cannot be reached, such as an object's attribute. Give the "
-            f"function a parameter for an array of q's kind: {option}=functools.partial(function, table=table)."
+            "indexes a list, or an array that cannot be reached, such as an object's attribute. Pass an "
+            f"array of q's kind as a parameter: {option}=functools.partial(function, table=table)."
         )
 
     __index__ = __array__
@@ -321,6 +321,6 @@ class IndexedArray(SymbolicValue):
 
     def _refuse_axes(self, count: int) -> NoReturn:
         self.tape.refuse(
-            f"uses an array of shape {tuple(self.array.shape)} with {count} indices. Write one index for each "
-            "axis, as in x[b, i], and compute on whole arrays outside the function."
+            f"uses an array of shape {tuple(self.array.shape)} with {count} indices. Write one index for "
+            "each axis, as in x[b, i], and compute on whole arrays outside the function."
         )

@@ -98,8 +98,12 @@ class Call:
         value = self._argument(name)
         if self.program is None or type(value) is not int:
             return self.indices(name)
-        self.addresses[self.slots[name]] = value % WORD_VALUES
-        return self.program.upload_address(View(name, INT64, (), (), Buffer(self.slots[name])))
+        return self.program.upload_address(self.as_address(name))
+
+    def as_address(self, name: str) -> View:
+        """A view that is never read, and whose address is this int argument."""
+        self.addresses[self.slots[name]] = self._argument(name) % WORD_VALUES
+        return View(name, INT64, (), (), Buffer(self.slots[name]))
 
     def empty(self, name: str, shape: Shape, dtype: np.dtype) -> View:
         """A new array for the planner to return."""

@@ -63,7 +63,8 @@ def vjp(
     wrt : sequence of str, optional
         The arguments to differentiate, by default the positional float arrays, less `cos` and `sin`.
         ``"factors"`` stands for each factor in turn, and ``"factors[1]"`` for the second alone; likewise
-        ``"x"`` and ``"x[1]"`` for a tuple given to `rotary`.
+        ``"x"`` and ``"x[1]"`` for a tuple given to `rotary`. Where `score_mod` is a ``functools.partial``, a
+        keyword of it names that float array.
 
     Returns
     -------
@@ -131,6 +132,7 @@ def _chosen(function: Function, available: tuple[str, ...], wrt: Sequence[str] |
     chosen: list[str] = []
     for wanted in (wrt,) if isinstance(wrt, str) else wrt:
         matches = [name for name in available if wanted in (name, parameter_of(name))]
+        matches = matches or [name for name in available if name == f"score_mod[{wanted}]"]
         if not matches:
             raise ValueError(
                 f"wrt names {wanted!r}, but {function.__qualname__} has gradients for {available}."

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...core.problem import Dropout
+from ...core.problem import Problem
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def kept(dropout: Dropout, ids: np.ndarray, heads: int, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
+def kept(problem: Problem, ids: np.ndarray, heads: int, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Bool (sequences, heads, rows, keys). `ids` count in the problem, `rows` and `keys` in a sequence."""
-    sequences = (dropout.first_sequence + ids * dropout.sequence_step).astype(np.uint64)
+    dropout = problem.dropout
+    assert dropout is not None
+    sequences = (problem.first_sequence + ids * problem.sequence_step).astype(np.uint64)
     places = np.arange(heads, dtype=np.uint64)[:, None] << 32 | rows.astype(np.uint64)
     state = _mix(dropout.seed.numpy().astype(np.uint64).reshape(1) + _GOLDEN * (sequences + 1))
     state = _mix(state[:, None, None] + _GOLDEN * (places + 1))[..., None]

@@ -6,8 +6,9 @@ import numpy as np
 
 from ...core.problem import Problem
 from ...core.views import View
-from .blocks import Keys, Queries, grouped_matmul, key_blocks, query_blocks
+from .blocks import Queries, grouped_matmul, key_blocks, query_blocks
 from .dropout import kept
+from .scores import add_terms_and_masks, by_query_head, capped_scores
 
 
 def attend(problem: Problem) -> None:
@@ -37,12 +38,12 @@ def _attend_rows(problem: Problem, queries: Queries) -> None:
         add_terms_and_masks(problem, queries, keys, scores)
         weights = softmax.absorb(scores)
         if problem.dropout:
-            weights *= kept(problem.dropout, queries.sequences.ids, q.shape[1], queries.rows, keys.positions)
+            weights *= kept(problem, queries.sequences.ids, q.shape[1], queries.rows, keys.positions)
         softmax.weighted += grouped_matmul(weights, keys.v)
     out, lse = softmax.finish()
     out *= problem.v_scale / (1 - problem.dropout.rate if problem.dropout else 1)
     if problem.v_scales is not None:
-        out *= _by_query_head(problem, queries, problem.v_scales)
+        out *= by_query_head(problem, queries, problem.v_scales)
     queries.write(problem.out, out)
     if problem.lse is not None:
         queries.write(problem.lse, lse)
@@ -56,45 +57,6 @@ def lse_in_parts(problem: Problem, queries: Queries, q: np.ndarray) -> tuple[np.
         add_terms_and_masks(problem, queries, keys, scores)
         softmax.absorb(scores)
     return softmax.peak[..., 0], np.log(softmax.total[..., 0])
-
-
-def capped_scores(problem: Problem, queries: Queries, q: np.ndarray, keys: Keys) -> np.ndarray:
-    """(S, H, R, C)."""
-    scores = grouped_matmul(q, keys.k.mT)
-    scores *= problem.scale
-    if problem.k_scales is not None:
-        scores *= _by_query_head(problem, queries, problem.k_scales)
-    if problem.softcap is not None:
-        scores /= problem.softcap
-        np.tanh(scores, out=scores)
-        scores *= problem.softcap
-    return scores
-
-
-def add_terms_and_masks(problem: Problem, queries: Queries, keys: Keys, scores: np.ndarray) -> None:
-    """In place, with -inf where a key is hidden."""
-    ids, rows, columns = queries.sequences.ids, queries.rows, keys.positions
-
-    def block_of(view: View) -> np.ndarray:
-        block = view.numpy()[ids, :, rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
-        return block[..., rows[:, None] - rows[0], columns - columns[0]] if problem.invariant else block
-
-    ahead = columns - queries.positions[:, None]
-    if problem.alibi_slopes is not None:
-        slopes = problem.alibi_slopes.numpy()[ids, :, None, None].astype(scores.dtype)
-        scores -= slopes * np.abs(ahead).astype(scores.dtype)
-    if problem.bias is not None:
-        scores += block_of(problem.bias).astype(scores.dtype, copy=False)
-    visible = (ahead >= -problem.left) & (ahead <= problem.right) & keys.present
-    if problem.mask is not None:
-        visible = visible & block_of(problem.mask)
-    if not visible.all():
-        np.copyto(scores, -np.inf, where=~visible)
-
-
-def _by_query_head(problem: Problem, queries: Queries, scales: View) -> np.ndarray:
-    values = scales.numpy()[queries.sequences.ids].astype(queries.dtype)
-    return np.repeat(values, problem.group, axis=1)[..., None, None]
 
 
 class _Softmax:

@@ -120,7 +120,7 @@ def values(problem: Problem, packing: Packing, lengths: Lengths) -> dict[str, An
         **{name: {"as_double": number, "as_float": number} for name, number in numbers.items()},
         **{name: per_head(getattr(problem, name)) for name in ("alibi_slopes", "k_scales", "v_scales")},
         "sinks": per_head(problem.sinks and problem.sinks.expand_dims(0)),
-        "dropout": problem.dropout and _dropout(problem.dropout),
+        "dropout": problem.dropout and _dropout(problem, problem.dropout),
         "sparse": problem.sparse and _sparse(problem.sparse),
         "lse_remainder": strided(problem.lse_remainder),
     }
@@ -134,11 +134,11 @@ def strided(view: View | None) -> dict[str, Any] | None:
     }
 
 
-def _dropout(dropout: Dropout) -> dict[str, Any]:
+def _dropout(problem: Problem, dropout: Dropout) -> dict[str, Any]:
     return {
         "seed": dropout.seed,
-        "first_sequence": dropout.first_sequence,
-        "sequence_step": dropout.sequence_step,
+        "first_sequence": problem.first_sequence,
+        "sequence_step": problem.sequence_step,
         "threshold": min(int(dropout.rate * 2**32), 2**32 - 1),
     }
 

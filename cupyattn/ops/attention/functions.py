@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from ...core.arrays import Array
@@ -9,6 +10,7 @@ from ...runtime.entry import run
 from ...runtime.gradients import differentiable
 from ..sequences import Form
 from .gradients import ATTENTION
+from .mods import run_with_functions
 from .operands import SPARSE_NAMES
 from .options import NO_DROPOUT, AttentionOptions, Window, number_or_array, one_seed
 
@@ -29,7 +31,9 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     bias: Array | None = None,
+    score_mod: Callable[..., Any] | None = None,
     mask: Array | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     causal: bool = False,
     window: Window | None = None,
     sinks: Array | None = None,
@@ -46,7 +50,8 @@ def attention(
     Query ``i`` sits at position ``p = Lk - Lq + i``, so the last query lines up with the last key. A query
     that sees no key gives 0, with an `lse` of ``-inf`` or its sink. The options act in the order listed.
 
-    It is differentiable, through `vjp` or torch's autograd, in `q`, `k`, `v`, `bias` and `sinks`.
+    It is differentiable, through `vjp` or torch's autograd, in `q`, `k`, `v`, `alibi_slopes`, `bias`, `sinks`
+    and the float arrays that `score_mod` reads.
 
     Parameters
     ----------
@@ -66,8 +71,14 @@ def attention(
         Subtracts ``slope * abs(p - j)`` from the score of key ``j``.
     bias : float array that broadcasts to (..., H, Lq, Lk), optional
         Added to the scores. It may hold ``-inf``.
+    score_mod : function of (score, b, h, q_idx, kv_idx), optional
+        Gives the new score of key ``kv_idx`` for the query at position ``q_idx = p``, in sequence ``b`` and
+        query head ``h``. A score of ``-inf`` hides the key. It is called once, on symbolic values, and may
+        use elementwise operations, Python numbers, and elements of arrays of `q`'s kind.
     mask : bool array that broadcasts to (..., H, Lq, Lk), optional
         True where a key is visible.
+    mask_mod : function of (b, h, q_idx, kv_idx), optional
+        Gives True where a key is visible. Like `score_mod`, it is compiled into the kernels.
     causal : bool
         Key ``j`` is visible if ``j <= p``.
     window : (left, right), optional
@@ -108,7 +119,7 @@ def attention(
     form = _DENSE if layout == "shd" else _HEADS_FIRST if layout == "hsd" else Form(layout=layout).checked()
     arrays = {"q": q, "k": k, "v": v, "kv_lens": kv_lens}
     return _attend(
-        arrays, form, scale, softcap, alibi_slopes, bias, mask, causal, window, sinks,
+        arrays, form, scale, softcap, alibi_slopes, bias, score_mod, mask, mask_mod, causal, window, sinks,
         dropout, seed, k_scale, v_scale, invariant, return_lse, out,
     )  # fmt: skip
 
@@ -125,7 +136,9 @@ def varlen_attention(
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     bias: Array | None = None,
+    score_mod: Callable[..., Any] | None = None,
     mask: Array | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     causal: bool = False,
     window: Window | None = None,
     sinks: Array | None = None,
@@ -167,7 +180,7 @@ def varlen_attention(
     """
     arrays = {"q": q, "k": k, "v": v, "q_offsets": q_offsets, "kv_offsets": kv_offsets}
     return _attend(
-        arrays, _RAGGED, scale, softcap, alibi_slopes, bias, mask, causal, window, sinks,
+        arrays, _RAGGED, scale, softcap, alibi_slopes, bias, score_mod, mask, mask_mod, causal, window, sinks,
         dropout, seed, k_scale, v_scale, invariant, return_lse, out,
     )  # fmt: skip
 
@@ -184,7 +197,9 @@ def paged_attention(
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     bias: Array | None = None,
+    score_mod: Callable[..., Any] | None = None,
     mask: Array | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     causal: bool = False,
     window: Window | None = None,
     sinks: Array | None = None,
@@ -238,7 +253,7 @@ def paged_attention(
         "q_offsets": q_offsets,
     }
     return _attend(
-        arrays, form, scale, softcap, alibi_slopes, bias, mask, causal, window, sinks,
+        arrays, form, scale, softcap, alibi_slopes, bias, score_mod, mask, mask_mod, causal, window, sinks,
         dropout, seed, k_scale, v_scale, invariant, return_lse, out,
     )  # fmt: skip
 
@@ -254,7 +269,9 @@ def token_attention(
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     bias: Array | None = None,
+    score_mod: Callable[..., Any] | None = None,
     mask: Array | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     causal: bool = False,
     window: Window | None = None,
     sinks: Array | None = None,
@@ -295,7 +312,7 @@ def token_attention(
     """
     arrays = {"q": q, "k": k, "v": v, "token_table": token_table, "kv_lens": kv_lens}
     return _attend(
-        arrays, _TOKENS, scale, softcap, alibi_slopes, bias, mask, causal, window, sinks,
+        arrays, _TOKENS, scale, softcap, alibi_slopes, bias, score_mod, mask, mask_mod, causal, window, sinks,
         dropout, seed, k_scale, v_scale, invariant, return_lse, out,
     )  # fmt: skip
 
@@ -313,7 +330,9 @@ def sparse_attention(
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     bias: Array | None = None,
+    score_mod: Callable[..., Any] | None = None,
     mask: Array | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     causal: bool = False,
     window: Window | None = None,
     sinks: Array | None = None,
@@ -333,7 +352,7 @@ def sparse_attention(
         As in `attention`, or with `q_offsets` as in `varlen_attention`.
     index : SparseIndex
         Blocks of 64 keys and single keys, in any order. A key counts once for each time it is listed, and
-        a block is clipped at its sequence's end. `causal` and `window` hide listed keys too.
+        a block is clipped at its sequence's end. The options hide listed keys too.
     q_offsets, kv_offsets : int array or list, shape (B + 1,), optional
 
     Returns
@@ -361,15 +380,15 @@ def sparse_attention(
     arrays = {"q": q, "k": k, "v": v, "q_offsets": q_offsets, "kv_offsets": kv_offsets}
     arrays.update(zip(SPARSE_NAMES, index, strict=True))
     return _attend(
-        arrays, form, scale, softcap, alibi_slopes, bias, mask, causal, window, sinks,
+        arrays, form, scale, softcap, alibi_slopes, bias, score_mod, mask, mask_mod, causal, window, sinks,
         dropout, seed, k_scale, v_scale, invariant, return_lse, out,
     )  # fmt: skip
 
 
 def _attend(
-    arrays: dict[str, Any], form: Form, scale: Any, softcap: Any, alibi_slopes: Any, bias: Any, mask: Any,
-    causal: Any, window: Any, sinks: Any, dropout: Any, seed: Any, k_scale: Any, v_scale: Any, invariant: Any,
-    return_lse: Any, out: Any,
+    arrays: dict[str, Any], form: Form, scale: Any, softcap: Any, alibi_slopes: Any, bias: Any, score_mod: Any,
+    mask: Any, mask_mod: Any, causal: Any, window: Any, sinks: Any, dropout: Any, seed: Any, k_scale: Any,
+    v_scale: Any, invariant: Any, return_lse: Any, out: Any,
 ) -> Any:  # fmt: skip
     """Takes the options by position, because keywords would cost a microsecond of a 10 us call."""
     if alibi_slopes is not None or bias is not None or mask is not None or sinks is not None:
@@ -386,4 +405,6 @@ def _attend(
     options = AttentionOptions(
         form, scale, softcap, causal, window, return_lse, invariant, dropout or NO_DROPOUT, k_scale, v_scale
     )
-    return run(ATTENTION, arrays, options)
+    if score_mod is None and mask_mod is None:
+        return run(ATTENTION, arrays, options)
+    return run_with_functions(ATTENTION, arrays, options, score_mod, mask_mod)

@@ -1,5 +1,6 @@
 """The types of functions.py, where spelling out every option for each overload would bury the code."""
 
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, TypedDict, overload
 
 from typing_extensions import Unpack
@@ -15,7 +16,9 @@ class _Options(TypedDict, total=False):
     softcap: float | None
     alibi_slopes: Array | None
     bias: Array | None
+    score_mod: Callable[..., Any] | None
     mask: Array | None
+    mask_mod: Callable[..., Any] | None
     causal: bool
     window: Window | None
     sinks: Array | None

@@ -27,7 +27,8 @@ def forward(arrays: Arrays, options: AttentionOptions, wrt: tuple[str, ...]) -> 
             f"{wrt[0]} requires a gradient, but attention over a cache has none, because the cache may be "
             "overwritten before the backward pass. Train on dense or packed keys, or use torch.no_grad()."
         )
-    saving = options._replace(return_lse=True, with_remainder=arrays.get("bias") is not None)
+    may_be_huge = arrays.get("bias") is not None or options.score_mod is not None
+    saving = options._replace(return_lse=True, with_remainder=may_be_huge)
     saved = run(ATTENTION, arrays, saving)
     return saved[:2] if options.return_lse else saved[0], saved
 
@@ -36,9 +37,9 @@ def backward(
     arrays: Arrays, options: AttentionOptions, wrt: tuple[str, ...], saved: tuple[Array, ...],
     grad_out: Array, grad_lse: Array = None,
 ) -> tuple[Array, ...]:  # fmt: skip
-    """`saved` is `(out, lse)`, and with a bias the lse's remainder.
+    """`saved` is `(out, lse)`, and with a bias or a score function the lse's remainder.
 
-    Without a bias it may be the state of more keys than these, and then this is their share.
+    Without a remainder it may be the state of more keys than these, and then this is their share.
     """
     torch = sys.modules.get("torch")
     repeats = (
@@ -79,7 +80,7 @@ def _read_results(call: Call, attention: Attention) -> Views:
                         f"{name} has shape {view.shape}, but must have {result}'s, {axes.shape}."
                     )
                 rows[key] = axes.in_order(view)
-    if call.has("bias"):
+    if call.has("saved_remainder"):
         rows["lse_remainder"] = attention.lse_axes.in_order(call.array("saved_remainder", like=rows["lse"]))
     return rows
 
@@ -107,16 +108,21 @@ def _differentiate(call: Call, attention: Attention, rows: Views, wanted: Views)
         clear(call, written(name, shape, lse)) if added_to else written(name, shape, out)
         for name, shape in (("k", leading + attention.k.shape[-3:]), ("v", leading + attention.v.shape[-3:]))
     )
-    d_bias, d_sinks = (
-        clear(call, written(name, targets[name].shape, lse)) if name in targets else None
-        for name in ("bias", "sinks")
-    )
+    tables = [view.name for view in attention.score_mod.arrays] if attention.score_mod else []
+    totals = {
+        name: clear(call, written(name, targets[name].shape, lse))
+        for name in ("bias", "sinks", "alibi_slopes", *tables)
+        if name in targets
+    }
     if "d_out" not in rows:
         rows["d_out"] = clear(call, temporary(call, out.shape[-1:], out.dtype)).broadcast_to(out.shape)
-    each = {"d_bias": d_bias.broadcast_to(attention.each["bias"].shape)} if d_bias else {}
+    each = {f"d_{n}": totals[n].broadcast_to(view.shape) for n, view in attention.each.items() if n in totals}
     for problem, part in attention.problems(rows | {"d_q": d_q}, {"d_k": d_k, "d_v": d_v}, each):
         incoming, outgoing = (part["d_out"], part.get("d_lse")), (part["d_q"], part["d_k"], part["d_v"])
-        gradients = Gradients(problem, *incoming, *outgoing, part.get("d_bias"), d_sinks)
+        d_tables = [*map(totals.get, tables), *[part.get("d_alibi_slopes")] * call.has("alibi_slopes")]
+        gradients = Gradients(
+            problem, *incoming, *outgoing, part.get("d_bias"), totals.get("sinks"), tuple(d_tables)
+        )
         call.compute(cpu.differentiate, cuda.differentiate, gradients)
     for source, target in sums:
         sum_into(call, source, target)
@@ -128,7 +134,7 @@ ATTENTION = Op(
     plan_attention,
     AttentionOptions,
     # The caches are listed so that `forward` gets to say why they have no gradient.
-    Gradient((*_QKV, "bias", "sinks", "k_cache", "v_cache"), backward, forward),
+    Gradient((*_QKV, "alibi_slopes", "bias", "score_mod", "sinks", "k_cache", "v_cache"), backward, forward),
     Autocast(_QKV, "lower"),
 )
 ATTENTION_BACKWARD = Op("attention_backward", plan_attention_backward, AttentionOptions)

@@ -31,10 +31,12 @@ class AttentionOptions(NamedTuple):
     deterministic: bool = False  # `invariant`, for the backward pass alone
     with_remainder: bool = False  # `Problem.lse_remainder` is a third result
     wrt: tuple[str, ...] = ()
+    score_mod: str | None = None  # the text of its graph: see mods/trace.py
+    mask_mod: str | None = None
 
     def checked(self) -> AttentionOptions:
         """Most records are in normal form already, and this is on the path of every call."""
-        _, scale, softcap, causal, window, return_lse, invariant, dropout, k_scale, v_scale, _, _, _ = self
+        _, scale, softcap, causal, window, return_lse, invariant, dropout, k_scale, v_scale = self[:10]
         if (
             type(causal) is type(return_lse) is type(invariant) is bool
             and (scale is None or finite("scale", scale) is scale)

@@ -6,13 +6,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from ...core import index_checks
+from ...core.arrays import adopt
 from ...core.problem import Dropout, Problem, SparseLists
 from ...core.views import BYTE, FLOAT8, INT64, Buffer, Shape, View, contiguous_strides, sum_dtype
 from ...cpu.attention import forward as cpu_attention
+from ...cpu.attention.scores import check_function_indices
 from ...cuda.attention import forward as cuda_attention
 from ...runtime.call import Call
 from ..sequences import describe_batch
+from .mods import read_mod
 from .operands import SPARSE_NAMES, leading_shape, one_batch_axis, read_qkv, read_sparse_lists
 from .options import AttentionOptions
 
@@ -64,7 +69,7 @@ class Attention:
     """The checked inputs of a call, or of its backward pass.
 
     The call's arrays are those that `read_qkv` and `describe_batch` read, the four of SPARSE_NAMES,
-    alibi_slopes, bias, mask, sinks, seed, k_scale and v_scale.
+    alibi_slopes, bias, mask, sinks, seed, k_scale, v_scale, and those that `read_mod` reads.
     """
 
     def __init__(self, call: Call, options: AttentionOptions) -> None:
@@ -84,6 +89,13 @@ class Attention:
         self.scale *= self._cache_scale("k_scale", options.k_scale, k)
         self.v_scale = self._cache_scale("v_scale", options.v_scale, v)
         self.dropout = self._dropout(options.dropout)
+        self.score_mod = read_mod(call, "score_mod", options.score_mod, q)
+        self.mask_mod = read_mod(call, "mask_mod", options.mask_mod, q)
+        if self.dropout or options.score_mod or options.mask_mod:
+            # Never read: its offsets number the sequences, however they are dealt out to problems.
+            self.each["order"] = View("", BYTE, self.sequences, contiguous_strides(self.sequences), Buffer(0))
+        if call.download and any(mod and mod.arrays for mod in (self.score_mod, self.mask_mod)):
+            self._check_function_indices()
 
         self.out_axes = self._result_axes(leading, form.layout == "hsd", v.shape[-1:])
         self.lse_axes = self._result_axes(leading, form.layout == "hsd" or form.lse_heads_first, ())
@@ -106,6 +118,9 @@ class Attention:
             yield self._problem(count, part), part
 
     def _problem(self, count: int, part: Views) -> Problem:
+        score_mod, order = self.score_mod, part.get("order")
+        if score_mod and "alibi_slopes" in part:
+            score_mod = score_mod._replace(arrays=(*score_mod.arrays, part["alibi_slopes"]))
         return Problem(
             batch=replace(self.batch, count=count, kv_lens=part.get("kv_lens")),
             q=part["q"],
@@ -117,17 +132,21 @@ class Attention:
             softcap=self.options.softcap,
             alibi_slopes=part.get("alibi_slopes"),
             bias=part.get("bias"),
+            score_mod=score_mod,
             mask=part.get("mask"),
+            mask_mod=self.mask_mod,
             left=self.left,
             right=self.right,
             sinks=self.sinks,
             sparse=SparseLists(*[part[name] for name in SPARSE_NAMES]) if SPARSE_NAMES[0] in part else None,
-            dropout=self.dropout and Dropout(*self.dropout, part["order"].offset, part["order"].strides[0]),
+            dropout=self.dropout,
             k_scales=part.get("k_scale"),
             v_scales=part.get("v_scale"),
             v_scale=self.v_scale,
             invariant=self.options.invariant,
             lse_remainder=part.get("lse_remainder"),
+            first_sequence=order.offset if order else 0,
+            sequence_step=order.strides[0] if order else 1,
         )
 
     def _per_sequence_arrays(self) -> Views:
@@ -138,8 +157,11 @@ class Attention:
         for name, read in (("bias", call.array), ("mask", call.mask)):
             if not call.has(name):
                 continue
-            if self.form.packed or self.form.keys == "tokens" or sparse:
-                raise ValueError(f"{name} is only for attention, and for paged_attention with a 4-D q.")
+            if self.form.packed or self.form.keys == "tokens":
+                raise ValueError(
+                    f"{name} is only for attention, and for paged_attention and sparse_attention without "
+                    f"offsets. Here, write it as a {'score' if name == 'bias' else 'mask'}_mod."
+                )
             shape = (*self.sequences, self.heads, batch.q_rows, batch.capacity)
             views[name] = read(name).broadcast_to(shape, "(..., heads, queries, keys)")
         if sparse:
@@ -166,7 +188,7 @@ class Attention:
         self.each[name] = self.call.constants(name).broadcast_to(shape, "(batch, kv_heads)")
         return 1.0
 
-    def _dropout(self, rate: float) -> tuple[float, View] | None:
+    def _dropout(self, rate: float) -> Dropout | None:
         if not rate:
             return None
         if self.form.keys in ("paged", "tokens") or self.call.has(SPARSE_NAMES[0]):
@@ -174,9 +196,23 @@ class Attention:
         seed = self.call.word("seed")
         if seed.dtype != INT64 or seed.size != 1:
             raise ValueError(f"seed has dtype {seed.dtype} and shape {seed.shape}, but must be one int64.")
-        # Never read: its offsets number the sequences, however they are dealt out to problems.
-        self.each["order"] = View("", BYTE, self.sequences, contiguous_strides(self.sequences), Buffer(0))
-        return rate, seed
+        return Dropout(rate, seed)
+
+    def _check_function_indices(self) -> None:
+        """On host copies of the arrays. Only an index that depends on the score needs those of q and k."""
+        by_score = self.score_mod is not None and self.score_mod.graph.indexes_by_score()
+        unread = {self.v.name} if by_score else {self.q.name, self.k.name, self.v.name}
+        arrays = {}
+        for name, slot in self.call.slots.items():
+            library, arrays[name] = adopt(self.call.objects[slot])
+            if library and (name in unread or name == "out" or name.startswith(("saved_", "grad_"))):
+                dtype, shape, *_ = library.layout(name, arrays[name])
+                arrays[name] = np.broadcast_to(np.zeros((), dtype), shape)
+            elif library:
+                arrays[name] = library.to_numpy(arrays[name])
+        on_host = Attention(Call(arrays), self.options)
+        for problem, _ in on_host.problems({"out": on_host.q}, {}, {}) if self.heads else ():
+            check_function_indices(problem)
 
     def _result_axes(self, leading: Shape, heads_first: bool, dim: Shape) -> ResultAxes:
         axes = [self.heads, self.q.shape[-3]] if heads_first else [self.q.shape[-3], self.heads]

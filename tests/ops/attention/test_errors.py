@@ -109,7 +109,7 @@ def test_sparse_mistakes(backend):
         ({"q": zeros(2, 65, 4)}, ValueError, "65 queries need 2 lists"),
         ({"kv_offsets": ints([0, 40, 80])}, ValueError, "kv_offsets was given without q_offsets"),
         ({"dropout": 0.1}, ValueError, "dropout is only for dense and ragged attention"),
-        ({"bias": torch.zeros(1)}, ValueError, "bias is only for attention"),
+        ({"bias": torch.zeros(7)}, ValueError, "bias has shape"),
     ]:
         assert_refused(backend, inputs, change, error, message)
 

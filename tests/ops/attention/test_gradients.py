@@ -279,9 +279,6 @@ def test_mistakes():
     ):
         with pytest.raises(error, match=message):
             pullback(*incoming)
-    tensor = torch.ones(3, 2, 4)
-    with pytest.raises(NotImplementedError, match="alibi_slopes requires a gradient"):
-        ca.attention(tensor, tensor, tensor, alibi_slopes=torch.ones(2, requires_grad=True))
 
 
 def test_rows_with_no_key_ignore_their_incoming_gradient(backend):
