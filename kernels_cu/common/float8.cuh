@@ -1,8 +1,7 @@
 // Rounds to float8 (e4m3): to nearest even, and saturating at 448. Every NaN becomes 0x7f.
-#include "common/base.cuh"
+#include "common/numeric.cuh"
 
-// NVRTC 12.0 has the instruction for Hopper only.
-#if ARCH >= 90 || (ARCH == 89 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ > 1200)
+#if CONVERTS_FLOAT8
 DEVICE u16 e4m3_pair(float low, float high) {
   u16 pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));

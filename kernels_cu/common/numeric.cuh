@@ -28,10 +28,14 @@ DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 DEVICE float widen(float x) { return x; }
 DEVICE double widen(double x) { return x; }
 
+// NVRTC 12.0 has the instructions for Hopper only.
+#define CONVERTS_FLOAT8 \
+  (ARCH >= 90 || (ARCH == 89 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ > 1200))
+
 // Two float8 values as two float16, exactly.
 DEVICE u32 widen_float8_pair(u16 pair) {
   u32 wide;
-#if ARCH >= 89
+#if CONVERTS_FLOAT8
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
 #else
   const u32 spread = __byte_perm(pair, 0, 0x1404), sizes = spread & 0x7f007f00;

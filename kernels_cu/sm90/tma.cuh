@@ -16,6 +16,9 @@ DEVICE void publish_barriers() { asm volatile("fence.proxy.async;" ::: "memory")
 // The same for this thread's stores to shared memory, which wgmma then sees too.
 DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The same for its cp.async copies, which go through the generic proxy as stores do. It waits for them.
+DEVICE void publish_copies() { await_copies(), publish_stores(); }
+
 // Starts adding floats in shared memory to those in global memory, atomically. One thread calls these.
 DEVICE void start_adding(float* to, const float* from, int count) {
   asm volatile(

@@ -127,7 +127,7 @@ DEVICE void run_consumer(const BackwardParams& g, Shared& shared, int warp) {
 
   // The sub-tile of a step's queries from `first`.
   auto add_subtile = [&](const KeyWork& work, Step step, int first, bool last_step) {
-    const QueryTiles& tiles = queries.current();
+    const QueryInputs& tiles = queries.current().inputs;
     const RowTerms<SUBTILE_ROWS>& terms = shared.terms[queries.index()][first / SUBTILE_ROWS];
     const bool last_subtile = first + SUBTILE_ROWS == TILE_ROWS;
     Accumulator<SUBTILE_ROWS> s, d_p;

@@ -15,12 +15,14 @@ struct HopperBackwardParams {
 using KeyTile = Tile<KEYS, DIM>;
 using ValueTile = Tile<KEYS, VALUE_DIM>;
 
+struct QueryInputs {
+  Tile<TILE_ROWS, DIM> q;
+  Tile<TILE_ROWS, VALUE_DIM> d_out;
+};
+
 // A step's dQ leaves through the memory that its Q and dO came in by.
 union QueryTiles {
-  struct {
-    Tile<TILE_ROWS, DIM> q;
-    Tile<TILE_ROWS, VALUE_DIM> d_out;
-  };
+  QueryInputs inputs;
   float d_q[TILE_ROWS * SUM_DIM];
 };
 
@@ -63,15 +65,16 @@ struct Source {
   int rows, columns;
 
   // Starts loading the `live` rows of a tile, and fills the others with zeros: in a product, 0 * NaN would
-  // spread. TMA copies the tile if those others lie past the array's end. Otherwise the warp gathers it.
+  // spread. TMA copies the tile if those others lie past the array's end. Otherwise the warp gathers it, and
+  // this returns true: the caller must then call publish_copies().
   template <int ROWS, int COLUMNS>
-  DEVICE void load(Tile<ROWS, COLUMNS>& tile, int sequence, int row, int head, Range live,
+  DEVICE bool load(Tile<ROWS, COLUMNS>& tile, int sequence, int row, int head, Range live,
                    Barrier& filled) const {
     if (live.holds(0, min(ROWS, rows - row))) {
-      if (lane_id() > 0) return;
+      if (lane_id() > 0) return false;
       filled.expect(sizeof(tile));
       copy_box(tile, 0, map, corner_in(array, sequence, row, head), filled);
-      return;
+      return false;
     }
     const int chunk = lane_id() % 8;
     const T* from = array.at<T>(sequence, row + lane_id() / 8, head) + chunk * CHUNK;
@@ -83,6 +86,7 @@ struct Source {
         copy_async(tile.address(0, panel) + swizzled(own, chunk), from + panel * PANEL, zeros);
       }
     }
+    return true;
   }
 };
 
@@ -90,9 +94,9 @@ template <class Tiles>
 DEVICE void load_key_rows(const Source& source, const KeyWork& work, Tiles& tiles) {
   const Range live = {work.live.begin - work.first_key, work.live.end - work.first_key};
   auto& tile = tiles.acquire();
-  source.load(tile, work.sequence, work.k_row, work.kv_head, live, tiles.filled());
+  if (source.load(tile, work.sequence, work.k_row, work.kv_head, live, tiles.filled())) publish_copies();
   __syncwarp();
-  tiles.filled().arrive_after_copies();
+  tiles.filled().arrive();
   tiles.advance();
 }
 
@@ -143,8 +147,8 @@ DEVICE void load_queries(const HopperBackwardParams& params, Shared& shared) {
       const Step step = work.step(g, n);
       const int row = work.q_begin + step.query;
       const Range live = {0, work.q_len - step.query};
-      QueryTiles& tiles = queries.acquire();
-      q.load(tiles.q, work.sequence, row, step.head, live, queries.filled());
+      QueryInputs& tiles = queries.acquire().inputs;
+      const bool gathered = q.load(tiles.q, work.sequence, row, step.head, live, queries.filled());
       d_out.load(tiles.d_out, work.sequence, row, step.head, live, queries.filled());
       __syncwarp();
       UNROLL
@@ -152,6 +156,7 @@ DEVICE void load_queries(const HopperBackwardParams& params, Shared& shared) {
         shared.terms[queries.index()][subtile].fetch(g, work,
                                                      {step.query + subtile * SUBTILE_ROWS, step.head});
       }
+      if (gathered) publish_copies();  // q and d_out have the same rows, so both were or neither
       queries.filled().arrive_after_copies();
     }
   }

@@ -77,7 +77,11 @@ DEVICE void start(const DecodeParams& params, Shared& shared, Mainloop& mainloop
     lookup = mainloop.look_up(work, work.last_tile);
     if (!speculating || !shared.lengths.refresh(p.batch)) break;
   }
-  if (uniform(work.tokens)) mainloop.start(work, lookup);
+  if (uniform(work.tokens)) {
+    mainloop.start(work, lookup);
+  } else if (params.beside_prefill) {
+    await_prior_kernel();  // a block with work would hold up the blocks that wait for its place
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)

@@ -126,6 +126,7 @@ DEVICE void load_queries(const HopperParams& params, Shared& shared) {
     for (int consumer = 0; consumer < CONSUMERS; consumer++) {
       Barrier& filled = shared.queries_filled[consumer];
       shared.queries_emptied[consumer].wait(~round & 1);
+      if (Q_IN_REGISTERS && round > 0) publish_stores();  // orders TMA after the consumer's ldmatrix
       filled.arrive_expecting(sizeof(QueryTile));
       if (lane_id() == 0) copy_box(shared.queries[consumer], 0, params.q_map, corner(consumer), filled);
     }
@@ -187,9 +188,9 @@ DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles
       if (row + STEP < KEYS) slot = find_slot(p, work, key_at(row + STEP + lane_id() % STEP));
       gather_rows<STEP, true>(tile, row, VALUES ? p.value_columns() : p.key_columns(), 1, address);
     }
-    // wgmma reads these without a proxy fence, which would have to be in the consumers' loop. The barrier
-    // completes only once the copies are in shared memory.
-    tiles.filled().arrive_after_copies();
+    publish_copies();  // here, so that the consumers' loop needs no fence
+    __syncwarp();
+    tiles.filled().arrive();
   }
   tiles.advance();
 }
