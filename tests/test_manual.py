@@ -1,8 +1,12 @@
 """Runs the Python blocks of each page in order, as one script. The docstrings' examples run as doctests."""
 
 import functools
+import html
+import inspect
+import operator
 import re
 import runpy
+import subprocess
 import sys
 
 import numpy as np
@@ -66,10 +70,20 @@ def test_the_examples_run(page, on_gpu, cheaply):
         exec(compile(block, ROOT / page, "exec"), names)
 
 
-def test_the_reference_is_current_and_complete():
-    page = runpy.run_path(str(ROOT / "docs/write_api.py"))["page"]()
-    assert page == (ROOT / "docs/api.md").read_text(encoding="utf-8"), "run `python docs/write_api.py`"
-    assert set(ca.__all__) - set(re.findall(r"^### (.+)", page, re.MULTILINE)) == {"compat"}
+def test_the_reference_has_every_public_name_with_its_real_parameters(tmp_path):
+    pytest.importorskip("mkdocstrings_handlers.python", reason="needs the docs extra")
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "-q", "-d", tmp_path], cwd=ROOT, check=True)
+    page = (tmp_path / "api/index.html").read_text(encoding="utf-8")
+    _, *sections = re.split(r'<h\d id="cupyattn\.([\w.]+)"', page)
+    plain = [html.unescape(re.sub(r"<[^>]*>|\s", "", text)) for text in sections[1::2]]
+    texts = dict(zip(sections[::2], plain, strict=True))
+    for name in (*ca.__all__, *[f"distributed.{name}" for name in ca.distributed.__all__]):
+        member, text = operator.attrgetter(name)(ca), texts[name]
+        if inspect.isfunction(member):
+            for parameter in inspect.signature(member).parameters:
+                assert re.search(rf"[(,*]{parameter}[,=)]", text), f"{name} lacks {parameter}"
+    assert "**options" not in texts["attention"]  # as the stub has it
+    assert "shape(H,)" in texts["attention"]  # not read as a Python call
 
 
 def test_the_picture_shows_what_the_guide_says():
