@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 from torch._dynamo.utils import get_current_node
-from torch.overrides import TorchFunctionMode
+from torch._subclasses import FakeTensor
 
+from ..mods.spellings import dtype_name
 from ..mods.trace import PARAMETERS, finish, start
 from ..mods.values import SymbolicValue, Tape
 from ..ops.attention.mods import with_functions
@@ -24,17 +25,16 @@ from .custom_ops import call_op
 
 
 def run_compiled(op: Op, arrays: Arrays, options: Options, score_mod: Any, mask_mod: Any) -> Any:
-    """Stands in for `run_with_functions`. The compiler traces this."""
+    """Stands in for `run_with_functions`. The compiler traces this, or runs it as it is if it cannot."""
     q = next(iter(arrays.values()))
-    functions = {"score_mod": score_mod, "mask_mod": mask_mod}
-    if not isinstance(q, torch.Tensor) or not all(f is None or callable(f) for f in functions.values()):
+    if not torch.compiler.is_dynamo_compiling() or not isinstance(q, torch.Tensor):
         return _uncompiled(op, arrays, options, score_mod, mask_mod)
     results = {}
-    for option, function in functions.items():  # no graph may end in here, and none does inside a loop
+    # A graph must not end while it holds symbolic values, and the compiler ends none inside a loop.
+    for option, function in (("score_mod", score_mod), ("mask_mod", mask_mod)):
         if function is not None:
             values = arguments(option, q)
-            with _ElementsByIndex():
-                results[option] = values[0], function(*values)
+            results[option] = values[0], function(*values)
     return call_traced(op.name, arrays, options, results)
 
 
@@ -43,51 +43,58 @@ def _uncompiled(op: Op, arrays: Arrays, options: Options, score_mod: Any, mask_m
     return run(op, arrays, with_functions(arrays, options, score_mod, mask_mod))
 
 
-def _is_example(function: Any) -> bool:
+def _wants_examples(function: Any) -> bool:
     """Whether the compiler calls `function` only to learn the shapes and dtypes of its results."""
     return getattr(get_current_node(), "target", None) is function
 
 
 @torch.compiler.allow_in_graph
 def arguments(option: str, q: torch.Tensor) -> tuple[Any, ...]:
-    if not _is_example(arguments):
+    if not _wants_examples(arguments):
         return tuple(start(option, q, _SymbolicTensor)[1])
-    real = torch.promote_types(q.dtype, torch.float32) if q.itemsize > 1 else torch.float32
-    return tuple(
-        q.new_zeros((), dtype=real if name == "score" else torch.int32) for name in PARAMETERS[option]
-    )
+    real = torch.float64 if q.dtype == torch.float64 else torch.float32
+    dtypes = [real if name == "score" else torch.int32 for name in PARAMETERS[option]]
+    return tuple(_Example.of(q.new_zeros((), dtype=dtype)) for dtype in dtypes)
 
 
 @torch.compiler.allow_in_graph
 def call_traced(op_name: str, arrays: Arrays, options: Options, results: dict[str, tuple[Any, Any]]) -> Any:
     """`results` has each function's first argument and its result."""
     arrays = dict(arrays)
-    if not _is_example(call_traced):
+    if not _wants_examples(call_traced):
         texts = {option: finish(first.tape, result, arrays) for option, (first, result) in results.items()}
         return call_op(op_name, arrays, options._replace(**texts))
-    # All that shows in the examples is whether a score depends on a tensor that requires a gradient.
+    # All that shows in the result is whether the score depends on a tensor that requires a gradient.
     _, score = results.get("score_mod", (None, None))
     if isinstance(score, torch.Tensor) and score.requires_grad:
-        options = with_functions(arrays, options, lambda *values: values[0] + score.sum(), None)
+        learned = torch.zeros((), device=score.device, requires_grad=True)
+        options = with_functions(arrays, options, lambda *_: learned, None)
     return call_op(op_name, arrays, options)
 
 
-@torch.compiler.allow_in_graph
-def element(array: torch.Tensor, *indices: Any) -> Any:
-    """``array[indices]``, for which torch would ask for the values of 0-d indices."""
-    if not _is_example(element):
-        return array[indices]
-    shape = array.shape[len(indices) :]
-    return array.sum().to(array.dtype).expand(shape) if array.requires_grad else array.new_zeros(shape)
+class _Example(FakeTensor):
+    """What the compiler computes with in a function. Torch would ask for the value of a 0-d index."""
 
+    @classmethod
+    def of(cls, x: Any) -> Any:
+        if type(x) is FakeTensor:
+            x.__class__ = cls
+        return x
 
-class _ElementsByIndex(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.Tensor.__getitem__:
-            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
-            if all(isinstance(i, int) or (isinstance(i, torch.Tensor) and i.ndim == 0) for i in indices):
-                return element(args[0], *indices)
-        return function(*args, **(kwargs or {}))
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if function is torch.Tensor.__getitem__:
+                array, indices = args[0], args[1] if isinstance(args[1], tuple) else args[1:]
+                if all(isinstance(index, torch.Tensor | int | torch.SymInt) for index in indices):
+                    element = array.new_zeros(array.shape[len(indices) :])
+                    return cls.of(element + array.sum() if array.requires_grad else element)
+            result = function(*args, **(kwargs or {}))
+            is_new = all(result is not argument for argument in args) and function.__name__ != "__get__"
+            return cls.of(result) if is_new else result
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
+        return self.to(getattr(torch, dtype_name(dtype)))
 
 
 class _SymbolicTensor(SymbolicValue, torch.Tensor):  # type: ignore[misc]

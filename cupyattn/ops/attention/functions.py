@@ -386,9 +386,9 @@ def sparse_attention(
 
 
 def _attend(
-    arrays: dict[str, Any], form: Form, scale: Any, softcap: Any, alibi_slopes: Any, bias: Any, score_mod: Any,
-    mask: Any, mask_mod: Any, causal: Any, window: Any, sinks: Any, dropout: Any, seed: Any, k_scale: Any,
-    v_scale: Any, invariant: Any, return_lse: Any, out: Any,
+    arrays: dict[str, Any], form: Form, scale: Any, softcap: Any, alibi_slopes: Any, bias: Any,
+    score_mod: Any, mask: Any, mask_mod: Any, causal: Any, window: Any, sinks: Any, dropout: Any, seed: Any,
+    k_scale: Any, v_scale: Any, invariant: Any, return_lse: Any, out: Any,
 ) -> Any:  # fmt: skip
     """Takes the options by position, because keywords would cost a microsecond of a 10 us call."""
     if alibi_slopes is not None or bias is not None or mask is not None or sinks is not None:
