@@ -6,6 +6,7 @@ shuffled, whatever no query can see is NaN or a wild index, and `out` lies insid
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 
 import pytest
@@ -13,7 +14,7 @@ import torch
 
 import cupyattn as ca
 
-from . import reference
+from . import functions, reference
 from .sparse_lists import Lists, count_listings, draw_lists
 from .storage import GUARD, place, store_packed, store_padded, store_paged
 
@@ -54,6 +55,8 @@ class Case:
     bias: str | None = None  # likewise, out of "bhqk"
     bias_dtype: torch.dtype = torch.float32
     mask: str | None = None  # likewise
+    score_mod: Callable | None = None  # as in functions.py
+    mask_mod: Callable | None = None
     causal: bool = False
     window: tuple | None = None
     sinks: bool = False
@@ -107,6 +110,7 @@ class Inputs:
             self._add_lists()
         self._add_qkv()
         self._add_score_arrays()
+        self._add_functions()
 
     def _normal(self, *shape):
         return torch.randn(
@@ -230,6 +234,16 @@ class Inputs:
                 self.per_sequence, self.arguments[name].expand(*sizes.values()), self.kv_lens, strict=True
             ):
                 options[name] = array[..., :n]
+
+    def _add_functions(self):
+        case = self.case
+        sizes = len(case.lengths), case.heads[0], max(1, *self.q_lens, *self.kv_lens), self.device
+        for name in ("score_mod", "mask_mod"):
+            if function := getattr(case, name):
+                bound = functions.bind(function, *sizes, torch.promote_types(case.dtype, torch.float32))
+                self.arguments[name] = self.options[name] = bound
+                for b, options in enumerate(self.per_sequence):
+                    options["first_sequence"] = b
 
     def convert_indices(self, convert):
         for name in {"q_offsets", "kv_offsets", "kv_lens", "page_table", "token_table"} & set(self.arguments):

@@ -3,6 +3,7 @@
 Incoming gradients are random and strided, with NaN in their gaps and in the rows of no sequence.
 """
 
+import functools
 import math
 
 import torch
@@ -11,11 +12,12 @@ import cupyattn as ca
 
 from . import reference
 from .cases import Case, check
+from .functions import float_arrays
 from .storage import place, store_packed, store_padded
 
 
 def check_gradients(kind, *cases):
-    """With respect to q, k, v, and a case's bias and sinks. `return_lse` adds a gradient for `lse`."""
+    """With respect to q, k, v, and a case's other float arrays. `return_lse` adds a gradient for `lse`."""
     check(kind, *cases, examine=examine_gradients)
 
 
@@ -29,11 +31,27 @@ def training_forms(**settings):
     ]
 
 
+def _with_tables(arguments):
+    """With the float arrays of the score function, under their keywords."""
+    return arguments | float_arrays(arguments.get("score_mod"))
+
+
+def _replaced(arguments, arrays):
+    """With others in the place of some of `_with_tables(arguments)`."""
+    tables = {name: arrays[name] for name in float_arrays(arguments.get("score_mod")) if name in arrays}
+    others = {name: x for name, x in arrays.items() if name not in tables}
+    return (
+        arguments
+        | others
+        | ({"score_mod": functools.partial(arguments["score_mod"], **tables)} if tables else {})
+    )
+
+
 def differentiate(kind, function, arguments, wrt):
     """The result, and a pullback of tensors to tensors: by autograd for torch's kinds, else by `vjp`."""
     if kind.name.startswith("torch"):
-        leaves = {name: arguments[name].detach().requires_grad_() for name in wrt}
-        result = kind.call(function, **{**arguments, **leaves})
+        leaves = {name: _with_tables(arguments)[name].detach().requires_grad_() for name in wrt}
+        result = kind.call(function, **_replaced(arguments, leaves))
         several = isinstance(result, tuple)
 
         def pullback(*incoming):
@@ -54,6 +72,10 @@ def differentiate(kind, function, arguments, wrt):
 def examine_gradients(kind, inputs):
     case = inputs.case
     wrt = [name for name in ("q", "k", "v", "bias", "sinks") if inputs.arguments.get(name) is not None]
+    wrt += [
+        *float_arrays(inputs.arguments.get("score_mod")),
+        *["alibi_slopes"] * torch.is_tensor(inputs.arguments.get("alibi_slopes")),
+    ]
     result, pullback = differentiate(kind, inputs.function, {**inputs.arguments, "out": None}, wrt)
     inputs.judge(result)
 
@@ -88,7 +110,7 @@ def assert_gradients(inputs, actual, d_out, d_lse):
     largest_lse = max(lse.nan_to_num(neginf=0).abs().flatten().tolist(), default=0)
     lse_error = largest_lse * torch.finfo(d_lse.dtype).eps
     for name, gradient in actual.items():
-        argument = inputs.arguments[name]
+        argument = _with_tables(inputs.arguments)[name]
         assert (gradient.shape, gradient.dtype) == (argument.shape, argument.dtype), f"d_{name}"
         if gradient.numel():
             rounding = max(reference.rounding(dtype), reference.rounding(gradient.dtype)) + lse_error
@@ -101,12 +123,17 @@ def assert_gradients(inputs, actual, d_out, d_lse):
 
 def _reference(inputs, wrt, dtype):
     """The packed state, and a pullback from packed gradients to those of the arguments as they are stored."""
-    given = {name: getattr(inputs, name) if name in "qkv" else inputs.arguments[name] for name in wrt}
+    given = {
+        name: getattr(inputs, name) if name in "qkv" else _with_tables(inputs.arguments)[name] for name in wrt
+    }
     leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in given.items()}
     rows = zip(*[leaves[n].split(inputs.q_lens if n == "q" else inputs.kv_lens) for n in "qkv"], strict=True)
     states = []
     for b, (q, k, v) in enumerate(rows):
         options = {**inputs.options, **inputs.per_sequence[b], "sinks": leaves.get("sinks")}
+        options = _replaced(options, {name: leaves[name] for name in float_arrays(options.get("score_mod"))})
+        if "alibi_slopes" in leaves:
+            options["alibi_slopes"] = leaves["alibi_slopes"].expand(len(inputs.q_lens), -1)[b]
         if "bias" in leaves:
             bias = leaves["bias"].expand(len(inputs.q_lens), -1, -1, inputs.capacity)
             options["bias"] = bias[b, ..., : len(k)]
@@ -115,7 +142,9 @@ def _reference(inputs, wrt, dtype):
 
     def pullback(*incoming):
         incoming = [x.to(dtype) for x in incoming]
-        gradients = torch.autograd.grad(state, list(leaves.values()), incoming, retain_graph=True)
+        gradients = torch.autograd.grad(
+            state, list(leaves.values()), incoming, retain_graph=True, materialize_grads=True
+        )
         return {name: _stored(inputs, name, x.double(), 0) for name, x in zip(wrt, gradients, strict=True)}
 
     return [x.detach() for x in state], pullback

@@ -34,6 +34,8 @@ class Kind:
 
     def __call__(self, tensor):
         """The tensor as this kind. One that is on `self.device` already keeps its memory and strides."""
+        if isinstance(tensor, functools.partial):  # a score or mask function
+            return functools.partial(tensor, **{name: self(x) for name, x in tensor.keywords.items()})
         if not isinstance(tensor, torch.Tensor):
             return tensor
         tensor = tensor.to(self.device)

@@ -1,14 +1,18 @@
 """Attention written out in torch, and the accuracy rule that every attention test applies."""
 
+import functools
 import math
 
 import torch
 from einops import einsum, rearrange
 
+from .functions import float_arrays
+
 
 def attention(
     q, k, v, *, scale=None, softcap=None, alibi_slopes=None, bias=None, mask=None, causal=False, window=None,
-    sinks=None, listings=None, dropout=0.0, kept=None, dtype=torch.float64,
+    sinks=None, listings=None, dropout=0.0, kept=None, score_mod=None, mask_mod=None, first_sequence=0,
+    dtype=torch.float64,
 ):  # fmt: skip
     """`(out, lse)` for tensors with the axes (..., seq, heads, dim), every step computed in `dtype`.
 
@@ -29,10 +33,14 @@ def attention(
         scores = scores - (rearrange(alibi_slopes.double(), "... h -> ... h 1 1") * ahead.abs()).to(dtype)
     if bias is not None:
         scores = scores + bias.to(dtype)
+    visible = in_window(ahead, causal, window)
+    visible = visible if mask is None else visible & mask
+    if score_mod or mask_mod:
+        shown = visible & (scores != -math.inf) & (True if listings is None else listings > 0)
+        scores = apply_functions(scores, shown, score_mod, mask_mod, first_sequence)
     if listings is not None:
         scores = scores + listings.double().log().to(dtype)
-    visible = in_window(ahead, causal, window)
-    scores = torch.where(visible if mask is None else visible & mask, scores, -math.inf)
+    scores = torch.where(visible, scores, -math.inf)
 
     sinks = scores.new_full(scores.shape[-3:-2], -math.inf) if sinks is None else sinks.to(dtype)
     scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
@@ -44,6 +52,30 @@ def attention(
     lse = scores.logsumexp(dim=-1, keepdim=True).masked_fill(empty, -math.inf)
     out = einsum(weights.unflatten(-3, q.shape[-3:-1]), v, "... h g i j, ... j h d -> ... i h g d")
     return out.flatten(-3, -2), rearrange(lse, "... h i 1 -> ... i h")
+
+
+def apply_functions(scores, visible, score_mod, mask_mod, first_sequence=0):
+    """Calls the functions on lists of the visible pairs, in float32 or float64. The others get -inf."""
+    *_, heads, q_len, kv_len = scores.shape
+    flat = scores.reshape(math.prod(scores.shape[:-3]), heads, q_len, kv_len)
+    pairs = visible.expand(scores.shape).reshape(flat.shape).nonzero()
+    origins = torch.tensor([first_sequence, 0, kv_len - q_len, 0], device=scores.device)
+    real, default = torch.promote_types(scores.dtype, torch.float32), torch.get_default_dtype()
+    torch.set_default_dtype(real)
+    try:
+        if mask_mod:
+            pairs = pairs[mask_mod(*(pairs + origins).int().unbind(1)).expand(len(pairs))]
+        chosen = flat[pairs.unbind(1)]
+        if score_mod:
+            widened = {name: x.to(real) for name, x in float_arrays(score_mod).items()}
+            chosen = functools.partial(score_mod, **widened)(
+                chosen.to(real), *(pairs + origins).int().unbind(1)
+            )
+    finally:
+        torch.set_default_dtype(default)
+    return (
+        torch.full_like(flat, -math.inf).index_put(pairs.unbind(1), chosen.to(flat.dtype)).view(scores.shape)
+    )
 
 
 def dropout_pattern(seed, rate, sequence, heads, q_len, kv_len):
