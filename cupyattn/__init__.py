@@ -12,6 +12,7 @@ from .ops.attention.functions import (
     token_attention,
     varlen_attention,
 )
+from .ops.attention.weights import attention_weights, key_mass
 from .ops.cache import append_kv
 from .ops.merge import merge_state, merge_states
 from .ops.norm import rms_norm
@@ -28,12 +29,14 @@ __all__ = [
     "SparseIndex",
     "append_kv",
     "attention",
+    "attention_weights",
     "block_mask_to_index",
     "capture",
     "checked",
     "compat",
     "from_torch",
     "geglu",
+    "key_mass",
     "lines_to_index",
     "merge_state",
     "merge_states",

@@ -10,7 +10,7 @@ import torch
 from ..runtime.registry import Arrays, Op, parameter_of
 
 _ELIGIBLE = (torch.float16, torch.bfloat16, torch.float32)  # as in torch, float64 is left alone
-_OWNERS = ("k_cache", "token_table")  # of calls whose keys are a cache, which is never copied
+_OWNERS = ("k_cache", "page_table", "token_table")  # of calls whose keys are a cache, which is never copied
 
 
 def autocast(op: Op, arrays: Arrays) -> Arrays:

@@ -11,7 +11,10 @@ from ..runtime.call import Call
 
 
 class Form(NamedTuple):
-    """How a function lays out its arguments. The last four fields serve the stand-ins."""
+    """How a function lays out its arguments.
+
+    The fields from `lse_heads_first` to `kv_len` serve the stand-ins.
+    """
 
     keys: Literal["dense", "packed", "paged", "tokens"] = "dense"
     packed: bool = False  # whether the queries are, under q_offsets
@@ -20,6 +23,7 @@ class Form(NamedTuple):
     appended: int = 0  # keys that kv_lens does not count yet
     table_end: int | None = None  # the column at which every row of a right-aligned table ends
     kv_len: int | None = None  # of every paged sequence, in place of kv_lens
+    keys_only: bool = False  # the function takes no values
 
     def checked(self) -> Form:
         if self.layout not in ("shd", "hsd"):

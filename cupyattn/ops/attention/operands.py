@@ -24,6 +24,10 @@ def unpack(views: dict[str, View]) -> dict[str, View]:
 
 
 def _read_as_given(call: Call, form: Form) -> tuple[View, View, View]:
+    if form.keys_only:
+        q = call.array("q")
+        k = call.array("k", (q.dtype, FLOAT8))
+        return q, k, k.narrow(-1, 0, 0)._replace(name="v") if k.ndim else k
     if call.has("qkv") or call.has("kv"):
         first = call.array(call.leader)
         views = unpack({name: call.array(name, like=first) for name in ("q", "qkv", "kv") if call.has(name)})

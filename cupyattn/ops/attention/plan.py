@@ -219,7 +219,9 @@ class Attention:
         absent = None
         if self.form.keys == "tokens":
             absent = int(heads_first)
-        elif self.call.has("k") and all(self.call.array(name).ndim == 2 for name in "qkv"):
+        elif self.call.has("k") and all(
+            self.call.array(name).ndim == 2 for name in "qkv" if self.call.has(name)
+        ):
             absent = int(not heads_first)
         if absent is not None:
             del axes[absent]
