@@ -93,6 +93,22 @@ def paged(page_size: int, dtype: Any = np.float16, dim: int = 128) -> Callable[[
     return run
 
 
+def weights(data: Data) -> Any:
+    """The last two paged sequences have a bad page and a bad length."""
+    q, k = data.normal(1, 530, 4, 128), data.normal(1, 301, 2, 128)
+    table = data.random.permutation(80).reshape(4, -1)
+    table[2, 1] = WILD
+    cache = data.normal(80, 16, 2, 128)
+    where = {"page_table": data.ints(table), "kv_lens": data.ints([300, 320, 90, WILD])}
+    return (
+        ca.attention_weights(q, k, causal=True),
+        ca.key_mass(q, k),
+        ca.key_mass(q[0], cache, **where, q_offsets=data.ints([0, 140, 141, 221, 222]), causal=True),
+        ca.key_mass(data.normal(4, 1, 4, 128), cache, **where),
+        ca.key_mass(data.normal(4, 3, 4, 128), cache, **where),
+    )
+
+
 def tokens(data: Data) -> Any:
     """On enough processors, the long sequence is merged in two stages."""
     k, table = data.normal(9000, 1, 128), data.ints(data.random.integers(9000, size=(2, 9000)))
@@ -168,6 +184,7 @@ CASES = {
     "pages": Case(paged(16)),
     "small pages": Case(paged(5)),
     "sparse": Case(sparse),
+    "weights": Case(weights),
     "bias and mask": Case(bias_and_mask),
     "three consumers": Case(dense(530, 200, (4, 1), dim=64)),
     "pairs of blocks": Case(dense(520, 530, (2, 1), causal=True)),

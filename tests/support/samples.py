@@ -150,6 +150,26 @@ def append_packed_float8(seed):
     return Sample(sample.function, arrays)
 
 
+def weights(seed):
+    def function(q, k, kv_lens):
+        options = {"kv_lens": kv_lens, "causal": True}
+        return ca.attention_weights(q, k, **options), ca.key_mass(q, k, **options)
+
+    arrays = {"q": normal(BATCH, 150, 4, 128), "k": normal(BATCH, 300, 2, 128)}
+    return all_batched(function, **arrays, kv_lens=ints(301, BATCH))
+
+
+def paged_key_mass(seed):
+    def function(**arrays):
+        return (ca.key_mass(**arrays, causal=True),)
+
+    arrays = {"q": normal(90, 4, 128), "k": normal(60, 16, 2, 128), "kv_lens": 90 + ints(200, BATCH)}
+    arrays.update(
+        page_table=torch.randperm(60).view(BATCH, -1), q_offsets=torch.tensor([0, 1, 80 + seed % 3, 88])
+    )
+    return Sample(function, arrays)
+
+
 def vertical_slash_index(seed):
     def function(q, k):
         return tuple(ca.vertical_slash_index(q, k, verticals=50, slashes=110))
@@ -228,6 +248,7 @@ BUILDERS = {
         for builder in (
             *(activations, rms_norm, merge_state, merge_states, merge_segments, rotary),
             *(append_kv, append_packed_float8, vertical_slash_index, lines_to_index, block_mask_to_index),
+            *(weights, paged_key_mass),
             *(flash_attn_with_kvcache, vllm_converter, flashinfer_merge_in_place, colossalai_step),
         )
     },
