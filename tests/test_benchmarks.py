@@ -20,6 +20,7 @@ from benchmarks.workloads import elementwise, groups, peers
 from benchmarks.workloads.accuracy import Accuracy
 from benchmarks.workloads.attention import Attention, HiddenTiles
 from benchmarks.workloads.caches import Float8, Latent, Replay
+from benchmarks.workloads.key_mass import KeyMass
 from benchmarks.workloads.sparse import BlockSparse, SparseBackward, VerticalSlash
 from benchmarks.workloads.stand_ins import AttentionStandIn
 from benchmarks.workloads.training import Backward, Training
@@ -49,6 +50,8 @@ ATTENTION = [
     Attention(((40, 40),), **SMALL, invariant=True),
     Training(((64, 64),) * 2, **SMALL, causal=True, invariant=True),
     Latent(((1, 64),) * 2, 4, 1, 24, 16, page_size=16),
+    KeyMass(((40, 40),) * 2, **SMALL),
+    KeyMass(((20, 48), (1, 32)), **SMALL, causal=True, page_size=16),
 ]
 REPLAY = Replay(((1, 64), (1, 16)), **SMALL, page_size=16, table_keys=128, earlier=((1, 128),) * 2)
 ELEMENTWISE = [

@@ -16,6 +16,7 @@ from .caches import RECAPTURED, Float8, Latent, Replay
 from .elementwise import AppendKV, MergeMany, MergePair, MergeSegments, Rotary, SwiGLU, SwiGLUGradient
 from .first_call import SUBJECTS, FirstCall
 from .host import Host
+from .key_mass import FORWARD, KeyMass
 from .sparse import BlockSparse, SparseBackward, VerticalSlash
 from .stand_ins import NATIVE, AttentionStandIn, MergeStandIn
 from .training import Backward, Training
@@ -131,6 +132,17 @@ REPLAY = [
 ]
 CACHES = [Latent(((1, 4096),) * 64, 16, 1, 576, 512, page_size=64), Float8(((1, 4096),) * 64, page_size=64)]
 ALONE = [Attention(square(1, 512), causal=True), *(decode(1, keys) for keys in (1024, 8192, 131072))]
+KEY_MASS = [
+    KeyMass(square(4, 4096), 16, 16),
+    KeyMass(square(1, 8192), causal=True),
+    KeyMass(square(16, 1024), 16, 16, causal=True),
+    KeyMass(square(4, 4096), 32, 32, 64, causal=True),
+    KeyMass(square(4, 4096), 8, 8, 256, causal=True),
+    KeyMass(((2048, 8192),) + ((1, 4096),) * 64, causal=True, page_size=16),
+    KeyMass(((32, 8192),) * 8, causal=True, page_size=16),
+    KeyMass(((4, 4096),) * 32, causal=True, page_size=16),
+    *(KeyMass(((1, keys),) * batch, page_size=16) for batch, keys in ((64, 4096), (1, 131072), (1, 8192))),
+]
 ELEMENTWISE = [MergePair(2048), MergeMany(2048), Rotary(16384), SwiGLU(8192)]
 COPIES = [MergeSegments(2048), SwiGLUGradient(8192), SwiGLU(8192, operands=3), AppendKV(65536)]
 STAND_INS = [
@@ -189,6 +201,7 @@ GROUPS = [
     Group("invariant", None, 1 / 1.15, (DEFAULT,), invariant(PREFILL)),
     Group("invariant: decode", None, 1 / 1.3, (DEFAULT,), invariant([decode(64, 4096)])),
     Group("invariant: batch 1", None, None, (DEFAULT,), invariant(ALONE)),
+    Group("key-mass", None, 1 / 1.5, (FORWARD,), KEY_MASS),
     Group("elementwise", 1.02, 0.97, ("FlashInfer", "Liger"), ELEMENTWISE),
     Group("elementwise: against a copy", None, 0.85, ("copy",), COPIES),
     Group("stand-ins", None, 1 / 1.05, (NATIVE,), STAND_INS),
