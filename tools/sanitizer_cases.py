@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -59,8 +60,33 @@ def dense(
 def bias_and_mask(data: Data) -> Any:
     q, k = data.normal(1, 150, 3, 128), data.normal(1, 528, 3, 128)
     mask = data.upload(np.arange(528) % 300 <= np.arange(150)[:, None])
-    return data.with_gradients(
-        ca.attention, q, k, k, bias=data.normal(3, 150, 528), mask=mask, wrt=("q", "bias")
+    options = {"mask": mask, "wrt": ("q", "bias")}
+    return (
+        data.with_gradients(ca.attention, q, k, k, bias=data.normal(3, 150, 528), **options),
+        data.with_gradients(ca.attention, q, k, k, bias=data.normal(150, 528), invariant=True, **options),
+    )
+
+
+def functions(data: Data) -> Any:
+    """The first query has a bad index. In the packed batch, the third sequence has a bad offset."""
+    q, k, documents = (
+        data.normal(2, 300, 2, 128),
+        data.normal(2, 600, 1, 128),
+        data.ints(np.arange(600) // 250),
+    )
+
+    def score_mod(score: Any, b: Any, h: Any, i: Any, j: Any, table: Any, gains: Any) -> Any:
+        return score * gains[j] + table[h, i - j + WILD * (i == 300) // 2]
+
+    options = {
+        "score_mod": functools.partial(score_mod, table=data.normal(2, 1200), gains=data.normal(600)),
+        "mask_mod": lambda b, h, i, j: documents[i] == documents[j],
+        "wrt": ("q", "k", "table", "gains"),
+    }
+    offsets = data.ints([0, 140, 280, 290]), data.ints([0, 520, 590, WILD])
+    return (
+        data.with_gradients(ca.attention, q, k, k, **options),
+        data.with_gradients(ca.varlen_attention, q[0], k[0], k[0], *offsets, invariant=True, **options),
     )
 
 
@@ -186,6 +212,8 @@ CASES = {
     "sparse": Case(sparse),
     "weights": Case(weights),
     "bias and mask": Case(bias_and_mask),
+    "functions": Case(functions),
+    "Ampere's functions": Case(functions, arch=80),
     "three consumers": Case(dense(530, 200, (4, 1), dim=64)),
     "pairs of blocks": Case(dense(520, 530, (2, 1), causal=True)),
 }

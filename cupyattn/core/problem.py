@@ -88,7 +88,6 @@ class Problem:
     lse: View | None  # like out, without Dv
     scale: float
     softcap: float | None = None
-    alibi_slopes: View | None = None  # (B, H); `score_mod` includes it too
     bias: View | None = None  # (B, H, Lq, capacity), by key position
     score_mod: Mod | None = None  # ALiBi and then the user's function, where the bias is not -inf
     mask: View | None = None  # like bias
@@ -122,8 +121,7 @@ class Gradients:
 
     A back end writes all of `d_q`, `d_k` and `d_v`, with zeros for padding. They are contiguous on their last
     axis and never broadcast. It adds to `d_bias`, `d_sinks` and `d_tables`, which have the dtype of `lse`,
-    and sums over their axes that have stride 0. With sparse lists, `d_k` and `d_v` have that dtype too and
-    start as zeros, unless the problem is invariant.
+    and sums over their axes that have stride 0.
     """
 
     problem: Problem

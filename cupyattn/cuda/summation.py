@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..core.views import View, sum_dtype
+from ..core.views import FLOAT64, View, sum_dtype
 from ..jit.compiler import Kernel
 from ..jit.program import Program
 from .rows import launch_thread_groups
@@ -10,6 +10,15 @@ from .rows import launch_thread_groups
 _THREADS = 256
 _BUSY_THREADS = 2048  # per multiprocessor; with fewer sums than that, long ones are done in stages
 _RUN = 32  # the terms that one thread adds in a stage
+
+
+def clear(program: Program, scratch: View) -> View:
+    """Fill an array from `Program.scratch`, whose room is whole words, with zeros."""
+    words = -(-scratch.size * scratch.dtype.itemsize // 8)
+    if words:
+        target = scratch.restride((words,), (1,))._replace(dtype=FLOAT64)
+        _launch(program, target.restride((words, 0), (1, 0)), target.expand_dims(-1), by_column=False)
+    return scratch
 
 
 def sum_last_axis(program: Program, source: View, target: View, adds: bool) -> None:

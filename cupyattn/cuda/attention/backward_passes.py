@@ -5,121 +5,137 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ...core.problem import MAX_LENGTH, Gradients, Problem
+from ...core.problem import MAX_LENGTH, Gradients
 from ...core.views import INT32, View, sum_dtype
-from ...jit.compiler import Kernel
+from ...jit.compiler import Constant, Kernel
 from ...jit.program import Program
 from ...jit.structs import divisor, per_head
 from ...jit.tensor_map import mappable
 from . import params
+from .functions import Functions
+from .key_schedule import KeySchedule, too_many_rows
 from .params import Lengths, Packing, strided
+from .tables import TableSum
+from .tile_map import classify_tiles
 
 _THREADS = 256
-_FEWEST_STEPS = 4  # of a split, or loading its keys and storing its gradients would take most of its time
-_MOST_SPLITS = 32
-_MOST_SPARSE_SPLITS = 512  # these share their sums, so they cost no memory
-_TAIL_ROUNDS = 3  # of tiles; with two, the longest of them would only just finish with the rest
-_ALTERNATING = 4  # spaces out a head's tiles in time, so that they seldom wait on the semaphore
 
 
 class Passes:
-    """For a main kernel whose tiles of scores are `rows` queries by `keys` keys.
+    """Call `before`, launch the main kernels with `macros` and `values`, and call `after`.
 
-    It adds to the dQ accumulator in the order of `interleaved_sum` if `interleaved`, or else row by row.
-    Call `before`, launch that kernel on `blocks` blocks with `values()`, and call `after`.
+    Those add to the dQ accumulator in the order of `interleaved_sum` if `interleaved`, or else row by row.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        gradients: Gradients,
-        rows: int,
-        keys: int,
-        resident_blocks: int,
-        interleaved: bool = False,
-    ) -> None:
+    def __init__(self, program: Program, gradients: Gradients, interleaved: bool) -> None:
         problem = gradients.problem
-        self.program, self.gradients, self.problem, self.tile_rows = program, gradients, problem, rows
+        self.program, self.gradients, self.problem = program, gradients, problem
         self.interleaved = interleaved
         outer, length, heads, _ = problem.q.shape
         dims = params.widths(problem)
         # The threads that share a row.
         self.lanes = 8 if interleaved or dims.widest <= 64 else 16 if dims.widest <= 128 else 32
-        tiles = _most_key_tiles(problem, MAX_LENGTH if problem.sparse else keys) * problem.k.shape[2]
-        self.splits = (
-            _sparse_splits(problem, rows)
-            if problem.sparse
-            else _splits(problem, rows, tiles, resident_blocks)
-        )
-        self.adds_splits = self.splits > 1 and not problem.sparse
-        tiles *= self.splits
-        steps = -(-length // rows) * problem.group
-        if max(outer * length * heads, math.prod(problem.k.shape[:3]), tiles, steps) >= MAX_LENGTH:
-            raise ValueError(
-                f"q has shape {problem.q.shape} and k {problem.k.shape}, but for gradients each must have "
-                "fewer than 2**30 rows in all heads together."
-            )
-        self.tiles, self.blocks = tiles, min(tiles, resident_blocks)
-        self.uses_semaphores = problem.invariant and not problem.sparse
-        varies = problem.batch.q_offsets or problem.batch.kv_lens or problem.sparse or _has_window(problem)
-        self.counter = program.scratch((1,), INT32) if varies or self.uses_semaphores else None
+        if max(outer * length * heads, math.prod(problem.k.shape[:3])) >= MAX_LENGTH:
+            raise too_many_rows(problem)
 
         real, shape = sum_dtype(problem.q.dtype), (outer, heads, length)
+        self.counters = program.scratch((2,), INT32)  # for key tiles, and for the kernel that streams keys
         self.rows = {
             "shifts": program.scratch(shape, real),
+            "remainders": problem.lse_remainder and program.scratch(shape, real),
             "deltas": program.scratch(shape, real),
             "sums": program.scratch((-(-math.prod(shape) // 8) * 8, -(-dims.dim // 32) * 32), real),
-            "semaphores": program.scratch(shape, INT32) if self.uses_semaphores else None,
+            "semaphores": program.scratch(shape, INT32) if problem.invariant else None,
             "order": self.row_order(problem.q),
         }
         # A broadcast gradient, such as that of a sum, would otherwise rule out the fast kernels.
         d_out = gradients.d_out
         self.copies_d_out = not mappable(d_out) and d_out.size > 0
         self.d_out = program.scratch(d_out.shape, d_out.dtype) if self.copies_d_out else d_out
-        self.d_k, self.d_v = self._per_split(gradients.d_k), self._per_split(gradients.d_v)
+
+        self.tables = [view and TableSum(program, view, problem.invariant) for view in gradients.d_tables]
+        self.bias, d_bias = None, gradients.d_bias
+        if d_bias and d_bias.size and not needs_own_bias_pass(gradients):
+            self.bias = TableSum(program, d_bias, problem.invariant, direct=not _is_broadcast(d_bias))
+        self.functions = Functions(problem)
+        self.gradient_macros = self.functions.gradient_macros(self.tables, self.bias)
 
     def row_order(self, view: View) -> dict[str, int]:
         """The `RowOrder` of scratch for each row of q, or of k."""
         _, length, heads, _ = view.shape
         return {"sequence_rows": 0 if self.problem.batch.q_offsets else heads * length, "head_rows": length}
 
-    def values(self) -> dict[str, Any]:
-        problem = self.problem
+    def macros(self, schedule: KeySchedule) -> dict[str, Constant]:
         return {
-            "attention": params.values(problem, Packing.of(problem, self.tile_rows, 1), Lengths()),
-            **{name: strided(getattr(self, name)) for name in ("d_out", "d_k", "d_v")},
-            "d_bias": strided(self.gradients.d_bias),
+            **params.macros(self.problem, schedule.rows, schedule.keys, schedule.tile_map),
+            **self.gradient_macros,
+            "REMAINDER": self.problem.lse_remainder is not None,
+            "LISTED_BLOCKS": False,
+        }
+
+    def values(
+        self, schedule: KeySchedule, d_k: View, d_v: View, tile_map: Any = None, streams_keys: bool = False
+    ) -> dict[str, Any]:
+        """`tile_map` is the value of that field."""
+        problem = schedule.problem
+        attention = params.values(problem, Packing.of(problem, schedule.rows, 1), Lengths())
+        return {
+            "attention": attention | {"tile_map": tile_map, "captured": self.functions.captured.values()},
+            "d_out": strided(self.d_out),
+            "d_k": strided(d_k),
+            "d_v": strided(d_v),
             "rows": self.rows,
-            "schedule": {
-                "counter": self.counter,
-                "group": divisor(problem.group),
-                "kv_heads": problem.k.shape[2],
-                "splits": self.splits,
-                "alternating": _ALTERNATING if self.uses_semaphores else 1,
-                "tail_tiles": _TAIL_ROUNDS * self.blocks * _is_triangular(problem),
-            },
+            "schedule": schedule.values(
+                self.counters.select(0, streams_keys), problem.invariant and not streams_keys
+            ),
             "scale": {"as_double": problem.scale, "as_float": problem.scale},
         }
 
+    def classify_tiles(self, schedule: KeySchedule) -> dict[str, Any] | None:
+        packing = Packing.of(self.problem, schedule.rows, 1)
+        return classify_tiles(
+            self.program, self.problem, packing, schedule.keys, Lengths(), lines_are_keys=True
+        )
+
+    def split_gradients(self, splits: int) -> list[View]:
+        """Where a kernel writes dK and dV if each key tile has `splits`. Call `add_splits` after it."""
+        totals = [self.gradients.d_k, self.gradients.d_v]
+        if splits == 1:
+            return totals
+        return [
+            self.program.scratch((*x.shape[:2], x.shape[2] * splits, x.shape[3]), x.dtype) for x in totals
+        ]
+
+    def add_splits(self, splits: int, parts: list[View]) -> None:
+        totals = self.gradients.d_k, self.gradients.d_v
+        if splits > 1:
+            values = {
+                "splits": [strided(view) for view in parts],
+                "totals": [strided(view) for view in totals],
+                "dims": [view.shape[3] for view in totals],
+                "count": splits,
+            }
+            self._launch_on_rows("add_splits", values, *totals)
+
     def before(self) -> None:
         problem, gradients = self.problem, self.gradients
-        prescales = params.macros(problem, 0, 0)["PRESCALE"]
         values = {
             "out": strided(problem.out),
             "d_out": strided(gradients.d_out),
             "lse": strided(problem.lse),
+            "lse_remainder": strided(problem.lse_remainder),
             "d_lse": strided(gradients.d_lse),
             "d_out_copy": strided(self.d_out) if self.copies_d_out else None,
             "rows": self.rows,
-            "counter": self.counter,
+            "counters": self.counters,
             "value_dim": problem.v.shape[3],
-            "shift_per_lse": 1.0 if prescales else 1 / math.log(2),
+            "shift_per_lse": 1.0 if params.prescales(problem) else 1 / math.log(2),
         }
         self._launch_on_rows("prepare_rows", values, problem.out, gradients.d_out)
 
     def after(self) -> None:
         problem, gradients = self.problem, self.gradients
-        d_q, totals = gradients.d_q, (gradients.d_k, gradients.d_v)
+        d_q = gradients.d_q
         values: dict[str, Any] = {
             "d_q": strided(d_q),
             "rows": self.rows,
@@ -127,14 +143,8 @@ class Passes:
             "scale": problem.scale,
         }
         self._launch_on_rows("finish_rows", values, d_q)
-        if self.adds_splits:
-            values = {
-                "splits": [strided(self.d_k), strided(self.d_v)],
-                "totals": [strided(view) for view in totals],
-                "dims": [view.shape[3] for view in totals],
-                "count": self.splits,
-            }
-            self._launch_on_rows("add_splits", values, *totals)
+        for table in filter(None, (*self.tables, self.bias)):
+            table.finish()
         if gradients.d_sinks and problem.sinks:
             values = {
                 "lse": strided(problem.lse),
@@ -145,14 +155,6 @@ class Passes:
                 "lse_remainder": strided(problem.lse_remainder),
             }
             self.program.launch(self._kernel("sum_sinks", True), d_q.shape[2], 1024, values)
-
-    def _per_split(self, view: View) -> View:
-        outer, length, heads, dim = view.shape
-        return (
-            self.program.scratch((outer, length, heads * self.splits, dim), view.dtype)
-            if self.adds_splits
-            else view
-        )
 
     def _launch_on_rows(self, entry: str, values: dict[str, Any], *arrays: View) -> None:
         outer, length, heads, _ = arrays[0].shape
@@ -172,49 +174,14 @@ class Passes:
             VECTORS=vectors,
             LANES=self.lanes,
             INTERLEAVED_SUMS=self.interleaved,
-            BIASED=self.problem.bias is not None,
         )
 
 
-def _has_window(problem: Problem) -> bool:
-    return min(problem.left, problem.right) < MAX_LENGTH
+def needs_own_bias_pass(gradients: Gradients) -> bool:
+    """For repeatable sums over a broadcast bias. Exact sums would take twenty times its size."""
+    problem, d_bias = gradients.problem, gradients.d_bias
+    return bool(d_bias and d_bias.size and problem.invariant and not problem.sparse and _is_broadcast(d_bias))
 
 
-def _is_triangular(problem: Problem) -> bool:
-    return problem.right < problem.batch.q_rows and problem.left >= problem.batch.capacity // 2
-
-
-def _most_key_tiles(problem: Problem, keys: int) -> int:
-    batch = problem.batch
-    if batch.kv_offsets is None:
-        return batch.count * -(-batch.capacity // keys)
-    return -(-batch.capacity // keys) + min(batch.count, batch.capacity)  # each may end in a partial tile
-
-
-def _splits(problem: Problem, rows: int, tiles: int, blocks: int) -> int:
-    """The fewest splits for each tile of keys that keep nine tenths of the blocks busy to the end."""
-    batch = problem.batch
-    queries = batch.q_rows // max(batch.count, 1) if batch.q_offsets else batch.q_rows
-    steps = -(-min(queries, problem.left + problem.right + rows) // rows) * problem.group
-    splits = 1
-    while tiles and splits < _MOST_SPLITS and steps >= 2 * splits * _FEWEST_STEPS:
-        # The longest tile, in units of the mean, sets the time unless there are more rounds than that.
-        rounds = 4 if batch.q_offsets else 2 if _is_triangular(problem) else -(-tiles * splits // blocks)
-        if 10 * tiles * splits >= 9 * rounds * blocks:
-            break
-        splits *= 2
-    return splits
-
-
-def _sparse_splits(problem: Problem, rows: int) -> int:
-    """About one for each step, even in a packed sequence that is longer than most.
-
-    The passes for fixed-point sums divide the keys among them too.
-    """
-    batch = problem.batch
-    length = max(batch.q_rows * problem.group, batch.capacity * problem.invariant)
-    length = min(8 * length // max(batch.count, 1), length) if batch.q_offsets else length
-    splits = 1
-    while splits < min(length // rows, _MOST_SPARSE_SPLITS):
-        splits *= 2
-    return splits
+def _is_broadcast(view: View) -> bool:
+    return any(length > 1 and not stride for length, stride in zip(view.shape, view.strides, strict=True))

@@ -1,19 +1,22 @@
-"""Launches Hopper's backward kernel."""
+"""Hopper's backward kernel, which loads by TMA and multiplies by wgmma."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...core.problem import Gradients, Problem
+from ...core.problem import SPARSE_BLOCK, Gradients, Problem
 from ...core.views import View
-from ...jit.compiler import Kernel
-from ...jit.program import Program
+from ...jit.compiler import Constant, Kernel
+from ...jit.target import Target
 from ...jit.tensor_map import PANEL, TensorMap, mappable
 from ...jit.wgmma import wgmma_functions
 from . import params
 from .backward_passes import Passes
+from .key_schedule import KeySchedule
+from .tile_map import has_map
 
 THREADS = 384
+INTERLEAVED_SUMS = False
 
 
 class Tile(NamedTuple):
@@ -30,8 +33,10 @@ def choose_tile(problem: Problem) -> Tile:
     dim, value_dim = params.widths(problem)[:2]
     widest = max(dim, value_dim)
     if widest <= 64:
-        plain = problem.softcap is None and problem.alibi_slopes is None and problem.dropout is None
-        return Tile(128, 128, 128 if plain else 64, dim, stages=3, key_stages=2)
+        terms = problem.softcap, problem.score_mod, problem.mask_mod, problem.bias, problem.mask
+        plain = not (any(terms) or problem.dropout)
+        rows = SPARSE_BLOCK if problem.sparse else 128
+        return Tile(128, rows, rows if plain else 64, dim, stages=3, key_stages=2)
     if widest <= 128:
         return Tile(128, 64, 64, dim, stages=3, key_stages=2)
     columns = dim if dim < 128 else PANEL
@@ -42,27 +47,49 @@ def choose_tile(problem: Problem) -> Tile:
     return Tile(128, 64, 64 if dim + value_dim <= 256 else 32, columns, stages=2)
 
 
-def takes(program: Program, gradients: Gradients) -> bool:
+def takes(gradients: Gradients, target: Target) -> bool:
+    return not gradients.problem.sparse and takes_arrays(gradients, target)
+
+
+def takes_arrays(gradients: Gradients, target: Target) -> bool:
     problem = gradients.problem
     return (
-        program.target.arch == 90
+        target.arch == 90
         and problem.q.dtype.itemsize == 2
-        and not (problem.bias or problem.mask or problem.sparse)
         and all(map(mappable, _mapped(problem)))
         and gradients.d_k.vectorizes()
         and gradients.d_v.vectorizes()
     )
 
 
-def launch(program: Program, gradients: Gradients) -> None:
-    problem, target = gradients.problem, program.target
-    tile = choose_tile(problem)
-    passes = Passes(program, gradients, tile.rows, tile.keys, target.processors)
+def launch(passes: Passes) -> None:
+    schedule = plan_schedule(passes, has_map(passes.problem))
+    launch_with_map(passes, schedule, passes.classify_tiles(schedule))
+
+
+def plan_schedule(passes: Passes, tile_map: bool) -> KeySchedule:
+    tile = choose_tile(passes.problem)
+    return KeySchedule.of_key_tiles(
+        passes.problem, tile.rows, tile.keys, passes.program.target.processors, tile_map
+    )
+
+
+def launch_with_map(
+    passes: Passes, schedule: KeySchedule, tile_map: Any, listed_keys: View | None = None
+) -> None:
+    """With `listed_keys`, the kernel takes the blocks of a sparse index."""
+    problem, target, tile = passes.problem, passes.program.target, choose_tile(passes.problem)
+    fixed: dict[str, Constant] = {
+        "VECTORS": True,
+        "SOURCE": "CONTIGUOUS",
+        "LISTED_BLOCKS": listed_keys is not None,
+    }
+    d_k, d_v = parts = passes.split_gradients(schedule.splits)
     columns = [dim if tile.keys == 128 else -(-dim // 128) * PANEL for dim in params.widths(problem)[:2]]
     kernel = Kernel.of(
         "attention/backward/backward_sm90.cu",
         "backward_sm90",
-        **params.macros(problem, tile.rows, tile.keys) | {"VECTORS": True},
+        **passes.macros(schedule) | fixed,
         SUBTILE_ROWS=tile.subtile_rows,
         D_Q_COLUMNS=tile.d_q_columns,
         STAGES=tile.stages,
@@ -77,11 +104,11 @@ def launch(program: Program, gradients: Gradients) -> None:
         "k_map": TensorMap(k, key_box),
         "v_map": TensorMap(v, key_box),
         "d_out_map": TensorMap(passes.d_out, query_box),
-        "backward": passes.values(),
+        "backward": passes.values(schedule, d_k, d_v, tile_map)
+        | {"listed_keys": params.strided(listed_keys)},
     }
-    passes.before()
-    program.launch(kernel, passes.blocks, THREADS, values, target.shared_bytes)
-    passes.after()
+    passes.program.launch(kernel, schedule.blocks, THREADS, values, target.shared_bytes)
+    passes.add_splits(schedule.splits, parts)
 
 
 def _mapped(problem: Problem) -> list[View]:

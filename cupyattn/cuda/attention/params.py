@@ -10,6 +10,7 @@ from ...core.views import View
 from ...jit.compiler import Constant
 from ...jit.structs import divisor, indices, per_head
 from ..batch import batch_values
+from .functions import Functions
 from .tiles import Widths, padded_dim
 
 # Folding a smaller, or negative, scale into the exponent would break the online softmax's row max.
@@ -64,15 +65,12 @@ def has_vector_rows(problem: Problem) -> bool:
     return all(view.vectorizes() for view in (problem.q, problem.k, problem.v, problem.out))
 
 
-def adds_terms(problem: Problem) -> bool:
-    return problem.alibi_slopes is not None or problem.bias is not None
+def prescales(problem: Problem) -> bool:
+    needs_true_scores = problem.bias is not None or problem.score_mod is not None
+    return needs_true_scores or (problem.softcap or problem.scale) < _SMALLEST_FOLDED_SCALE
 
 
-def _prescales(problem: Problem) -> bool:
-    return adds_terms(problem) or (problem.softcap or problem.scale) < _SMALLEST_FOLDED_SCALE
-
-
-def macros(problem: Problem, rows: int, keys: int, skips: bool = False) -> dict[str, Constant]:
+def macros(problem: Problem, rows: int, keys: int, tile_map: bool = False) -> dict[str, Constant]:
     dim, value_dim = widths(problem)[:2]
     return {
         "ELEMENT": problem.q.dtype,
@@ -83,21 +81,21 @@ def macros(problem: Problem, rows: int, keys: int, skips: bool = False) -> dict[
         "TILE_ROWS": rows,
         "KEYS": keys,
         "SOURCE": source(problem),
-        "SKIP_MASKED_TILES": skips,
+        "TILE_MAP": tile_map,
         "VECTORS": has_vector_rows(problem),
         "SOFTCAP": problem.softcap is not None,
-        "PRESCALE": _prescales(problem),
-        "ALIBI": problem.alibi_slopes is not None,
+        "PRESCALE": prescales(problem),
         "BIASED": problem.bias is not None,
         "BIAS": problem.bias.dtype if problem.bias else "float",
         "MASK": problem.mask is not None,
         "DROPOUT": problem.dropout is not None,
+        **Functions(problem).macros(),
     }
 
 
 def values(problem: Problem, packing: Packing, lengths: Lengths) -> dict[str, Any]:
     multiplier = problem.softcap or problem.scale
-    scale = 1.0 if _prescales(problem) else multiplier
+    scale = 1.0 if prescales(problem) else multiplier
     cap_input = problem.scale / problem.softcap if problem.softcap else 0.0
     numbers = {
         "cap_input": max(-1e38, min(cap_input, 1e38)),
@@ -118,11 +116,14 @@ def values(problem: Problem, packing: Packing, lengths: Lengths) -> dict[str, An
         "min_queries": lengths.shortest,
         "max_queries": lengths.longest,
         **{name: {"as_double": number, "as_float": number} for name, number in numbers.items()},
-        **{name: per_head(getattr(problem, name)) for name in ("alibi_slopes", "k_scales", "v_scales")},
+        **{name: per_head(getattr(problem, name)) for name in ("k_scales", "v_scales")},
         "sinks": per_head(problem.sinks and problem.sinks.expand_dims(0)),
-        "dropout": problem.dropout and _dropout(problem, problem.dropout),
+        "dropout": problem.dropout and _dropout(problem.dropout),
         "sparse": problem.sparse and _sparse(problem.sparse),
         "lse_remainder": strided(problem.lse_remainder),
+        "first_sequence": problem.first_sequence,
+        "sequence_step": problem.sequence_step,
+        "captured": Functions(problem).captured.values(),
     }
 
 
@@ -134,11 +135,9 @@ def strided(view: View | None) -> dict[str, Any] | None:
     }
 
 
-def _dropout(problem: Problem, dropout: Dropout) -> dict[str, Any]:
+def _dropout(dropout: Dropout) -> dict[str, Any]:
     return {
         "seed": dropout.seed,
-        "first_sequence": problem.first_sequence,
-        "sequence_step": problem.sequence_step,
         "threshold": min(int(dropout.rate * 2**32), 2**32 - 1),
     }
 

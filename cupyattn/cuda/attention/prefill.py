@@ -9,8 +9,8 @@ from ...core.problem import MAX_LENGTH, Problem
 from ...core.views import INT64
 from ...jit.program import Program
 from . import params
-from .mask_summary import skips_tiles, summarize_mask
 from .params import Lengths, Packing
+from .tile_map import classify_tiles, has_map
 
 CACHED_BYTES = 16 << 20  # of K and V that blocks running together may share through L2
 MAX_PACKED_HEADS = 16
@@ -44,7 +44,7 @@ def schedule(
     }
     return min(max_tiles, resident_blocks), {
         "attention": params.values(problem, packing, lengths)
-        | {"summary": summarize_mask(program, problem, tile_keys)},
+        | {"tile_map": classify_tiles(program, problem, packing, tile_keys, lengths)},
         "schedule": tile_schedule,
     }
 
@@ -52,6 +52,6 @@ def schedule(
 def tiles_vary(problem: Problem) -> bool:
     """Whether some tiles of queries may meet other keys than the rest."""
     batch = problem.batch
-    if batch.q_offsets or batch.kv_lens or batch.kv_starts or problem.sparse or skips_tiles(problem):
+    if batch.q_offsets or batch.kv_lens or batch.kv_starts or problem.sparse or has_map(problem):
         return True
     return min(problem.left, problem.right) < MAX_LENGTH

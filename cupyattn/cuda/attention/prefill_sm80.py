@@ -7,9 +7,9 @@ from ...jit.compiler import Kernel
 from ...jit.program import Program
 from ...jit.target import Target
 from . import params, prefill_sm90, tiles
-from .mask_summary import skips_tiles
 from .params import Lengths, Packing
 from .prefill import packed_heads, schedule
+from .tile_map import has_map
 
 
 def takes(problem: Problem, target: Target, lengths: Lengths) -> bool:
@@ -33,7 +33,7 @@ def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
     kernel = Kernel.of(
         "attention/forward/prefill_sm80.cu",
         "prefill_sm80",
-        **params.macros(problem, tile.rows, tile.keys, skips_tiles(problem)),
+        **params.macros(problem, tile.rows, tile.keys, has_map(problem)),
         **tile.macros(widths, target),
     )
     blocks, values = schedule(

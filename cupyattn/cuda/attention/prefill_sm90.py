@@ -12,9 +12,9 @@ from ...jit.target import Target
 from ...jit.tensor_map import PANEL, TensorMap, mappable
 from ...jit.wgmma import wgmma_functions
 from . import params, tiles
-from .mask_summary import skips_tiles
 from .params import Lengths, Packing
 from .prefill import MAX_PACKED_HEADS, packed_heads, schedule, tiles_vary
+from .tile_map import differs_by_head, has_map
 
 PAIRED_QUERIES = 512  # with fewer to a sequence, packing half as many heads would leave more rows empty
 
@@ -34,7 +34,8 @@ def choose_tile(problem: Problem) -> tiles.HopperTile:
     rows = batch.q_rows * packed_heads(problem) // (max(batch.count, 1) if batch.q_offsets else 1)
     arrays = [view for view in (problem.bias, problem.mask) if view]
     staged = tuple(view.dtype.itemsize for view in arrays) * all(view.vectorizes() for view in arrays)
-    entries = staged if arrays or problem.alibi_slopes else None
+    entries = None if not arrays else () if problem.sparse else staged
+    rows = 0 if problem.score_mod else rows  # three consumers have no registers to spare for it
     return tiles.hopper_tile(params.widths(problem), rows, params.source(problem), entries, problem.invariant)
 
 
@@ -47,7 +48,7 @@ def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
     kernel = Kernel.of(
         "attention/forward/prefill_sm90.cu",
         "prefill_sm90",
-        **params.macros(problem, tile.rows, tile.keys, skips_tiles(problem)),
+        **params.macros(problem, tile.rows, tile.keys, has_map(problem)),
         STAGES=tile.stages,
         Q_IN_REGISTERS=tile.q_in_registers,
         PAIRED=paired is not None,
@@ -78,7 +79,7 @@ def _mapped(problem: Problem) -> tuple[View, View, View]:
 def _paired_packing(problem: Problem, rows: int, blocks: int) -> Packing | None:
     """One with which tiles 2i and 2i + 1 always meet the very same keys, if there are enough to gain."""
     batch, group = problem.batch, problem.group
-    if problem.sparse or skips_tiles(problem) or blocks % 2:
+    if problem.sparse or (has_map(problem) and differs_by_head(problem)) or blocks % 2:
         return None
     packing = Packing.of(problem, rows, packed_heads(problem))
     if params.most_token_tiles(problem, packing) * packing.packs <= blocks:

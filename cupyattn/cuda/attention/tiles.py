@@ -132,7 +132,7 @@ def hopper_tile(
 ) -> HopperTile:
     """`rows` is about how many a sequence has per KV head.
 
-    `entries` is None unless terms are added to the scores, and then holds the itemsizes of those that can be
+    `entries` is None unless there is a bias or a mask, and then holds the itemsizes of those that can be
     staged. If `invariant`, the number of keys depends on neither these nor the rows nor paging.
     """
     if entries is not None:

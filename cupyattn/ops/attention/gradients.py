@@ -15,7 +15,7 @@ from ...runtime.call import Call
 from ...runtime.entry import run
 from ...runtime.registry import Arrays, Autocast, Gradient, Op
 from ..summation import clear, sum_into, temporary
-from .operands import SPARSE_NAMES, as_seq_heads_dim, unpack
+from .operands import as_seq_heads_dim, unpack
 from .options import AttentionOptions
 from .plan import Attention, Views, plan_attention
 
@@ -103,11 +103,8 @@ def _differentiate(call: Call, attention: Attention, rows: Views, wanted: Views)
 
     leading = () if form.packed else attention.sequences
     d_q = written("q", leading + attention.q.shape[-3:], out)
-    added_to = call.has(SPARSE_NAMES[0]) and not attention.options.invariant
-    d_k, d_v = (
-        clear(call, written(name, shape, lse)) if added_to else written(name, shape, out)
-        for name, shape in (("k", leading + attention.k.shape[-3:]), ("v", leading + attention.v.shape[-3:]))
-    )
+    d_k = written("k", leading + attention.k.shape[-3:], out)
+    d_v = written("v", leading + attention.v.shape[-3:], out)
     tables = [view.name for view in attention.score_mod.arrays] if attention.score_mod else []
     totals = {
         name: clear(call, written(name, targets[name].shape, lse))

@@ -130,7 +130,6 @@ class Attention:
             lse=part.get("lse"),
             scale=self.scale,
             softcap=self.options.softcap,
-            alibi_slopes=part.get("alibi_slopes"),
             bias=part.get("bias"),
             score_mod=score_mod,
             mask=part.get("mask"),

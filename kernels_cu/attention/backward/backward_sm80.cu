@@ -64,20 +64,23 @@ DEVICE void differentiate_tile(const BackwardParams& g, Inputs& inputs, ScoreTil
   auto position = [&](int row) { return work.first_key + row; };
   KeyGradient<DIM, ONE_PER_WARP> d_k;
   KeyGradient<VALUE_DIM, ONE_PER_WARP> d_v;
-  if (steps) inputs.load_keys(p, position), inputs.load_queries(g, {g, work, work.step(g, 0)});
+  StepCursor cursor;
+  Step following = steps ? cursor.next(g, work) : Step{};
+  if (steps) inputs.load_keys(p, position), inputs.load_queries(g, {g, work, following});
   await_copies();
   __syncthreads();
 
   NO_UNROLL
   for (int n = 0; n < steps; n++) {
-    const Step step = work.step(g, n);
+    const Step step = TILE_MAP ? following : work.step(g, n);
     inputs.fill(scores, g, step, position);
     __syncthreads();
     // Computed early, so that it overlaps the products. The last step loads its own rows again.
-    const QuerySource next(g, work, work.step(g, min(n + 1, steps - 1)));
+    following = !TILE_MAP ? work.step(g, min(n + 1, steps - 1)) : n + 1 < steps ? cursor.next(g, work) : step;
+    const QuerySource next(g, work, following);
     d_v.add(inputs.d_out, scores, WEIGHTS);
     d_k.add(inputs.q, scores, D_SCORES);
-    if (g.rows.semaphores && threadIdx.x == THREADS - 1) work.await_semaphore(g, step);
+    if (g.rows.semaphores && threadIdx.x >= THREADS - (TILE_MAP ? 32 : 1)) work.await_semaphore(g, step);
     __syncthreads();
 
     // dQ needs neither Q nor dO, so it hides the next ones' loads.

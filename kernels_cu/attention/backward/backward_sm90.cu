@@ -134,12 +134,13 @@ DEVICE void run_consumer(const BackwardParams& g, Shared& shared, int warp) {
     issue_transposed(s, keys.current(), tiles.q, consumer_row, first);
     issue_transposed(d_p, values.current(), tiles.d_out, consumer_row, first);
     const int key = work.first_key + first_row + s.row(0);
-    Scores<SUBTILE_ROWS> scores(g, work, {step.query + first, step.head}, key, key + 8);
+    Scores<SUBTILE_ROWS> scores(g, work, {step.query + first, step.head, step.full}, key, key + 8);
+    if (LISTED_BLOCKS) scores.count_listings(&shared.listings[queries.index()][first_row + s.row(0)]);
     await_product<1>(s);
     scores.compute_weights(s, terms);
     await_product<0>(d_p);
     values.emptied().arrive(1, last_step && last_subtile);
-    scores.differentiate(s, d_p, terms);
+    scores.differentiate(s, d_p, terms, !SAME_KEYS || warp < 4);
 
     LeftOperand<SUBTILE_ROWS> weights, d_scores;
     weights.narrow_from<T>(s), d_scores.narrow_from<T>(d_p);
@@ -157,8 +158,8 @@ DEVICE void run_consumer(const BackwardParams& g, Shared& shared, int warp) {
     if (work.steps) keys.wait(), values.wait();
     NO_UNROLL
     for (int n = 0; n < work.steps; n++) {
-      const Step step = work.step(g, n);
       queries.wait();
+      const Step step = shared.step(g, work, n, queries.index());
       UNROLL
       for (int first = 0; first < TILE_ROWS; first += SUBTILE_ROWS)
         add_subtile(work, step, first, n == work.steps - 1);

@@ -1,5 +1,5 @@
-// The gradient of the bias. A block has one tile of it, and works out dS again for every tile of scores that
-// the tile is broadcast to. So its sums have a fixed order.
+// The repeatable gradient of a broadcast bias. A block has one tile of it, and works out dS again for every
+// tile of scores that the tile is broadcast to. So its sums have a fixed order.
 #include "attention/backward/step_sm80.cuh"
 
 struct Shared {
@@ -22,7 +22,7 @@ DEVICE void add_steps(const BackwardParams& g, int head, Range query_tiles, Shar
   if (work.steps == 0) return;
   auto position = [&](int row) { return work.first_key + row; };
   auto add = [&](const auto& scores, const auto& terms, auto& s, auto& d_p, u32 row, u32 column) {
-    scores.differentiate(s, d_p, terms, [&](int half, int i, Real x) {
+    scores.differentiate(s, d_p, terms, false, [&](int half, int i, Real x) {
       shared.totals[column + s.first_column() + s.column_step(i)][row + s.row(half)] += x;
     });
   };

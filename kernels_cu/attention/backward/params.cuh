@@ -1,4 +1,8 @@
-// The description of a backward pass that all its kernels take. The macros are those of the forward pass.
+// The description of a backward pass that all its kernels take. The macros are those of the forward pass,
+// and:
+//   REMAINDER                              whether there is an lse_remainder
+//   LISTED_BLOCKS                          whether the blocks of a sparse index are taken a key tile at a
+//   time LEARNED_TABLES, GRADIENT_READS_SCORE   see tables.cuh and scores.cuh
 //
 // prepare_rows (passes.cu) fills the scratch. A main kernel then takes one tile of keys at a time, writes its
 // dK and dV, and adds its contribution to the dQ accumulator, which finish_rows scales and rounds.
@@ -18,7 +22,8 @@ struct KeySchedule {
 struct BackwardParams {
   AttentionParams attention;
   Strided d_out, d_k, d_v;  // d_k and d_v have `schedule.splits` heads per KV head, unless keys are sparse
-  Strided d_bias;
+  Strided d_bias;           // for bias_sm80.cu alone
+  Strided listed_keys;      // (sequence, KV head, row of k): a byte that says whether any query sees that key
   RowScratch rows;
   KeySchedule schedule;
   Scalar scale;

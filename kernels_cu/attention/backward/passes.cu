@@ -68,10 +68,10 @@ DEVICE Vector<Real, COUNT>& sums_at(const RowScratch& rows, i64 index, int colum
 
 struct PrepareParams {
   RowGrid grid;
-  Strided out, d_out, lse, d_lse;
+  Strided out, d_out, lse, lse_remainder, d_lse;
   Strided d_out_copy;  // for a d_out whose strides the main kernel does not take
   RowScratch rows;
-  int* counter;
+  int* counters;  // of two tile schedulers
   int value_dim;
   double shift_per_lse;
 };
@@ -105,9 +105,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_rows(const __grid_
   }
   if (coord.lane) return;
   *p.rows.shift(index) = lse == -INF ? INF : lse * Real(p.shift_per_lse);
+  if (p.lse_remainder) *p.rows.remainder(index) = *coord.in<Real>(p.lse_remainder) * Real(-LOG2_E);
   *p.rows.delta(index) = lse == -INF ? 0 : delta - d_lse;
   if (p.rows.semaphores) p.rows.semaphores[index] = 0;
-  if (p.counter && index == 0) *p.counter = 0;
+  if (index == 0) p.counters[0] = p.counters[1] = 0;
 }
 
 struct FinishParams {
@@ -162,7 +163,7 @@ struct SinkParams {
   PerHead sinks;
   RowScratch rows;
   int sequences;
-  Strided lse_remainder;  // if BIASED
+  Strided lse_remainder;
 };
 
 // A block for each head. A sink is a key with no value, so its dP is 0.
@@ -176,7 +177,7 @@ extern "C" __global__ void __launch_bounds__(1024) sum_sinks(const __grid_consta
     const int sequence = n / p.rows.order.head_rows, row = n % p.rows.order.head_rows;
     const Real lse = *p.lse.at<Real>(sequence, row, head),
                delta = *p.rows.delta(p.rows.order.index(sequence, head, row));
-    const Real remainder = BIASED ? *p.lse_remainder.at<Real>(sequence, row, head) : 0;
+    const Real remainder = p.lse_remainder ? *p.lse_remainder.at<Real>(sequence, row, head) : 0;
     if (lse != -INF) total[0] -= pow2((sink - lse - remainder) * Real(LOG2_E)) * delta;
   }
   sum_over_group(total, 1024, warp_sums);

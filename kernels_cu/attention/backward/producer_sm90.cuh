@@ -1,11 +1,13 @@
 // The producer warpgroup of the Hopper backward pass. One warp runs the tile scheduler and loads K and V, one
 // loads Q and dO, and one for each consumer adds that consumer's dQ to the accumulator in global memory.
+#include "attention/backward/listed_blocks.cuh"
 #include "attention/backward/scores.cuh"
 #include "sm90/tma.cuh"
 
 constexpr int CONSUMERS = 2;                        // consumer warpgroups
 constexpr int SUBTILES = TILE_ROWS / SUBTILE_ROWS;  // a consumer has one's scores in registers at a time
 constexpr int WORK_SLOTS = 4;
+static_assert(!LISTED_BLOCKS || (TILE_MAP && TILE_ROWS == SPARSE_BLOCK));
 
 struct HopperBackwardParams {
   TensorMap q_map, k_map, v_map, d_out_map;
@@ -31,13 +33,21 @@ struct Shared {
   ValueTile values[1];
   QueryTiles queries[STAGES];
   Tile<64 * CONSUMERS, TILE_ROWS> d_scores;
-  RowTerms<SUBTILE_ROWS> terms[STAGES][SUBTILES];  // go with the queries
+  RowTerms<SUBTILE_ROWS> terms[STAGES][SUBTILES];  // these three go with the queries
+  Step steps[STAGES];                              // with a tile map
+  float listings[LISTED_BLOCKS ? STAGES : 1][KEYS];
   KeyWork works[WORK_SLOTS];
   PipelineBarriers<KEY_STAGES> key_barriers;
   PipelineBarriers<1> value_barriers;
   PipelineBarriers<STAGES> query_barriers;  // emptied once dQ has left
   PipelineBarriers<WORK_SLOTS> work_barriers;
   Barrier d_scores_filled, d_scores_emptied, queries_read, d_q_filled[STAGES], work_wanted;
+
+  // A warp's n-th step, whose queries are in `stage`.
+  DEVICE Step step(const BackwardParams& g, const KeyWork& work, int n, int stage) const {
+    if (!TILE_MAP) return work.step(g, n);
+    return {uniform(steps[stage].query), uniform(steps[stage].head), uniform(steps[stage].full)};
+  }
 
   DEVICE void init() {
     key_barriers.init(4 * CONSUMERS), value_barriers.init(4 * CONSUMERS), query_barriers.init(1);
@@ -66,11 +76,16 @@ struct Source {
 
   // Starts loading the `live` rows of a tile, and fills the others with zeros: in a product, 0 * NaN would
   // spread. TMA copies the tile if those others lie past the array's end. Otherwise the warp gathers it, and
-  // this returns true: the caller must then call publish_copies().
+  // this returns true: the caller must then call publish_copies(). `listed`, if given, has a byte for each
+  // row, and a row whose byte is 0 is not live either.
   template <int ROWS, int COLUMNS>
-  DEVICE bool load(Tile<ROWS, COLUMNS>& tile, int sequence, int row, int head, Range live,
-                   Barrier& filled) const {
-    if (live.holds(0, min(ROWS, rows - row))) {
+  DEVICE bool load(Tile<ROWS, COLUMNS>& tile, int sequence, int row, int head, Range live, Barrier& filled,
+                   const u8* listed = nullptr) const {
+    auto is_live = [&](int own) { return live.holds(own) && (!listed || listed[own]); };
+    bool whole = live.holds(0, min(ROWS, rows - row));
+    UNROLL
+    for (int own = lane_id(); own < ROWS && listed; own += 32) whole &= own >= rows - row || is_live(own);
+    if (listed ? __all_sync(ALL_LANES, whole) : whole) {
       if (lane_id() > 0) return false;
       filled.expect(sizeof(tile));
       copy_box(tile, 0, map, corner_in(array, sequence, row, head), filled);
@@ -82,7 +97,7 @@ struct Source {
     for (int own = lane_id() / 8; own < ROWS; own += 4, from += 4 * array.strides[1]) {
       UNROLL
       for (int panel = 0; panel < tile.PANELS; panel++) {
-        const bool zeros = !live.holds(own) || panel * PANEL + chunk * CHUNK >= columns;
+        const bool zeros = !is_live(own) || panel * PANEL + chunk * CHUNK >= columns;
         copy_async(tile.address(0, panel) + swizzled(own, chunk), from + panel * PANEL, zeros);
       }
     }
@@ -91,10 +106,12 @@ struct Source {
 };
 
 template <class Tiles>
-DEVICE void load_key_rows(const Source& source, const KeyWork& work, Tiles& tiles) {
+DEVICE void load_key_rows(const BackwardParams& g, const Source& source, const KeyWork& work, Tiles& tiles) {
   const Range live = {work.live.begin - work.first_key, work.live.end - work.first_key};
+  const u8* listed = LISTED_BLOCKS ? g.listed_keys.at<u8>(work.sequence, work.kv_head, work.k_row) : nullptr;
   auto& tile = tiles.acquire();
-  if (source.load(tile, work.sequence, work.k_row, work.kv_head, live, tiles.filled())) publish_copies();
+  if (source.load(tile, work.sequence, work.k_row, work.kv_head, live, tiles.filled(), listed))
+    publish_copies();
   __syncwarp();
   tiles.filled().arrive();
   tiles.advance();
@@ -121,12 +138,26 @@ DEVICE void schedule_and_load_keys(const HopperBackwardParams& params, Shared& s
       if (lane_id() == 0)
         prefetch_box<ValueTile>(v.map, corner_in(v.array, work.sequence, work.k_row, work.kv_head));
       // In the order in which their stages become free.
-      if (KEY_STAGES > 1) load_key_rows(k, work, keys);
-      load_key_rows(v, work, values);
-      if (KEY_STAGES == 1) load_key_rows(k, work, keys);
+      if (KEY_STAGES > 1) load_key_rows(params.backward, k, work, keys);
+      load_key_rows(params.backward, v, work, values);
+      if (KEY_STAGES == 1) load_key_rows(params.backward, k, work, keys);
     }
     // A tile fetched early might wait here while another block has nothing to do.
     shared.work_wanted.wait(round % 2);
+  }
+}
+
+// Brings a step's entries of the bias or the mask into L2, from where the consumers read them.
+template <class Item>
+DEVICE void prefetch_entries(const Strided& array, const KeyWork& work, Step step) {
+  if (array.strides[3] != 1) return;
+  NO_UNROLL
+  for (int query = step.query + lane_id(); query < min(step.query + TILE_ROWS, work.q_len); query += 32) {
+    const Item* row = array.at<Item>(work.sequence, step.head, query) + work.first_key;
+    UNROLL
+    for (int key = 0; key < KEYS; key += 128 / sizeof(Item)) {
+      if (key < work.keys) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + key));
+    }
   }
 }
 
@@ -142,14 +173,25 @@ DEVICE void load_queries(const HopperBackwardParams& params, Shared& shared) {
     const KeyWork work = uniform(works.wait());
     if (work.keys == 0) return;
     if (work.steps < LOOKAHEAD) shared.work_wanted.arrive();
+    StepCursor cursor;
     for (int n = 0; n < work.steps; n++, queries.advance()) {
       if (n == work.steps - LOOKAHEAD) shared.work_wanted.arrive();
-      const Step step = work.step(g, n);
+      Step step = cursor.next(g, work);
+      if (HAS_BIAS) prefetch_entries<Bias>(p.bias, work, step);
+      if (MASK && !step.full) prefetch_entries<u8>(p.mask, work, step);
+      ListingCounts<KEYS> counts;
+      if (LISTED_BLOCKS) {
+        counts.count({p.sparse, work.sequence, step.head, step.query / SPARSE_BLOCK, work.live.end},
+                     work.first_key);
+        step.full = !HAS_MASK && counts.all_once();
+      }
       const int row = work.q_begin + step.query;
       const Range live = {0, work.q_len - step.query};
       QueryInputs& tiles = queries.acquire().inputs;
       const bool gathered = q.load(tiles.q, work.sequence, row, step.head, live, queries.filled());
       d_out.load(tiles.d_out, work.sequence, row, step.head, live, queries.filled());
+      if (TILE_MAP && lane_id() == 0) shared.steps[queries.index()] = step;
+      if (LISTED_BLOCKS) counts.store(shared.listings[queries.index()]);
       __syncwarp();
       UNROLL
       for (int subtile = 0; subtile < SUBTILES; subtile++) {
@@ -171,9 +213,12 @@ DEVICE void add_d_q(const BackwardParams& g, Shared& shared, int consumer) {
     const KeyWork work = uniform(works.wait());
     if (work.keys == 0) return;
     for (; n < work.steps; n += CONSUMERS, queries.advance(CONSUMERS)) {
-      const Step step = work.step(g, n);
+      // The whole warp waits, because one lane alone would spin instead of sleeping.
+      auto await_d_q = [&] { shared.d_q_filled[queries.index()].wait(queries.parity()); };
+      if (TILE_MAP) await_d_q();  // only then is the step known
+      const Step step = shared.step(g, work, n, queries.index());
       if (g.rows.semaphores) work.await_semaphore(g, step), fence_global_copies();
-      shared.d_q_filled[queries.index()].wait(queries.parity());  // one lane alone would spin, not sleep
+      if (!TILE_MAP) await_d_q();
       if (lane_id() == 0) {
         const int rows = min(work.q_len - step.query, TILE_ROWS);
         start_adding(g.rows.sum_row(work.row_index(g, step)), queries.current().d_q, rows * SUM_DIM);

@@ -22,13 +22,15 @@ struct RowOrder {
 };
 
 struct RowScratch {
-  void* shifts;     // the lse as scores.cuh wants it; +inf if the row has no key
-  void* deltas;     // FlashAttention's D: rowsum(dO * O) - d_lse
+  void* shifts;      // the lse as scores.cuh wants it; +inf if the row has no key
+  void* remainders;  // if REMAINDER: the lse's rounding error, times -log2(e)
+  void* deltas;      // FlashAttention's D: rowsum(dO * O) - d_lse
   void* sums;       // the dQ accumulator: SUM_DIM columns of dQ / scale, by sum_column() or interleaved_sum()
   int* semaphores;  // for deterministic sums: at a query tile's first row, the key tile that adds next
   RowOrder order;
 
   DEVICE Real* shift(i64 index) const { return static_cast<Real*>(shifts) + index; }
+  DEVICE Real* remainder(i64 index) const { return static_cast<Real*>(remainders) + index; }
   DEVICE Real* delta(i64 index) const { return static_cast<Real*>(deltas) + index; }
   DEVICE Real* sum_row(i64 index) const { return static_cast<Real*>(sums) + index * SUM_DIM; }
   DEVICE Real* interleaved_sum(i64 index, int column) const {

@@ -1,11 +1,12 @@
 // From K Q^T and V dO^T to the weights P^T and the gradient dS^T. Keys are rows, and queries columns.
 #include "attention/shared/score.cuh"
+#include "attention/backward/tables.cuh"
 #include "attention/backward/tile_scheduler.cuh"
 
 // What N queries need besides Q and dO, in shared memory. A thread finds four of its columns side by side.
 template <int N>
 struct RowTerms {
-  Vector<Real, 4> shifts[N / 4], deltas[N / 4];
+  Vector<Real, 4> shifts[N / 4], deltas[N / 4], remainders[REMAINDER ? N / 4 : 1];
   Vector<DropoutRow, 4> patterns[DROPOUT ? N / 4 : 1];
 
   // One warp starts the copies, for the queries from `step.query`. Those past the sequence's end get zeros.
@@ -19,6 +20,7 @@ struct RowTerms {
       const bool absent = step.query + column >= work.q_len;
       copy_term(shifts[run].items[i], g.rows.shift(index + column), absent);
       copy_term(deltas[run].items[i], g.rows.delta(index + column), absent);
+      if (REMAINDER) copy_term(remainders[run].items[i], g.rows.remainder(index + column), absent);
       if (DROPOUT)
         patterns[run].items[i] = DropoutRow::of(g.attention, work.sequence, step.head, step.query + column);
     }
@@ -27,6 +29,7 @@ struct RowTerms {
   // Those of a thread's i-th column.
   DEVICE Real shift(int i) const { return own(shifts, i); }
   DEVICE Real delta(int i) const { return own(deltas, i); }
+  DEVICE Real remainder(int i) const { return REMAINDER ? own(remainders, i) : 0; }
   DEVICE DropoutRow pattern(int i) const { return own(patterns, i); }
 
  private:
@@ -50,95 +53,133 @@ struct RowTerms {
 };
 
 // A warp's 16 keys against N queries. The rows of Q, dO, K and V that are not live must have been zeros.
+//
+// Beside score_mod, the generated code has score_mod_gradient(p, score, pair, gradient), the chain rule
+// through it. GRADIENT_READS_SCORE says whether that, or a table's term, needs the score.
 template <int N>
 class Scores {
   using Products = Accumulator<N, Real>;
+  // Then the weights are formed only once V dO^T is there, since there are no registers for them and the
+  // scores.
+  static constexpr bool KEEPS_SCORES = SOFTCAP || GRADIENT_READS_SCORE;
   const AttentionParams& p;
   const KeyWork& work;
   Step step;
   int keys[2];
-  Real slope;
   u32 visible[2] = {~0u, ~0u};  // a bit for each of the thread's columns
+  Real listings[2] = {1, 1};    // how often each key counts
   static_assert(N <= 128);
 
  public:
-  // `upper` and `lower` are the positions of the thread's two keys. They need not be live.
+  // `upper` and `lower` are the positions of the thread's two keys. They need not be live. The masks are
+  // evaluated here, which needs neither product.
   DEVICE Scores(const BackwardParams& g, const KeyWork& work, Step step, int upper, int lower)
-      : p(g.attention),
-        work(work),
-        step(step),
-        keys{upper, lower},
-        slope(alibi_slope(p, work.sequence, step.head)) {}
-
-  // Turns K Q^T into the weights, which needs no V dO^T. With a soft cap it stops at the tanh, which the
-  // cap's gradient needs.
-  DEVICE void compute_weights(Products& s, const RowTerms<N>& terms) {
+      : p(g.attention), work(work), step(step), keys{upper, lower} {
+    if (!HAS_MASK || step.full) return;
+    visible[0] = visible[1] = 0;
     UNROLL
-    for (int i = 0; i < s.PER_ROW; i++) {
-      const Real shift = terms.shift(i);
+    for (int i = 0; i < Products::PER_ROW; i++) {
       UNROLL
       for (int half = 0; half < 2; half++) {
-        Real& x = s.at(half, i);
-        x = SOFTCAP ? capped(p, x) : weight(x, shift, half, i);
-      }
-    }
-    // The vote tells the compiler that the warp cannot diverge here.
-    if (__builtin_expect(__all_sync(ALL_LANES, work.unmasked.holds(step.query, N)), true)) return;
-    UNROLL
-    for (int half = 0; half < 2; half++) {
-      const Range queries =
-          work.live.holds(keys[half]) ? work.seeing_any(p, keys[half], keys[half]) : Range{0, 0};
-      visible[half] = ConsecutiveKeys{step.query}.bits_in<u32, N / 4>(queries);
-      UNROLL
-      for (int i = 0; i < s.PER_ROW; i++) {
-        if (!SOFTCAP && !(visible[half] & 1u << i)) s.at(half, i) = 0;
+        const Visibility own = mask_mod(p, pair(half, i));
+        if (read_mask(p, existing(half, i)) & (own.visible | own.bad)) visible[half] |= 1u << i;
       }
     }
   }
 
+  // For a sparse index. `counts` points at that of the thread's upper key.
+  DEVICE void count_listings(const float* counts) {
+    UNROLL
+    for (int half = 0; half < 2 && !step.full; half++) {
+      listings[half] = counts[8 * half];
+      if (listings[half] == 0) visible[half] = 0;
+    }
+  }
+
+  // Turns K Q^T into the weights, which needs no V dO^T, or with KEEPS_SCORES only applies the soft cap.
+  DEVICE void compute_weights(Products& s, const RowTerms<N>& terms) {
+    UNROLL
+    for (int i = 0; i < s.PER_ROW; i++) {
+      const Real shift = terms.shift(i), remainder = terms.remainder(i);
+      UNROLL
+      for (int half = 0; half < 2; half++) {
+        Real& x = s.at(half, i);
+        x = KEEPS_SCORES ? capped(p, x) : weight(x, shift, remainder, half, i);
+      }
+    }
+    // The vote tells the compiler that the warp cannot diverge here.
+    const bool unmasked = work.unmasked.holds(step.query, N) && (step.full || !(HAS_MASK || LISTED_BLOCKS));
+    if (__builtin_expect(__all_sync(ALL_LANES, unmasked), true)) return;
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+      const Range queries =
+          work.live.holds(keys[half]) ? work.seeing_any(p, keys[half], keys[half]) : Range{0, 0};
+      visible[half] &= ConsecutiveKeys{step.query}.bits_in<u32, N / 4>(queries);
+      UNROLL
+      for (int i = 0; i < s.PER_ROW && !KEEPS_SCORES; i++) s.at(half, i) = counted(s.at(half, i), half, i);
+    }
+  }
+
   // Follows compute_weights(). Leaves in `s` the weights for dV / p.value_scale, and turns V dO^T into the
-  // factors for dK / scale and dQ / scale. `on_gradient(half, i, x)` is given the gradient of each score,
-  // which is that of its bias.
+  // factors for dK / scale and dQ / scale. `on_gradient(half, i, x)` is given the gradient of each score's
+  // bias. Where two warps have the same scores, only one `adds_to_tables`.
   template <class OnGradient>
-  DEVICE void differentiate(Products& s, Products& d_p, const RowTerms<N>& terms,
+  DEVICE void differentiate(Products& s, Products& d_p, const RowTerms<N>& terms, bool adds_to_tables,
                             OnGradient on_gradient) const {
+    Tables<N> tables;
     UNROLL
     for (int i = 0; i < s.PER_ROW; i++) {
       const Real delta = terms.delta(i);
-      const Real shift = SOFTCAP ? terms.shift(i) : 0;
+      const Real shift = KEEPS_SCORES ? terms.shift(i) : 0, remainder = KEEPS_SCORES ? terms.remainder(i) : 0;
       UNROLL
       for (int half = 0; half < 2; half++) {
         Real &x = s.at(half, i), &d_x = d_p.at(half, i);
         const Real cap_slope = SOFTCAP ? 1 - x * x : 1;
-        if (SOFTCAP) x = weight(x, shift, half, i), x = visible[half] & 1u << i ? x : 0;
+        const Real score = GRADIENT_READS_SCORE ? biased(p, x, read_bias(p, existing(half, i))) : 0;
+        if (KEEPS_SCORES) x = counted(weight(x, shift, remainder, half, i), half, i);
         const bool kept = !DROPOUT || terms.pattern(i).keeps(p, keys[half]);
         d_x = x * ((!DROPOUT ? d_x : kept ? d_x * p.value_scale : 0) - delta);
+        tables.add(p, half, i, score, pair(half, i), adds_to_tables && x != 0 ? d_x : 0);
+        d_x = score_mod_gradient(p, score, pair(half, i), d_x);
         on_gradient(half, i, d_x);
         d_x *= cap_slope;
         if (!kept) x = 0;
       }
     }
+    tables.finish(p, [&](int half, int column) { return pair_with(step.query + column, keys[half]); });
+    // A row whose delta is NaN must not spoil the keys that it does not list.
+    UNROLL
+    for (int i = 0; i < N / 2 && LISTED_BLOCKS && !step.full; i++) {
+      if (listings[i / 2 % 2] == 0) d_p.values[i] = 0;
+    }
   }
 
-  DEVICE void differentiate(Products& s, Products& d_p, const RowTerms<N>& terms) const {
-    differentiate(s, d_p, terms, [](int, int, Real) {});
+  DEVICE void differentiate(Products& s, Products& d_p, const RowTerms<N>& terms,
+                            bool adds_to_tables = true) const {
+    differentiate(s, d_p, terms, adds_to_tables, [](int, int, Real) {});
   }
 
  private:
+  DEVICE Pair pair_with(int query, int key) const {
+    return {work.sequence, step.head, query, work.position + query, key};
+  }
+  DEVICE Pair pair(int half, int i) const {
+    return pair_with(ConsecutiveKeys{step.query}.position(i), keys[half]);
+  }
+
+  // The nearest pair that has an entry in the bias and the mask.
+  DEVICE Pair existing(int half, int i) const {
+    return pair_with(min(pair(half, i).query, work.q_len - 1), min(max(keys[half], 0), work.live.end - 1));
+  }
+
+  DEVICE Real counted(Real weight, int half, int i) const {
+    return !(visible[half] & 1u << i) ? 0 : LISTED_BLOCKS ? weight * listings[half] : weight;
+  }
+
   // A true score may be as low as a float goes, so there the lse is subtracted before the change of base.
-  DEVICE Real weight(Real capped, Real shift, int half, int i) const {
-    Real x = prescaled(p, capped);
-    if (HAS_TERMS) {
-      const int query = ConsecutiveKeys{step.query}.position(i),
-                key = min(max(keys[half], 0), work.live.end - 1);
-      const Entry entry = Entry::read(p, work.sequence, step.head, min(query, work.q_len - 1), key);
-      x = with_terms(p, capped, slope, work.position + query - key, entry);
-      if (HAS_BIAS) {
-        const Real remainder =
-            *p.lse_remainder.at<Real>(work.sequence, min(query, work.q_len - 1), step.head);
-        return pow2((x - shift - remainder) * Real(LOG2_E));
-      }
-    }
+  DEVICE Real weight(Real capped, Real shift, Real remainder, int half, int i) const {
+    const Real x = modified(p, capped, read_bias(p, existing(half, i)), pair(half, i));
+    if (REMAINDER) return pow2(fma(x - shift, Real(LOG2_E), remainder));
     return pow2(PRESCALE ? (x - shift) * Real(LOG2_E) : fma(x, Real(p.softmax_scale_log2), -shift));
   }
 };

@@ -95,7 +95,7 @@ struct Inputs {
       ScoreFragment s(number), d_p(number);
       multiply_transposed<T>(s.m_tiles, k, opaque(s.row), q, opaque(s.column));
       multiply_transposed<T>(d_p.m_tiles, v, opaque(s.row), d_out, opaque(s.column));
-      const Step columns = {step.query + int(s.column), step.head};
+      const Step columns = {step.query + int(s.column), step.head, step.full};
       const auto& own_terms = terms[s.column / s.WIDTH];
       UNROLL
       for (int m = 0; m < s.M_TILES; m++) {
@@ -118,20 +118,17 @@ struct Inputs {
   }
 };
 
-DEVICE void add_atomically(float* to, float x) {
-  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(x));
-}
-DEVICE void add_atomically(double* to, double x) {
-  asm volatile("red.global.add.f64 [%0], %1;" ::"l"(to), "d"(x));
-}
-
 DEVICE void add_to_sums(QueryGradient& d_q, const BackwardParams& g, const KeyWork& work, Step step) {
   const i64 index = work.row_index(g, step) + d_q.first_token();
   const int queries = work.q_len - step.query - d_q.first_token();
   Real* const sums[2] = {g.rows.interleaved_sum(index, d_q.first_feature()),
                          g.rows.interleaved_sum(index + 1, d_q.first_feature())};
   auto add = [&](int query, int feature, Real x) {
-    add_atomically(sums[query % 2] + query / 8 * 8 * SUM_DIM + feature * 8, x);
+    // The sparse kernel adds each sum only once, so it can afford the order that Hopper's kernel shares with
+    // it.
+    Real* const in_row =
+        g.rows.sum_row(index + query) + sum_column(index + query, d_q.first_feature() + feature);
+    add_atomically(SOURCE == SPARSE ? in_row : sums[query % 2] + query / 8 * 8 * SUM_DIM + feature * 8, x);
   };
   if (step.query + TILE_ROWS <= work.q_len) return d_q.for_each(add);
   d_q.for_each([&](int query) { return query < queries; }, add);

@@ -3,6 +3,8 @@
 // A tile of KEYS keys is processed in steps. A step is one tile of TILE_ROWS queries that sees those keys,
 // for one query head of the GQA group. The steps go from the last queries to the first.
 //
+// With a tile map they pass over the hidden tiles, and take one head after the other.
+//
 // Where the key tiles are too few to fill the card, each tile's steps are divided round-robin among several
 // splits, and each split has a dK and dV of its own. A head split is one split of one KV head.
 #include "attention/shared/work.cuh"
@@ -10,6 +12,7 @@
 
 struct Step {
   int query, head;  // the first query, in its sequence
+  int full;         // no pair is hidden, except by its position
 };
 
 // Every row of k is in a tile, padding included, so a tile may have no step. Its gradients are 0, or NaN if
@@ -27,6 +30,7 @@ struct alignas(16) KeyWork {
   int bad;
   int tile, previous_tile_end;  // its number, and the end of the previous tile's queries
 
+  // Without a tile map. StepCursor serves either way.
   DEVICE Step step(const BackwardParams& g, int n) const {
     const int number = first_step - n * g.schedule.splits, query_tile = g.schedule.group.quotient(number);
     return {query_tile * TILE_ROWS, number + (kv_head - query_tile) * g.schedule.group.value};
@@ -44,22 +48,82 @@ struct alignas(16) KeyWork {
     return {max(first - position - p.right, 0), min(last - position + p.left + 1, q_len)};
   }
 
+  // The tiles of queries that see any of the live keys.
+  DEVICE Range query_tiles(const AttentionParams& p) const {
+    const int first = max(first_key, live.begin), last = min(first_key + KEYS, live.end) - 1;
+    const Range queries = first <= last ? seeing_any(p, first, last) : Range{0, 0};
+    const int end = queries.begin < queries.end ? ceil_div<u32>(queries.end, TILE_ROWS) : 0;
+    return {int(u32(queries.begin) / TILE_ROWS), LISTED_BLOCKS ? min(end, p.sparse.row_groups) : end};
+  }
+
+  // The map's line for this tile of keys, or for one that is `back` tiles earlier. The map's tiles start at a
+  // sequence's first key, and so do ours unless the sequence has been given unused rows before it.
+  DEVICE TileLine line(const AttentionParams& p, int head, int back = 0) const {
+    return {first_key % KEYS ? nullptr : p.tile_map.line(sequence, head, u32(k_row) / KEYS - back)};
+  }
+
+  // With a tile map, the splits take the query tiles round-robin. This is our share of any 32.
+  DEVICE u32 own_query_tiles(const BackwardParams& g) const {
+    u32 pattern = 1 << (out_head & g.schedule.splits - 1);
+    for (int period = g.schedule.splits; period < 32; period *= 2) pattern |= pattern << period;
+    return pattern;
+  }
+
+  // How many tiles of keys back the nearest one is that has this step too; 0 if none has. A whole warp asks.
+  DEVICE int distance_to_previous(const AttentionParams& p, Step step) const {
+    if (!TILE_MAP || !line(p, step.head).words) return 1;
+    const int farthest = first_key / KEYS - max(position + step.query - p.left, 0) / KEYS;
+    const u32 query_tile = u32(step.query) / TILE_ROWS;
+    NO_UNROLL
+    for (int first = 1; first <= farthest; first += 32) {
+      const int back = first + lane_id();
+      const bool has =
+          back <= farthest && line(p, step.head, back).words[query_tile / 32].shown >> query_tile % 32 & 1;
+      if (const u32 lanes = __ballot_sync(ALL_LANES, has)) return first + __ffs(lanes) - 1;
+    }
+    return 0;
+  }
+
   // For deterministic sums, a semaphore makes the key tiles add to a step's dQ in their order. The previous
   // tile was scheduled earlier, so waiting for it cannot deadlock. The semaphore is released only once the
-  // additions are complete.
+  // additions are complete. With a tile map, a whole warp waits.
   DEVICE void await_semaphore(const BackwardParams& g, Step step) const {
     if (step.query >= previous_tile_end) return;
+    const int back = distance_to_previous(g.attention, step);
+    if (back == 0) return;
     asm volatile(
         "{ .reg .b32 next; .reg .pred waits; RETRY: ld.acquire.gpu.global.b32 next, [%0];"
         "  setp.ne.b32 waits, next, %1; @waits bra.uni RETRY; }" ::"l"(g.rows.semaphores +
                                                                        row_index(g, step)),
-        "r"(tile)
+        "r"(tile - back + 1)
         : "memory");
   }
   DEVICE void release_semaphore(const BackwardParams& g, Step step) const {
     asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(g.rows.semaphores + row_index(g, step)),
                  "r"(tile + 1)
                  : "memory");
+  }
+};
+
+// Goes through a key tile's steps. A whole warp calls `next`, at most `work.steps` times.
+class StepCursor {
+  int taken = 0;  // steps, or with a tile map heads
+  TileCursor at = {-1};
+
+ public:
+  DEVICE Step next(const BackwardParams& g, const KeyWork& work) {
+    if (!TILE_MAP) return work.step(g, taken++);
+    auto head = [&] { return work.kv_head * g.schedule.group.value + taken - 1; };
+    if (at.pending) {
+      at = at.next_in_word();
+    } else {
+      const Range tiles = work.query_tiles(g.attention);
+      for (int end = taken ? at.tile & ~31 : 0;; end = tiles.end, taken++) {
+        at = work.line(g.attention, head()).last_before(end, tiles.begin, work.own_query_tiles(g));
+        if (at.tile >= tiles.begin) break;
+      }
+    }
+    return {at.tile * TILE_ROWS, head(), at.is_full()};
   }
 };
 
@@ -119,10 +183,23 @@ class KeyTileScheduler {
     const int highest = ceil_div<u32>(queries.end, TILE_ROWS) * group - 1;
     w.first_step = highest - (highest - head_split & splits - 1);
     w.steps = queries.begin < queries.end ? (w.first_step - lowest >> split_bits) + 1 : 0;
+    if (TILE_MAP) w.steps = count_shown_steps(g, w);
     work = w;
   }
 
  private:
+  static DEVICE int count_shown_steps(const BackwardParams& g, const KeyWork& work) {
+    const AttentionParams& p = g.attention;
+    const Range tiles = work.query_tiles(p);
+    const int group = g.schedule.group.value, lines = p.tile_map.head_lines ? group : 1;
+    int steps = 0;
+    NO_UNROLL
+    for (int n = 0; n < lines; n++)
+      steps +=
+          work.line(p, work.kv_head * group + n).count_shown(tiles.begin, tiles.end, work.own_query_tiles(g));
+    return p.tile_map.head_lines ? steps : steps * group;
+  }
+
   DEVICE void fetch_next(const KeySchedule& schedule) {
     if (!schedule.counter) {
       index = index < 0 ? blockIdx.x : index + gridDim.x;

@@ -11,21 +11,23 @@ DEVICE Real inverse(RowStats stats) { return stats.sum == 0 ? 0 : reciprocal(sta
 // if `stores`.
 DEVICE Real finish_row(const AttentionParams& p, const Work& work, const Row& row, RowStats stats,
                        bool stores) {
-  // A huge bias would round the sum away, so with a bias the lse counts from `origin` until it is stored.
+  // Huge scores would round the sum away, so where they may occur the lse counts from `origin` until it is
+  // stored.
+  constexpr bool MAY_BE_HUGE = BIASED || SCORE_MOD;
   Real origin = stats.row_max, lse = sizeof(T) == 2 ? __logf(stats.sum) : log(stats.sum);
-  if (!BIASED) lse = fma(stats.row_max, Real(p.softmax_scale), lse);
+  if (!MAY_BE_HUGE) lse = fma(stats.row_max, Real(p.softmax_scale), lse);
   Real factor = inverse(stats);
   if (p.sinks && work.sequence >= 0) {
     auto sink = [&] { return p.sinks.at<Real>(0, row.head); };
-    if (BIASED) origin = fmax(origin, sink()), lse += stats.row_max - origin;
+    if (MAY_BE_HUGE) origin = fmax(origin, sink()), lse += stats.row_max - origin;
     MergedState<Real, 1> state;
     state.absorb(lse, {factor});
-    state.absorb(BIASED ? sink() - origin : sink(), {0});
+    state.absorb(MAY_BE_HUGE ? sink() - origin : sink(), {0});
     lse = state.finish(), factor = state.values[0];
   }
   if (FLOAT8 && p.v_scales && work.sequence >= 0) factor *= p.v_scales.at<Real>(work.sequence, work.kv_head);
-  if (p.lse && row.exists && stores) *row.in<Real>(p.lse, work) = BIASED ? origin + lse : lse;
-  if (BIASED && p.lse_remainder && row.exists && stores)
+  if (p.lse && row.exists && stores) *row.in<Real>(p.lse, work) = MAY_BE_HUGE ? origin + lse : lse;
+  if (MAY_BE_HUGE && p.lse_remainder && row.exists && stores)
     *row.in<Real>(p.lse_remainder, work) = lse == -INF ? 0 : origin - (origin + lse) + lse;
   return FLOAT8 || DROPOUT ? factor * p.value_scale : factor;
 }

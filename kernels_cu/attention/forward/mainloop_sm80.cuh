@@ -103,13 +103,14 @@ class Mainloop {
     UNROLL
     for (int m = 0; m < M_TILES; m++) result.sums[m].clear();
 
-    int tile = last_tile, following;
+    TileCursor at = TILE_MAP ? work.start() : TileCursor{last_tile}, following;
     do {
+      const int tile = at.tile;
       // Loads return in order, so the table is read before V's long queue forms.
       const bool switches = has_next && tile == first_tile;
       const Work& upcoming = switches ? *next : work;
-      following = work.tile_before(tile);
-      const int upcoming_tile = switches ? next->last_tile : following;
+      following = work.next(at);
+      const int upcoming_tile = switches ? next->last_tile : following.tile;
       const bool continues = tile > first_tile || switches;
       const Lookup lookup = look_up(upcoming, upcoming_tile, continues);
 
@@ -132,7 +133,7 @@ class Mainloop {
       Weights<Factor, WARP_KEYS> weights[M_TILES] = {};
       const ConsecutiveKeys positions = {tile * KEYS + first_key};
       const bool busy = !SKIP_IDLE_WARPS || uniform(positions.first < reach);
-      if (busy) score_keys(scores, work, unmasked, keys, positions, scales);
+      if (busy) score_keys(scores, work, unmasked, keys, positions, at.is_full(), scales);
 
       // Of two warps that share a warp scheduler, one loads while the other exponentiates.
       const bool loads_late = ROW_WARPS == 8 && warp >= 4;
@@ -150,7 +151,7 @@ class Mainloop {
       }
       if (continues && loads_late) load_keys(upcoming, upcoming_tile, lookup);
       if (busy) multiply_weights<Factor>(result.sums, weights, value_tile(), first_key, first_column);
-    } while ((tile = following) >= first_tile);
+    } while ((at = following).tile >= first_tile);
     UNROLL
     for (int m = 0; m < M_TILES; m++) reorder_columns<Factor, Stored>(result.sums[m]);
   }
@@ -203,7 +204,7 @@ class Mainloop {
   }
 
   DEVICE void score_keys(Scores (&scores)[M_TILES], const Work& work, Range unmasked, const KeyTile& keys,
-                         ConsecutiveKeys positions, const Real (&scales)[M_TILES][2]) const {
+                         ConsecutiveKeys positions, bool full, const Real (&scales)[M_TILES][2]) const {
     multiply_transposed<Factor, COLUMN_WARPS>(scores, tiles.queries, first_row, keys, first_key, warp);
 #if COLUMN_WARPS > 1
     add_partial_scores(reinterpret_cast<Vector<Real, 4>*>(scores));
@@ -217,7 +218,7 @@ class Mainloop {
       if constexpr (SOURCE == SPARSE) {
         score(p, work, unmasked, first_row + 16 * m, scores[m], metadata.keys);
       } else {
-        score(p, work, unmasked, first_row + 16 * m, scores[m], positions);
+        score(p, work, unmasked, first_row + 16 * m, scores[m], positions, full);
       }
     }
   }

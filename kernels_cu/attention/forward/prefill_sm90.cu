@@ -91,39 +91,40 @@ DEVICE void run_consumer(const AttentionParams& p, Shared& shared, int warp) {
   Accumulator<VALUE_DIM> sums;
   const Work* work;
   Range unmasked;
-  int tile, first_tile, shared_tiles = 0;
+  TileCursor at;
+  int first_tile, shared_tiles = 0;
   bool weights_shared;
 
 #if STAGED_ENTRIES
-  auto request_entries = [&](int tile) { shared.entries[warp].request(p, *work, first_row, tile); };
+  auto request_entries = [&](TileCursor tile) { shared.entries[warp].request(p, *work, first_row, tile); };
   auto entries = [&]() -> auto& { return shared.entries[warp].wait(); };
 #else
-  auto request_entries = [](int) {};
+  auto request_entries = [](TileCursor) {};
   auto entries = [] { return DirectEntries{}; };
 #endif
   auto begin = [&](const Work& next) {
     work = &next, unmasked = next.unmasked;
-    tile = uniform(next.last_tile), first_tile = uniform(next.first_tile);
+    at = next.start(), first_tile = uniform(next.first_tile);
     if (SOURCE == SPARSE) shared_tiles = uniform(next.shared_tiles);
     if (__any_sync(ALL_LANES, next.tokens == 0)) return false;
-    request_entries(tile);
+    request_entries(at);
     queries.fetch();
     return true;
   };
-  auto issue_qk = [&] { queries.issue_product(scores, keys.wait(tile < shared_tiles)); };
+  auto issue_qk = [&] { queries.issue_product(scores, keys.wait(at.tile < shared_tiles)); };
   auto issue_pv = [&] { issue_add(sums, weights, values.wait(weights_shared)); };
   auto score_tile = [&](bool first_product) {
-    queries.used(first_product, tile == first_tile);
+    queries.used(first_product, at.tile == first_tile);
     if constexpr (SOURCE == SPARSE) {
       score(p, *work, unmasked, first_row, scores, shared.listed_keys[keys.index()]);
       keys.release();
     } else {
       keys.release();
-      score(p, *work, unmasked, first_row, scores, ConsecutiveKeys{tile * KEYS}, entries());
+      score(p, *work, unmasked, first_row, scores, ConsecutiveKeys{at.tile * KEYS}, at.is_full(), entries());
     }
-    if (tile > first_tile) request_entries(work->tile_before(tile));
+    if (STAGED_ENTRIES && at.tile > first_tile) request_entries(work->next(at));
   };
-  auto drop = [&] { drop_weights(p, *work, first_row, scores, {tile * KEYS}); };
+  auto drop = [&] { drop_weights(p, *work, first_row, scores, {at.tile * KEYS}); };
   auto first_softmax_step = [&] { score_tile(true), softmax.restart(p, scores), drop(); };
   auto softmax_step = [&] {
     score_tile(false);
@@ -131,7 +132,7 @@ DEVICE void run_consumer(const AttentionParams& p, Shared& shared, int warp) {
     drop();
     return rescale;
   };
-  auto keep_weights = [&] { weights.narrow_from<T>(scores), weights_shared = tile < shared_tiles; };
+  auto keep_weights = [&] { weights.narrow_from<T>(scores), weights_shared = at.tile < shared_tiles; };
   // The assembler moves a wait to the top of its basic block, ahead of the exponentials, which then cannot
   // overlap P V. At the head dims where that matters, a barrier test that always passes ends the basic block.
   auto finish_softmax_first = [&] {
@@ -153,7 +154,7 @@ DEVICE void run_consumer(const AttentionParams& p, Shared& shared, int warp) {
 
   while (true) {
     sums.clear();
-    while ((tile = work->tile_before(tile)) >= first_tile) {
+    while ((at = work->next(at)).tile >= first_tile) {
       ping_pong.wait(), issue_qk(), issue_pv(), ping_pong.signal_next();
       await_product<1>(scores);  // P V stays in flight
       const Rescale rescale = softmax_step();

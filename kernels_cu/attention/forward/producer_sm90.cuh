@@ -91,8 +91,7 @@ DEVICE void schedule_work(const HopperParams& params, Shared& shared) {
   Pipeline works(shared.works, shared.work_barriers);
   TileScheduler scheduler;
   // Where shapes alone decide the first tile, it is worked out before the PDL wait.
-  if (!TileScheduler::equal_sequences(params.attention) || SOURCE == SPARSE || SKIP_MASKED_TILES)
-    await_prior_kernel();
+  if (!TileScheduler::equal_sequences(params.attention) || SOURCE == SPARSE || TILE_MAP) await_prior_kernel();
   for (u32 round = 0;; round++) {
     if (PAIRED && params.schedule.counter && round > 0) {  // the first block fetches for both
       if (blockIdx.x % 2 == 0)
@@ -217,10 +216,11 @@ DEVICE void load_key_tiles(const HopperParams& params, Shared& shared, Tiles til
   for (;; works.release()) {
     const Work& work = works.wait();
     if (work.tokens == 0) break;
-    for (int tile = work.last_tile, next; tile >= work.first_tile; tile = next) {
-      next = work.tile_before(tile);
+    for (TileCursor at = work.start(), next; at.tile >= work.first_tile; at = next) {
+      const int tile = at.tile;
+      next = work.next(at);
       // The scheduler is asked for more when one tile is left after this.
-      const bool nearly_done = next == work.first_tile || work.last_tile == work.first_tile;
+      const bool nearly_done = next.tile == work.first_tile || work.last_tile == work.first_tile;
       if (!VALUES && nearly_done && params.schedule.counter) shared.work_wanted.arrive();
       if constexpr (SOURCE == SPARSE) {
         load_listed_tiles<VALUES>(params, shared, work, tiles, tile);

@@ -3,21 +3,25 @@
 
 struct StagedEntries {
 #if BIASED
-  Tile<16, KEYS, Bias> bias;
+  Tile<16, KEYS, Bias> bias_tile;
 #endif
 #if MASK
-  Tile<16, KEYS, u8> mask;
+  Tile<16, KEYS, u8> mask_tile;
 #endif
 
-  DEVICE void request(const AttentionParams& p, const Work& work, int first_row, int tile) {
+  DEVICE void request(const AttentionParams& p, const Work& work, int first_row, TileCursor at) {
+    if (!HAS_BIAS && at.is_full()) return;
     const Row row(p, work, first_row + lane_id() % 16);
-    const int query = work.token + row.token, first = tile * KEYS, columns = p.batch.capacity - first;
+    const int query = work.token + row.token, first = at.tile * KEYS, columns = p.batch.capacity - first;
     __syncwarp();  // every lane has read the tile before
 #if BIASED
-    gather_rows<16, true>(bias, 0, columns, 1, p.bias.at<const Bias>(work.sequence, row.head, query) + first);
+    gather_rows<16, true>(bias_tile, 0, columns, 1,
+                          p.bias.at<const Bias>(work.sequence, row.head, query) + first);
 #endif
 #if MASK
-    gather_rows<16, true>(mask, 0, columns, 1, p.mask.at<const u8>(work.sequence, row.head, query) + first);
+    if (at.is_full()) return;
+    gather_rows<16, true>(mask_tile, 0, columns, 1,
+                          p.mask.at<const u8>(work.sequence, row.head, query) + first);
 #endif
   }
 
@@ -27,19 +31,21 @@ struct StagedEntries {
     return *this;
   }
 
-  // For a thread's i-th column.
-  DEVICE Entry operator()(const AttentionParams&, const Work&, const Row&, int, int half, int i) const {
-    const u32 group = threadIdx.x % 32 / 4, quad_lane = threadIdx.x % 4;
-    const int row = 8 * half, column = i / 2 * 8;
-    Entry entry = {0, true};
+  // As those of DirectEntries.
+  DEVICE Real bias(const AttentionParams&, const Work&, Pair, int half, int i) const {
 #if BIASED
-    entry.bias = widen(bias.read<2>(group, 2 * quad_lane, {row, column})[i % 2]);
+    return widen(bias_tile.read<2>(threadIdx.x % 32 / 4, threadIdx.x % 4 * 2, {8 * half, i / 2 * 8})[i % 2]);
+#else
+    return 0;
 #endif
+  }
+
+  DEVICE bool mask(const AttentionParams&, const Work&, Pair, int half, int i) const {
 #if MASK
-    entry.visible =
-        reinterpret_cast<const Tile<16, KEYS / 2>&>(mask).read<1>(group, quad_lane, {row, column / 2})[0] &
-        0xff << i % 2 * 8;
+    const auto& pairs = reinterpret_cast<const Tile<16, KEYS / 2>&>(mask_tile);
+    return pairs.read<1>(threadIdx.x % 32 / 4, threadIdx.x % 4, {8 * half, i / 2 * 4})[0] & 0xff << i % 2 * 8;
+#else
+    return true;
 #endif
-    return entry;
   }
 };

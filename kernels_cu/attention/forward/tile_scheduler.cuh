@@ -66,29 +66,21 @@ class TileScheduler {
       work.cover(seen);
     }
     __syncwarp();
-    if (SKIP_MASKED_TILES) skip_hidden_tiles(p, work);
+    if (TILE_MAP) skip_hidden_tiles(p, work, pack);
     work.find_unmasked_keys(p);
     return true;
   }
 
  private:
-  static DEVICE void skip_hidden_tiles(const AttentionParams& p, Work& work) {
-    const Strided& words = p.summary.words;
-    const int first_group = work.token / SUMMARY_ROWS,
-              last_group = (work.token + work.tokens - 1) / SUMMARY_ROWS;
-    u32 word = 0;
-    for (int head = 0; head < (words.strides[1] ? work.heads : 1); head++) {
-      for (int group = first_group; group <= last_group; group++) {
-        word |= words.at<const u32>(work.sequence, work.head + head, group)[lane_id()];
-      }
-    }
-    const int shift = p.summary.shift, first_bit = 32 * lane_id();
-    const int first = max(work.first_tile, warp_min(word ? first_bit + __ffs(word) - 1 : 1024) << shift);
-    const int last = min(work.last_tile, (warp_max(word ? first_bit + 32 - __clz(word) : 0) << shift) - 1);
-    const int begin = first <= last ? first : work.first_tile;
+  // If every tile is hidden, one of them stays, as in Work::cover().
+  static DEVICE void skip_hidden_tiles(const AttentionParams& p, Work& work, int pack) {
+    const int query_tile = p.packing.tokens.quotient(work.q_row), end = work.last_tile + 1;
+    const TileLine line = {work.live.end ? p.tile_map.line(work.sequence, pack, query_tile) : nullptr};
+    const int first = min(line.first_shown(work.first_tile, end), end - 1);
+    const TileCursor last = line.last_before(end, first);
     __syncwarp();
-    work.visible_tiles[SKIP_MASKED_TILES ? lane_id() : 0] = word, work.visible_shift = shift;
-    work.first_tile = begin, work.last_tile = first <= last ? last : begin;
+    work.line = line, work.first_tile = first, work.last_tile = max(last.tile, first);
+    work.pending = last.pending, work.full = last.full;
     __syncwarp();
   }
 

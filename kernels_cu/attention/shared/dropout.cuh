@@ -9,7 +9,7 @@ struct alignas(8) DropoutRow {
   static DEVICE DropoutRow of(const AttentionParams& p, int sequence, int head, int query) {
     constexpr u64 STEP = 0x9e3779b97f4a7c15;
     const Dropout& dropout = p.dropout;
-    const u64 number = dropout.first_sequence + sequence * dropout.sequence_step;
+    const u64 number = p.first_sequence + sequence * p.sequence_step;
     const u64 bits = mix(mix(*dropout.seed + STEP * (number + 1)) + STEP * ((u64(head) << 32 | query) + 1));
     return {u32(bits), u32(bits >> 32)};
   }

@@ -7,11 +7,14 @@
 //   TILE_ROWS, KEYS   the shape of a tile of scores
 //   SOURCE            CONTIGUOUS, PAGED or SPARSE
 //   VECTORS           whether every row of q, k, v and out is whole aligned chunks
-//   SKIP_MASKED_TILES whether there is a summary of the mask
-//   SOFTCAP, PRESCALE, ALIBI, BIASED, BIAS (its type), MASK, DROPOUT: see rules.cuh
+//   TILE_MAP          whether the kernel reads a tile map
+//   SOFTCAP, PRESCALE, BIASED, BIAS (its type), SCORE_MOD, MASK, MASK_MOD, MOD_FUNCTIONS: see rules.cuh
+//   DROPOUT
 #include "common/batch.cuh"
-#include "attention/shared/mask_summary.cuh"
+#include "attention/mods/captured.cuh"
+#include "attention/shared/tile_map.cuh"
 #include "common/per_head.cuh"
+#include "common/strided.cuh"
 
 using T = ELEMENT;
 using Stored = STORED;
@@ -30,7 +33,6 @@ struct Scalar {
 
 struct Dropout {
   const u64* seed;
-  i64 first_sequence, sequence_step;
   u32 threshold;  // the rate, times 2^32
 };
 
@@ -56,12 +58,14 @@ struct AttentionParams {
   Scalar cap_input, prescale;    // the factors before and after the soft cap's tanh
   Scalar softmax_scale, softmax_scale_log2, inverse_scale_log2;  // see rules.cuh; log2: times log2(e)
   Scalar value_scale;                                            // makes up for dropout and for float8
-  PerHead sinks, alibi_slopes, k_scales, v_scales;
+  PerHead sinks, k_scales, v_scales;
   Dropout dropout;
   Strided bias, mask;  // (sequence, head, query, key)
-  MaskSummary summary;
+  TileMap tile_map;
   SparseLists sparse;
-  Strided lse_remainder;  // the lse's rounding error, for the gradients of a call with a bias
+  Strided lse_remainder;  // the lse's rounding error, for the gradients of a call whose scores may be huge
+  i64 first_sequence, sequence_step;  // from a sequence's index in this launch to that in the whole call
+  Captured captured;
 
   DEVICE int key_columns() const { return PADDED ? dim : DIM; }
   DEVICE int value_columns() const { return PADDED ? value_dim : VALUE_DIM; }

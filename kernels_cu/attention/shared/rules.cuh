@@ -1,47 +1,50 @@
 // What the options do to the score of one query and one key, forward and backward alike.
 //
 // A score is left unscaled, because the softmax folds `p.softmax_scale` into its exponent for free. That
-// factor is the call's scale, or its soft cap. If something must be added to the true scores, PRESCALE is
+// factor is the call's scale, or its soft cap. If a bias or a function needs the true scores, PRESCALE is
 // set: scores are then multiplied by `p.prescale` first, and `p.softmax_scale` is 1.
+#include "attention/mods/operations.cuh"
 #include "attention/shared/params.cuh"
 
-[[maybe_unused]] constexpr bool HAS_BIAS = BIASED, HAS_TERMS = ALIBI || HAS_BIAS || MASK;
+[[maybe_unused]] constexpr bool HAS_BIAS = BIASED, HAS_MASK = MASK || MASK_MOD;
 using Bias = BIAS;
 
+// The user's functions and ALiBi, as cuda/attention/functions.py writes them:
+//   Real score_mod(p, score, pair)   NaN for a bad index
+//   Visibility mask_mod(p, pair)
+MOD_FUNCTIONS
+
 // With a cap, the tanh of the scaled product q.k. Its 11-bit form is good enough for 16-bit results only.
+// The cap is not a score function, because here the softmax takes over its second multiplication.
 DEVICE Real capped(const AttentionParams& p, Real product) {
   if (!SOFTCAP) return product;
-  if (sizeof(T) > 2) return tanh(product * p.cap_input);
-  float x = product * p.cap_input;
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
+  return sizeof(T) > 2 ? tanh(product * p.cap_input) : fast_tanh(product * p.cap_input);
 }
 
-DEVICE Real prescaled(const AttentionParams& p, Real capped) {
-  return PRESCALE ? capped * p.prescale : capped;
+// For these two, the query and the key must exist.
+DEVICE Real read_bias(const AttentionParams& p, Pair at) {
+  return HAS_BIAS ? widen(p.bias.at<const Bias>(at.sequence, at.head, at.query)[at.key * p.bias.strides[3]])
+                  : 0;
+}
+DEVICE bool read_mask(const AttentionParams& p, Pair at) {
+  return !MASK || p.mask.at<const u8>(at.sequence, at.head, at.query)[at.key * p.mask.strides[3]];
 }
 
-// What the bias and the mask hold for a query and a key.
-struct Entry {
-  Real bias;
-  bool visible;
-
-  // Both must exist. `query` counts from its sequence's first.
-  static DEVICE Entry read(const AttentionParams& p, int sequence, int head, int query, int key) {
-    return {HAS_BIAS ? Real(widen(p.bias.at<const Bias>(sequence, head, query)[key * p.bias.strides[3]])) : 0,
-            !MASK || p.mask.at<const u8>(sequence, head, query)[key * p.mask.strides[3]]};
-  }
-};
-
-DEVICE Real alibi_slope(const AttentionParams& p, int sequence, int head) {
-  return ALIBI ? p.alibi_slopes.at<Real>(sequence, head) : 0;
+// The score that a score function gets. The roundings are explicit because the compiler would otherwise fuse
+// differently from kernel to kernel, and the results would differ in their last bits.
+DEVICE Real biased(const AttentionParams& p, Real capped, Real bias) {
+  if (HAS_BIAS) return fma(capped, Real(p.prescale), bias);
+  return PRESCALE ? multiply_rounded(capped, Real(p.prescale)) : capped;
 }
 
-// Prescales a score, adds ALiBi and the bias, and applies the mask. `distance` is from the key to the query's
-// position. The FMAs are explicit because the compiler would otherwise fuse differently from kernel to
-// kernel, and the results would differ in their last bits.
-DEVICE Real with_terms(const AttentionParams& p, Real capped, Real slope, int distance, Entry entry) {
-  const Real term = ALIBI ? fma(-slope, Real(abs(distance)), entry.bias) : entry.bias;
-  const Real x = ALIBI || HAS_BIAS ? fma(capped, Real(p.prescale), term) : prescaled(p, capped);
-  return entry.visible ? x : -INF;
+DEVICE Real modified(const AttentionParams& p, Real capped, Real bias, Pair at) {
+  const Real score = score_mod(p, biased(p, capped, bias), at);
+  return SCORE_MOD && HAS_BIAS && bias == -INF ? -INF : score;
+}
+
+// `in_mask` is the entry of the mask array. A bad index spoils a row only where nothing else hides the key.
+DEVICE Real masked(const AttentionParams& p, Real score, bool in_mask, Pair at) {
+  const Visibility own = mask_mod(p, at);
+  const Real hidden = in_mask && own.bad && score != -INF ? NOT_A_NUMBER : -INF;
+  return in_mask && own.visible && !own.bad ? score : hidden;
 }

@@ -55,29 +55,35 @@ struct ListedKeys {
   }
 };
 
-// Reads the bias and the mask straight from global memory.
+// Reads the bias and the mask straight from global memory, for a thread's i-th column of its row `half`.
 struct DirectEntries {
-  DEVICE Entry operator()(const AttentionParams& p, const Work& work, const Row& row, int key, int,
-                          int) const {
-    return Entry::read(p, work.sequence, row.head, work.token + row.token, min(key, work.live.end - 1));
+  static DEVICE Pair existing(const Work& work, Pair at) {
+    return at.key = min(at.key, work.live.end - 1), at;
+  }
+
+  DEVICE Real bias(const AttentionParams& p, const Work& work, Pair at, int half, int i) const {
+    return read_bias(p, existing(work, at));
+  }
+  DEVICE bool mask(const AttentionParams& p, const Work& work, Pair at, int half, int i) const {
+    return read_mask(p, existing(work, at));
   }
 };
 
-template <int N, class Keys, class Entries>
-DEVICE void add_terms(const AttentionParams& p, const Work& work, int first_row, Accumulator<N, Real>& s,
-                      const Keys& keys, const Entries& entries) {
-  if (SAME<Entries, DirectEntries> && work.live.end == 0) return;
-  UNROLL
-  for (int half = 0; half < 2; half++) {
+// Replaces each of a thread's scores with `change(score, pair, half, i)`. The two rows go side by side, so
+// that what a function makes of a key alone is used twice and then dropped.
+template <int N, class Keys, class Change>
+DEVICE void change_scores(const AttentionParams& p, const Work& work, int first_row, Accumulator<N, Real>& s,
+                          const Keys& keys, Change change) {
+  auto pair_of = [&](int half) -> Pair {
     const Row row(p, work, first_row + s.row(half));
-    const int position = work.position + row.token;
-    const Real slope = alibi_slope(p, work.sequence, row.head);
+    return {work.sequence, row.head, work.token + row.token, work.position + row.token};
+  };
+  Pair pairs[2] = {pair_of(0), pair_of(1)};
+  UNROLL
+  for (int i = 0; i < s.PER_ROW; i++) {
+    pairs[0].key = pairs[1].key = keys.position(i);
     UNROLL
-    for (int i = 0; i < s.PER_ROW; i++) {
-      const int key = keys.position(i);
-      s.at(half, i) =
-          with_terms(p, s.at(half, i), slope, u32(position) - key, entries(p, work, row, key, half, i));
-    }
+    for (int half = 0; half < 2; half++) s.at(half, i) = change(s.at(half, i), pairs[half], half, i);
   }
 }
 
@@ -98,16 +104,22 @@ DEVICE void hide_by_position(const AttentionParams& p, const Work& work, int fir
   }
 }
 
-// Scores the 16 rows of a tile from `first_row`. `clear` is the caller's copy of work.unmasked.
+// Scores the 16 rows of a tile from `first_row`. `unmasked` is the caller's copy of work.unmasked, and `full`
+// is the tile's bit in the tile map.
 template <int N, class Keys, class Entries = DirectEntries>
 DEVICE void score(const AttentionParams& p, const Work& work, Range unmasked, int first_row,
-                  Accumulator<N, Real>& s, const Keys& keys, const Entries& entries = {}) {
-  UNROLL
-  for (int i = 0; i < N / 2; i++) {
-    const Real x = capped(p, s.values[i]);
-    s.values[i] = HAS_TERMS ? x : prescaled(p, x);
+                  Accumulator<N, Real>& s, const Keys& keys, bool full = false, const Entries& entries = {}) {
+  const bool has_entries = !SAME<Entries, DirectEntries> || work.live.end > 0;  // or else all is hidden below
+  if (!HAS_BIAS || has_entries) {
+    change_scores(p, work, first_row, s, keys, [&](Real product, Pair at, int half, int i) {
+      return modified(p, capped(p, product), entries.bias(p, work, at, half, i), at);
+    });
   }
-  if (HAS_TERMS) add_terms(p, work, first_row, s, keys, entries);
+  if (HAS_MASK && !full && (!MASK || has_entries)) {
+    change_scores(p, work, first_row, s, keys, [&](Real score, Pair at, int half, int i) {
+      return masked(p, score, entries.mask(p, work, at, half, i), at);
+    });
+  }
   // The vote tells the compiler that the warp cannot diverge here.
   if (__builtin_expect(!__all_sync(ALL_LANES, keys.all_in(unmasked, N)), false))
     hide_by_position(p, work, first_row, s, keys);

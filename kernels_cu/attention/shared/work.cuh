@@ -28,16 +28,17 @@ struct alignas(16) Work {
   int bad;           // an index was out of range; a bit for each list
   int shared_tiles;  // the leading tiles on which the lists agree
   Listing lists[LISTS];
-  u32 visible_tiles[SKIP_MASKED_TILES ? SUMMARY_WORDS : 1];  // the mask's summary, over all the rows
-  int visible_shift;
+  TileLine line;      // of the tile map
+  u32 pending, full;  // of the TileCursor at `last_tile`
 
-  // Key tiles are taken from the last to the first, skipping those that the mask hides. A whole warp calls
-  // this.
-  DEVICE int tile_before(int tile) const {
-    auto is_visible = [&](u32 bit) { return visible_tiles[bit / 32] >> bit % 32 & 1; };
-    do tile--;
-    while (SKIP_MASKED_TILES && tile > first_tile && !is_visible(tile >> visible_shift));
-    return SKIP_MASKED_TILES ? uniform(tile) : tile;
+  // Key tiles are taken from the last to the first, skipping those that are hidden. A whole warp calls these.
+  DEVICE TileCursor start() const {
+    if (!TILE_MAP) return {uniform(last_tile)};
+    return {uniform(last_tile), u32(uniform(pending)), u32(uniform(full))};
+  }
+  DEVICE TileCursor next(TileCursor at) const {
+    if (!TILE_MAP) return {at.tile - 1};
+    return at.pending ? at.next_in_word() : line.next(at, uniform(first_tile));
   }
 
   // The keys that any of the queries from `first` to `last` of this tile sees.

@@ -12,6 +12,7 @@ from cupyattn.core.problem import Batch, Dropout, Gradients, Problem
 from cupyattn.core.views import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT64, sum_dtype
 from cupyattn.cuda.attention import backward
 from cupyattn.cuda.attention.backward_passes import Passes
+from cupyattn.cuda.attention.key_schedule import KeySchedule
 from cupyattn.jit.program import Program
 from cupyattn.jit.target import Target
 from tests.support.cases import MEDIUM, SMALL, Case, Inputs, draw_lengths
@@ -33,7 +34,6 @@ def described(
     lse = array(q.shape[:3], sum_dtype(dtype))
     arrays = {
         "dropout": Dropout(0.1, array((1,), INT64)),
-        "alibi_slopes": array((batch, heads[0]), FLOAT32),
         "sinks": array(heads[:1], lse.dtype),
     }
     options = {name: arrays.get(name, value) for name, value in options.items()}
@@ -56,7 +56,7 @@ def on_hopper(gradients):
         {"dim": 192, "value_dim": 128},
         {"dim": 256},
         {"dim": 192},
-        {"dim": 64, "softcap": 30.0, "alibi_slopes": True, "dropout": True},
+        {"dim": 64, "softcap": 30.0, "dropout": True},
     ],
     ids=str,
 )
@@ -73,8 +73,9 @@ def test_hoppers_kernel_compiles(settings):
 @pytest.mark.parametrize(("arch", "dtype", "dim"), [(75, FLOAT16, 20), (86, FLOAT32, 256), (120, FLOAT64, 7)])
 def test_the_passes_compile(arch, dtype, dim):
     program = Program(Target.of(arch))
-    passes = Passes(program, described(dim, dtype=dtype, batch=1, heads=(8, 1), sinks=True), 64, 64, 132)
+    passes = Passes(program, described(dim, dtype=dtype, batch=1, heads=(8, 1), sinks=True), False)
     passes.before()
+    passes.add_splits(2, passes.split_gradients(2))
     passes.after()
     assert len(program.launches) == 4
     assert_compiles(program)
@@ -93,7 +94,7 @@ def test_the_passes_compile(arch, dtype, dim):
     ids=str,
 )
 def test_key_tiles_are_split_only_where_they_are_too_few(settings, splits):
-    assert Passes(Program(Target.of(90)), described(**settings), 64, 128, 132).splits == splits
+    assert KeySchedule.of_key_tiles(described(**settings).problem, 64, 128, 132, False).splits == splits
 
 
 @pytest.mark.parametrize("length", [1, 4096, 2**20])

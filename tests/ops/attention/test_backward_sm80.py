@@ -10,7 +10,7 @@ import torch
 import cupyattn as ca
 from cupyattn.core.problem import SparseLists
 from cupyattn.core.views import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, sum_dtype
-from cupyattn.cuda.attention import backward, backward_sm80, tiles
+from cupyattn.cuda.attention import backward, step_sm80, tiles
 from cupyattn.jit.program import Program
 from cupyattn.jit.target import SHARED_KIB, Target
 from tests.support.cases import LARGE, MEDIUM, SMALL, Case, Inputs, draw_lengths, sparse_forms
@@ -37,7 +37,8 @@ def planned(arch, bias=None, sparse=False, **settings):
         problem.sparse = SparseLists(*[array((4, 16, 64), INT32), array((4, 16, 64, 9), INT32)] * 2)
     program = Program(Target.of(arch))
     backward.differentiate(program, gradients)
-    program.launches = program.launches[1:-1]  # without the passes
+    passes = "prepare_rows", "finish_rows", "sum_terms"
+    program.launches = [launch for launch in program.launches if launch.kernel.entry not in passes]
     return program
 
 
@@ -49,7 +50,7 @@ def planned(arch, bias=None, sparse=False, **settings):
         (80, {"dim": 128}),
         (80, {"dim": 64, "dtype": FLOAT16}),
         (86, {"dim": 7, "value_dim": 80, "dtype": FLOAT64, "bias": (4096,)}),
-        (89, {"dim": 192, "value_dim": 128, "softcap": 3.0, "alibi_slopes": True, "dropout": True}),
+        (89, {"dim": 192, "value_dim": 128, "softcap": 3.0, "dropout": True}),
         (75, {"dim": 200, "dtype": FLOAT64, "sparse": True, "invariant": True}),
         (90, {"dim": 128, "sparse": True}),
         (90, {"dim": 128, "sparse": True, "invariant": True}),
@@ -66,8 +67,8 @@ def test_the_kernels_compile(arch, settings):
 def test_some_tile_fits_each_card(arch):
     target, dims = Target.of(arch), [dim for dim in tiles.HEAD_DIMS if dim <= backward.MAX_HEAD_DIM]
     for dim, value_dim, size, *flags in itertools.product(dims, dims, (2, 4, 8), *[(False, True)] * 2):
-        needs = backward_sm80.Needs(tiles.Widths(dim, value_dim, size, size), *flags)
-        tile = backward_sm80.choose_tile(needs, target)
+        needs = step_sm80.Needs(tiles.Widths(dim, value_dim, size, size), *flags)
+        tile = step_sm80.choose_tile(needs, target)
         assert tile.blocks * tile.shared_bytes(needs) <= target.shared_bytes
         assert not tile.in_global_memory or (dim + value_dim) * size > 1536
 
@@ -82,9 +83,14 @@ def test_two_blocks_fit_an_a100_at_head_dim_64():
         ({"dtype": BFLOAT16}, ["backward_sm90"]),
         ({"dtype": FLOAT32}, ["backward_sm80"]),
         ({"dim": 63}, ["backward_sm80"]),
-        ({"bias": (4096, 4096)}, ["backward_sm80", "bias_backward"]),
-        ({"sparse": True}, ["sparse_backward"]),
-        ({"sparse": True, "invariant": True}, ["bound_sums", "start_sums", "sparse_backward", "finish_sums"]),
+        ({"bias": (4096, 4096)}, ["classify_tiles", "backward_sm90"]),
+        ({"bias": (4096, 4096), "invariant": True}, ["classify_tiles", "backward_sm90", "bias_backward"]),
+        ({"sparse": True}, ["map_blocks", "backward_sm90", "sparse_backward"]),
+        ({"sparse": True, "dim": 63}, ["sparse_backward"]),
+        (
+            {"sparse": True, "dim": 63, "invariant": True},
+            ["bound_sums", "start_sums", "sparse_backward", "finish_sums"],
+        ),
     ],
     ids=str,
 )
@@ -96,7 +102,7 @@ def test_what_hopper_leaves_to_them(settings, entries):
     ("shape", "blocks"), [((16, 4096, 4096), 16 * 64 * 64), ((4, 1, 1, 4096), 4 * 64), ((1,), 1)], ids=str
 )
 def test_a_block_for_each_tile_of_the_bias(shape, blocks):
-    assert planned(90, bias=shape).launches[1].blocks == blocks
+    assert planned(90, bias=shape, invariant=True).launches[-1].blocks == blocks
 
 
 def test_a_head_dim_that_is_too_wide():
@@ -106,15 +112,15 @@ def test_a_head_dim_that_is_too_wide():
 
 @pytest.mark.parametrize("invariant", [False, True])
 def test_sparse_scratch_is_linear_in_the_rows(invariant):
-    """dQ in float32, and for repeatable sums dK and dV in 64 bits."""
-    per_element = 4 + 2 * 8 * invariant
+    """dQ in float32, and the columns' dK and dV likewise, or for repeatable sums in 64 bits and in 16."""
+    per_element = 4 + 2 * (8 + 2 if invariant else 4)
     assert (
         planned(90, sparse=True, invariant=invariant).scratch_bytes < 1.03 * per_element * 4 * 4096 * 16 * 128
     )
 
 
 def test_blocks_that_each_scan_the_batch_are_few():
-    launches = planned(90, sparse=True, invariant=True).launches
+    launches = planned(90, sparse=True, invariant=True).launches[1:]
     assert max(launch.blocks for launch in launches) <= 5 * Target.of(90).processors
 
 

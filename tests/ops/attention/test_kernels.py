@@ -131,10 +131,10 @@ def test_wide_float8_values_keep_the_scratch_bounded():
     assert plan(ca.paged_attention, fake((64, 8, 64, 128)), k, v, *indices).scratch_bytes <= 64 << 20
 
 
-def test_a_mask_is_summarised_once_for_all_that_share_it():
+def test_a_mask_is_classified_once_for_all_that_share_it():
     program = dense(mask=fake((4096, 4096), "bool"), bias=fake((4096,)))
-    assert entries(program) == ["summarize_mask", "prefill_sm90"]
-    assert program.launches[0].blocks == 4096 // 16 and program.scratch_bytes < 1 << 16
+    assert entries(program) == ["classify_tiles", "prefill_sm90"]
+    assert program.scratch_bytes <= 2048
     assert_compiles(program, spills_allowed=True)
 
 

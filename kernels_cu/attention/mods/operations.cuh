@@ -1,0 +1,127 @@
+// The operations of score and mask functions that C++ lacks, or defines otherwise. mods/graph.py says what
+// each means.
+//
+// None of them calls a subroutine in float32, which would stop wgmma from overlapping with the softmax.
+#include "common/numeric.cuh"
+
+template <class Int>
+using Unsigned = Choose<sizeof(Int) == 4, u32, u64>;
+
+// The compiler may not fuse these, so every kernel gets the same bits from them.
+DEVICE float add_rounded(float a, float b) { return __fadd_rn(a, b); }
+DEVICE double add_rounded(double a, double b) { return __dadd_rn(a, b); }
+DEVICE float multiply_rounded(float a, float b) { return __fmul_rn(a, b); }
+DEVICE double multiply_rounded(double a, double b) { return __dmul_rn(a, b); }
+
+// Correctly rounded, unless the divisor or the result is close to the limits of float32.
+DEVICE float divide(float a, float b) {
+  const float rough = reciprocal(b), inverse = fma(rough, fma(-b, rough, 1.0f), rough);
+  const float first = multiply_rounded(a, inverse), refined = fma(fma(-b, first, a), inverse, first);
+  return refined == refined ? refined : multiply_rounded(a, rough);
+}
+DEVICE double divide(double a, double b) { return a / b; }
+
+DEVICE float square_root(float x) {
+  float inverse = x;
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(inverse));
+  const float rough = multiply_rounded(x, inverse);
+  return x == 0 || x == INF ? x : fma(fma(-rough, rough, x), 0.5f * inverse, rough);
+}
+DEVICE double square_root(double x) { return sqrt(x); }
+
+// An angle as a number of half turns, from -1 to 1.
+DEVICE float half_turns(float angle) {
+  const double turns = angle * 0.15915494309189535;
+  return 2 * (turns - rint(turns));
+}
+DEVICE float sine(float x) { return sinpif(half_turns(x)); }
+DEVICE double sine(double x) { return sin(x); }
+DEVICE float cosine(float x) { return cospif(half_turns(x)); }
+DEVICE double cosine(double x) { return cos(x); }
+
+template <class Number>
+DEVICE Number minimum(Number a, Number b) {
+  return a < b || a != a ? a : b;
+}
+template <class Number>
+DEVICE Number maximum(Number a, Number b) {
+  return a > b || a != a ? a : b;
+}
+template <class Number>
+DEVICE Number sign(Number x) {
+  return x > 0 ? 1 : x < 0 ? -1 : x;
+}
+
+template <class Int>
+DEVICE Int floor_divide(Int a, Int b) {
+  if (b == 0) return 0;
+  if (b == -1) return -Unsigned<Int>(a);
+  if (b > 0) return a < 0 ? ~Int(Unsigned<Int>(~a) / b) : Int(Unsigned<Int>(a) / b);
+  return a / b - (a % b > 0);
+}
+template <class Int>
+DEVICE Int floor_remainder(Int a, Int b) {
+  return b == 0 ? 0 : Unsigned<Int>(a) - Unsigned<Int>(floor_divide(a, b)) * b;
+}
+
+// The exact remainder tells where the quotient was rounded up to a whole number.
+template <class Float>
+DEVICE Float float_floor_divide(Float a, Float b) {
+  const Float quotient = floor(divide(a, b)), rest = fma(-quotient, b, a);
+  return (b > 0 ? rest < 0 : rest > 0) ? quotient - 1 : quotient;
+}
+template <class Float>
+DEVICE Float float_floor_remainder(Float a, Float b) {
+  return fma(-float_floor_divide(a, b), b, a);
+}
+
+template <class Int>
+DEVICE Int integer_power(Int base, Int exponent) {
+  if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
+  Unsigned<Int> result = 1, square = base;
+  NO_UNROLL
+  for (; exponent; exponent >>= 1, square *= square) result *= exponent & 1 ? square : 1;
+  return result;
+}
+
+template <class Int>
+DEVICE Int shift_left(Int a, Int count) {
+  return Unsigned<Int>(count) < 8 * sizeof(Int) ? Unsigned<Int>(a) << count : 0;
+}
+template <class Int>
+DEVICE Int shift_right(Int a, Int count) {
+  return a >> min(Unsigned<Int>(count), Unsigned<Int>(8 * sizeof(Int) - 1));
+}
+
+// Saturates, and gives 0 for NaN.
+template <class Int, class Float>
+DEVICE Int truncate(Float x) {
+  if (x != x) return 0;
+  if constexpr (sizeof(Float) == 4) return sizeof(Int) == 4 ? __float2int_rz(x) : __float2ll_rz(x);
+  return sizeof(Int) == 4 ? __double2int_rz(x) : __double2ll_rz(x);
+}
+
+// One instruction, with 11 good bits.
+DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// An index along an axis of a captured array. One that is out of range is bad, and is replaced by 0.
+struct CheckedIndex {
+  int value;
+  bool bad;
+
+  DEVICE CheckedIndex(int index, int length) {
+    const u32 from_start = min(u32(index), u32(index) + length);  // a negative one counts from the end
+    bad = from_start >= length, value = bad ? 0 : from_start;
+  }
+  DEVICE CheckedIndex(i64 index, int length)
+      : CheckedIndex(index == int(index) ? int(index) : length, length) {}
+};
+
+template <class Item>
+DEVICE Item read_global(const char* address) {
+  __builtin_assume(__isGlobal(address));
+  return *reinterpret_cast<const Item*>(address);
+}

@@ -1,0 +1,83 @@
+"""What can be checked of the generated CUDA without a GPU."""
+
+import functools
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, settings
+
+import cupyattn as ca
+from tests.support import functions
+from tests.support.compiling import assert_compiles
+from tests.support.fake_gpu import FakeGpu, fake, plan
+
+
+def bound(function, length):
+    made = functions.bind(function, 2, 4, length, "meta").keywords
+    arrays = {name: fake(x.shape, str(x.dtype).removeprefix("torch.")) for name, x in made.items()}
+    return functools.partial(function, **arrays)
+
+
+def documents(b, h, q_idx, kv_idx, document):
+    return (document[b, q_idx] == document[b, kv_idx]) & (kv_idx <= q_idx)
+
+
+def trained(arch=90, dtype="bfloat16", length=1024, wrt=("q", "k", "v"), **options):
+    """The programs of both passes."""
+    q, k, v, d_out = (fake((2, length, 4, 128), dtype) for _ in range(4))
+    with FakeGpu(arch) as gpu:
+        ca.vjp(ca.attention, q, k, v, wrt=wrt, **options)[1](d_out)
+    return gpu.programs
+
+
+def entries(program):
+    return [launch.kernel.entry for launch in program.launches]
+
+
+def test_hoppers_kernels_take_functions_and_tables_without_spilling():
+    score_mod, mask_mod = bound(functions.relative, 1024), bound(documents, 1024)
+    for options in ({"mask_mod": mask_mod}, {"score_mod": score_mod, "wrt": ("q", "by_distance")}):
+        forward, backward = trained(**options)
+        assert "prefill_sm90" in entries(forward) and "backward_sm90" in entries(backward)
+        assert_compiles(forward)
+        assert_compiles(backward)
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [(75, "float16"), (120, "float64")])
+def test_every_kind_of_table_compiles_for_other_cards(arch, dtype):
+    score_mod = bound(functions.every_table, 1024)
+    wrt = ("q", *score_mod.keywords)
+    _, backward = trained(arch, dtype, score_mod=score_mod, wrt=wrt, invariant=True)
+    assert_compiles(backward, spills_allowed=True)
+
+
+def test_random_masks_compile_with_their_bounds():
+    @settings(max_examples=12, phases=[Phase.generate])
+    @given(functions.any_mask_mod())
+    def run(function):
+        x = fake((2, 1024, 4, 64))
+        program = plan(ca.attention, x, x, x, mask_mod=bound(function, 1024))
+        assert entries(program) == ["classify_tiles", "prefill_sm90"]
+        del program.launches[1:]
+        assert_compiles(program, spills_allowed=True)
+
+    run()
+
+
+def test_the_map_takes_a_few_bits_for_each_tile():
+    length = 1 << 20
+    x, ids = fake((1, length, 16, 128)), fake((1, length), "int32")
+    program = plan(ca.attention, x, x, x, mask_mod=functools.partial(documents, document=ids))
+    assert 8 * program.scratch_bytes <= 2.1 * (length / 128) ** 2
+
+
+def test_other_numbers_and_arrays_need_no_other_kernel():
+    def kernels(cap, length):
+        x, slopes = fake((1, length, 4, 64)), fake((4,), "float32")
+
+        def score_mod(score, b, h, q_idx, kv_idx):
+            return cap * np.tanh(score / cap) - slopes[h] * abs(q_idx - kv_idx)
+
+        return [launch.kernel for launch in plan(ca.attention, x, x, x, score_mod=score_mod).launches]
+
+    assert kernels(30.0, 4096) == kernels(7.5, 8192)
