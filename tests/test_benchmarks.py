@@ -16,12 +16,12 @@ from benchmarks.__main__ import main
 from benchmarks.harness import rehearsal, timing, yardsticks
 from benchmarks.harness.workload import OURS
 from benchmarks.report import page, records, report
-from benchmarks.workloads import elementwise, groups, peers
+from benchmarks.workloads import elementwise, functions, groups, peers
 from benchmarks.workloads.accuracy import Accuracy
 from benchmarks.workloads.attention import Attention, HiddenTiles
 from benchmarks.workloads.caches import Float8, Latent, Replay
 from benchmarks.workloads.key_mass import KeyMass
-from benchmarks.workloads.sparse import BlockSparse, SparseBackward, VerticalSlash
+from benchmarks.workloads.sparse import BlockSparse, SparseBackward, SparseTraining, VerticalSlash
 from benchmarks.workloads.stand_ins import AttentionStandIn
 from benchmarks.workloads.training import Backward, Training
 from cupyattn.jit.compiler import compile_cubin
@@ -52,6 +52,22 @@ ATTENTION = [
     Latent(((1, 64),) * 2, 4, 1, 24, 16, page_size=16),
     KeyMass(((40, 40),) * 2, **SMALL),
     KeyMass(((20, 48), (1, 32)), **SMALL, causal=True, page_size=16),
+    *(
+        kind(((64, 64),) * 2, **SMALL, pattern=pattern, measures=measures, mask=as_array)
+        for pattern, measures in [
+            (functions.documents, (20, 3, 41)),
+            (functions.prefixes, (30, 5)),
+            (functions.video, (4, 1, 1)),
+            (functions.chunks, (24, 5)),
+        ]
+        for kind, as_array in [(functions.Masked, False), (functions.MaskedTraining, True)]
+    ),
+    functions.Packed(((64, 64),), **SMALL, measures=(16,) * 4),
+    functions.Scored(((40, 40),), **SMALL, table=True),
+    functions.ScoredTraining(((64, 64),), **SMALL),
+    functions.LearnedTable(((64, 64),), **SMALL),
+    functions.SpelledOut(((40, 40),), **SMALL, window=7, softcap=1.0),
+    SparseTraining(((1024, 1024),), **SMALL),
 ]
 REPLAY = Replay(((1, 64), (1, 16)), **SMALL, page_size=16, table_keys=128, earlier=((1, 128),) * 2)
 ELEMENTWISE = [
@@ -69,9 +85,8 @@ def build(work, contenders):
 
 @pytest.mark.parametrize("work", ATTENTION + ELEMENTWISE, ids=name_of)
 def test_ours_and_plain_torch_pass_the_check(work):
-    contenders = {
-        name: c for name, c in work.contenders().items() if name in (OURS, "math", "all-true", "default")
-    }
+    portable = OURS, "math", "all-true", "default", "varlen", "ALiBi", "built-in"
+    contenders = {name: c for name, c in work.contenders().items() if name in portable}
     for calls in build(work, contenders).values():
         assert isinstance(calls, list) and len(calls) == 2, calls
 

@@ -193,17 +193,20 @@ class Attention(Workload):
     ) -> torch.Tensor:
         """Attention written out, for some rows of one head: on their queries, the keys and the values."""
         (q_len, kv_len), (q, k, v) = self.lengths[b], operands
-        scores = q @ k.T * self.dim**-0.5
-        if self.softcap:
-            scores = self.softcap * torch.tanh(scores / self.softcap)
-        if self.bias:
-            scores += x.bias[0, head, rows]
+        scores = self.modified(x, b, head, rows, q @ k.T * self.dim**-0.5)
         distance = (kv_len - q_len + rows)[:, None] - torch.arange(kv_len, device=rows.device)
         if self.causal or self.window is not None:
             scores.masked_fill_((distance < 0) | (distance > (self.window or kv_len)), -torch.inf)
         if (allowed := self.allowed(x, contender, b, head, rows)) is not None:
             scores.masked_fill_(~allowed, -torch.inf)
         return scores.softmax(-1) @ v
+
+    def modified(
+        self, x: Inputs, b: int, head: int, rows: torch.Tensor, scores: torch.Tensor
+    ) -> torch.Tensor:
+        if self.softcap:
+            scores = self.softcap * torch.tanh(scores / self.softcap)
+        return scores + x.bias[0, head, rows] if self.bias else scores
 
     def allowed(
         self, x: Inputs, contender: str, b: int, head: int, rows: torch.Tensor

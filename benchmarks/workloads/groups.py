@@ -15,9 +15,25 @@ from .attention import ALL_TRUE, DEFAULT, Attention, HiddenTiles, Uneven
 from .caches import RECAPTURED, Float8, Latent, Replay
 from .elementwise import AppendKV, MergeMany, MergePair, MergeSegments, Rotary, SwiGLU, SwiGLUGradient
 from .first_call import SUBJECTS, FirstCall
+from .functions import (
+    ALIBI_STEP,
+    BUILT_IN,
+    VARLEN,
+    LearnedTable,
+    Masked,
+    MaskedTraining,
+    Packed,
+    Scored,
+    ScoredTraining,
+    SpelledOut,
+    chunks,
+    documents,
+    prefixes,
+    video,
+)
 from .host import Host
 from .key_mass import FORWARD, KeyMass
-from .sparse import BlockSparse, SparseBackward, VerticalSlash
+from .sparse import BlockSparse, SparseBackward, SparseTraining, VerticalSlash
 from .stand_ins import NATIVE, AttentionStandIn, MergeStandIn
 from .training import Backward, Training
 
@@ -104,6 +120,27 @@ TRAINING, BACKWARD = (
 )
 SHORT_BACKWARD = [Backward(square(16, 1024), 2048 // dim, 2048 // dim, dim, causal=True) for dim in (64, 128)]
 SPARSE_BACKWARD = [SparseBackward(square(1, 16384), share=share) for share in (0.06, 0.24, 0.96)]
+MASKS = [
+    kind(lengths, 16, 16, pattern=pattern, measures=measures)
+    for lengths, pattern, measures in (
+        (square(1, 16384), documents, (5000, 300, 2084, 4000, 1000, 77, 3923)),
+        (square(4, 4096), prefixes, (3000, 500, 1024, 2222)),
+        (square(1, 32768), video, (32, 3, 6)),
+        (square(2, 8192), chunks, (1500, 200)),
+    )
+    for kind in (Masked, MaskedTraining)
+]
+MILLION = Packed(square(1, 1 << 20), 16, 16, measures=(4096,) * 256)
+SCORES = [
+    Scored(square(4, 4096), 16, 16, table=True),
+    *(kind(square(4, 4096), 16, 16) for kind in (Scored, ScoredTraining)),
+]
+SPELLED_OUT = [
+    SpelledOut(square(4, 4096), 16, 16, causal=True),
+    SpelledOut(square(4, 4096), 32, 32, 64, causal=True),
+    SpelledOut(square(1, 16384), window=1023),
+    SpelledOut(square(4, 4096), 16, 16, softcap=30.0),
+]
 DECODE = [
     decode(2, 2048, page_size=1, kv_heads=32),
     decode(1, 1024),
@@ -166,6 +203,7 @@ ACCURACY = [
 ]
 FIRST_CALL = [FirstCall(subject, cached) for cached in (False, True) for subject in SUBJECTS]
 
+_FLEX = "Flex", "Flex-FA4"
 _FLASHINFER_PREFILL = "FlashInfer-fa2", "FlashInfer-fa3"
 _DECODERS = (
     "cuDNN",
@@ -194,6 +232,13 @@ GROUPS = [
     Group("training: mma", None, 0.90, ("FA2",), BACKWARD + SHORT_BACKWARD, arch=80),
     Group("training: deterministic", None, 1 / 1.4, (DEFAULT,), invariant(TRAINING)),
     Group("training: sparse", None, 1 / 1.4, (DEFAULT,), invariant(SPARSE_BACKWARD)),
+    Group("masks", 1.10, 0.95, _FLEX, MASKS),
+    Group("masks: as arrays", 0.90, 0.75, _FLEX, [replace(row, mask=True) for row in MASKS]),
+    Group("masks: a million tokens", None, 1 / 1.3, (VARLEN,), [MILLION]),
+    Group("scores", 1.00, 0.95, _FLEX, SCORES),
+    Group("scores: learned", None, 1 / 1.6, (ALIBI_STEP,), [LearnedTable(square(4, 4096), 16, 16)]),
+    Group("spelled-out", None, 0.90, (BUILT_IN,), SPELLED_OUT),
+    Group("sparse-training", 1.10, None, _FLEX, [SparseTraining(square(1, 16384), 16, 16)]),
     Group("decode", 1.00, 0.95, _DECODERS, DECODE, beside=("floor",), floor_target=0.90),
     Group("sweep", None, 0.90, ("floor",), SWEEP),
     Group("replay", None, 1 / 1.10, (RECAPTURED,), REPLAY),

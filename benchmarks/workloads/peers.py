@@ -20,6 +20,7 @@ SDPA_BACKENDS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
 }
+FLEX_BACKENDS = {"Flex": "TRITON", "Flex-FA4": "FLASH"}
 _WIDE_BACKENDS = {torch.float32: ("efficient", "math"), torch.float64: ("math",)}
 
 
@@ -69,11 +70,42 @@ def flash_attention_3(work: Attention, first: Inputs, splits: int) -> Run:
 
 
 def flex(work: Attention, first: Inputs, blocks: torch.Tensor | None = None) -> Run:
+    return _flex(work, "TRITON", block_mask=flex_mask(work, blocks, first.q.device))
+
+
+def with_functions() -> dict[str, Contender]:
+    """FlexAttention's back ends, on the inputs' `score_mod` and `mask_mod`."""
+    return {name: functools.partial(flex_functions, backend=b) for name, b in FLEX_BACKENDS.items()}
+
+
+def flex_functions(work: Attention, first: Inputs, backend: str) -> Run:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    sizes = len(work.lengths), None, *work.lengths[0], first.q.device
+    block_mask = first.mask_mod and create_block_mask(first.mask_mod, *sizes)
+    return _flex(work, backend, score_mod=first.score_mod, block_mask=block_mask)
+
+
+def flex_blocks(work: Attention, first: Inputs, blocks: torch.Tensor, backend: str) -> Run:
+    """Whole blocks, which are all listed as full."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    lists = *_block_lists(torch.zeros_like(blocks), first.q.device), *_block_lists(blocks, first.q.device)
+    return _flex(work, backend, block_mask=BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=FLEX_BLOCK))
+
+
+def _flex(work: Attention, backend: str, **options: Any) -> Run:
     from torch.nn.attention.flex_attention import flex_attention
 
+    torch._dynamo.config.recompile_limit = 256  # past it, a row would run uncompiled
     compiled = torch.compile(flex_attention, dynamic=False)
-    options = {"block_mask": flex_mask(work, blocks, first.q.device), "enable_gqa": True}
+    options |= {"enable_gqa": True, "kernel_options": {"BACKEND": backend}}
     return lambda x: compiled(*_heads_first(work, x), **options).transpose(1, 2)
+
+
+def _block_lists(blocks: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    listed = blocks[None].to(device, torch.int32)
+    return listed.sum(-1).int(), listed.argsort(dim=-1, descending=True, stable=True).int()
 
 
 def flex_mask(work: Attention, blocks: torch.Tensor | None, device: torch.device) -> Any:
@@ -89,10 +121,9 @@ def flex_mask(work: Attention, blocks: torch.Tensor | None, device: torch.device
     last = first + FLEX_BLOCK - 1
     full = in_band(0, 0, first[:, None], last) & in_band(0, 0, last[:, None], first)
     touched = in_band(0, 0, first[:, None], last) | in_band(0, 0, first[:, None], first)
-    lists = []
+    lists: list[torch.Tensor] = []
     for kind in (touched & ~full, full):
-        listed = (kind[None] if blocks is None else kind & blocks)[None].to(device, torch.int32)
-        lists += [listed.sum(-1).int(), listed.argsort(dim=-1, descending=True, stable=True).int()]
+        lists += _block_lists(kind[None] if blocks is None else kind & blocks, device)
     return BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=FLEX_BLOCK, mask_mod=in_band)
 
 

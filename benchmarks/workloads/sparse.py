@@ -1,4 +1,4 @@
-"""Sparse workloads, each of one causal sequence."""
+"""Sparse workloads, each of one sequence."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from benchmarks.harness.workload import OURS, Contenders, Draw, Inputs, Run
 
 from . import peers
 from .attention import DEFAULT, Attention
-from .training import Backward
+from .training import Backward, Training
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ class BlockSparse(Attention):
 
     def index(self, x: Inputs) -> ca.SparseIndex:
         blocks = self.blocks.to(x.q.device).repeat_interleave(2, 1).repeat_interleave(2, 2)
-        return ca.block_mask_to_index(blocks.tril()[None])
+        return ca.block_mask_to_index((blocks.tril() if self.causal else blocks)[None])
 
     def ours(self, first: Inputs) -> Run:
         index = self.index(first)
-        return lambda x: ca.sparse_attention(*self.batched(x.q, x.k, x.v), index, causal=True)
+        return lambda x: ca.sparse_attention(*self.batched(x.q, x.k, x.v), index, causal=self.causal)
 
     def allowed(self, x: Inputs, contender: str, b: int, head: int, rows: torch.Tensor) -> torch.Tensor:
         blocks = self.blocks[head].to(rows.device)
@@ -72,6 +72,34 @@ class SparseBackward(Backward, BlockSparse):
         arguments = *self.batched(first.q, first.k, first.v), self.index(first)
         _, pullback = ca.vjp(ca.sparse_attention, *arguments, causal=True, invariant=self.invariant)
         return lambda x: pullback(x.grad)
+
+
+@dataclass(frozen=True)
+class TwoSided(BlockSparse):
+    """Not causal: the first block, five around the diagonal and a random `share`."""
+
+    causal: bool = False
+    share: float = 0.1
+
+    @functools.cached_property
+    def blocks(self) -> torch.Tensor:
+        count = self.q_lens[0] // peers.FLEX_BLOCK
+        row, column = torch.arange(count)[:, None], torch.arange(count)
+        chosen = Draw("cpu").chance(self.share, self.heads, count, count)
+        return chosen | (column == 0) | ((row - column).abs() <= 2)
+
+    @property
+    def visible_pairs(self) -> int:
+        return int(self.blocks.sum()) * peers.FLEX_BLOCK**2
+
+    def contenders(self) -> Contenders:
+        flex = functools.partial(functools.partial, peers.flex_blocks, blocks=self.blocks)
+        return {OURS: type(self).ours, **{name: flex(backend=b) for name, b in peers.FLEX_BACKENDS.items()}}
+
+
+@dataclass(frozen=True)
+class SparseTraining(Training, TwoSided):
+    causal: bool = False
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class Training(Attention):
 
     def contenders(self) -> Contenders:
         forwards = super().contenders()
-        names = (OURS, DEFAULT, *peers.SDPA_BACKENDS)
+        names = (OURS, DEFAULT, *peers.SDPA_BACKENDS, *peers.FLEX_BACKENDS)
         return {name: functools.partial(_step, forwards[name]) for name in names if name in forwards}
 
     def inputs(self, draw: Draw, first: Inputs | None) -> Inputs:
@@ -93,7 +93,7 @@ class Backward(Training):
 
     def sdpa_backward(self, first: Inputs, backend: torch.nn.attention.SDPBackend) -> Run:
         """Autograd would run the node on the forward pass's stream, which is not the one being captured."""
-        node = peers.sdpa_heads_first(self, _with_leaves(first), backend).grad_fn
+        node = peers.sdpa_heads_first(self, with_leaves(first), backend).grad_fn
 
         @torch.no_grad()
         def run(x: Inputs) -> list[torch.Tensor]:
@@ -106,13 +106,13 @@ def _step(forward: Contender, work: Training, first: Inputs) -> Run:
     attend = forward(work, first)
 
     def run(x: Inputs) -> Sequence[torch.Tensor]:
-        x = _with_leaves(x)  # a leaf is tied to the stream of its first use, so a capture needs new ones
+        x = with_leaves(x)  # a leaf is tied to the stream of its first use, so a capture needs new ones
         return torch.autograd.grad(attend(x), (x.q, x.k, x.v), x.grad)
 
     return run
 
 
-def _with_leaves(x: Inputs) -> Inputs:
+def with_leaves(x: Inputs) -> Inputs:
     return Inputs(**vars(x) | {name: getattr(x, name).detach().requires_grad_() for name in "qkv"})
 
 
