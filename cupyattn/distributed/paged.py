@@ -12,7 +12,9 @@ from ..core.checks import flag
 from ..ops.attention.functions import paged_attention
 from ..ops.merge import merge_states
 from .ranks import Ranks, as_tensor, write
-from .refusals import BY_POSITION, refuse_options
+from .refusals import refuse_options
+
+_BY_POSITION = "alibi_slopes", "bias", "score_mod", "mask", "mask_mod", "causal", "window", "dropout", "seed"
 
 
 @overload
@@ -72,7 +74,7 @@ def sharded_paged_attention(
         The whole result, on every rank; `lse` with ``return_lse=True``.
     """
     reason = "depends on positions, which a rank's part does not have"
-    refuse_options("sharded_paged_attention", refused, (*BY_POSITION, "causal", "window"), reason)
+    refuse_options("sharded_paged_attention", refused, _BY_POSITION, reason)
     ranks, return_lse = Ranks(group), flag("return_lse", return_lse)
     with ranks.sharing_errors() if check else contextlib.nullcontext():
         state = paged_attention(

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-BY_POSITION = ("alibi_slopes", "bias", "mask", "dropout", "seed")
-
 
 def refuse_options(function: str, options: dict[str, Any], known: tuple[str, ...], reason: str) -> None:
     """A known option may be given if it is switched off."""

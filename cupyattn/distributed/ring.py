@@ -7,26 +7,32 @@ window is then again a causal mask or a window, so all ranks have equal work at 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
 
 from .._torch.autocast import autocast
 from .._torch.autograd import record
-from ..core.arrays import Array
+from ..core.arrays import Array, adopt
 from ..core.checks import flag
 from ..core.problem import MAX_LENGTH
-from ..ops.attention.functions import attention
 from ..ops.attention.gradients import ATTENTION
+from ..ops.attention.mods import POSITIONS, with_functions
 from ..ops.attention.options import AttentionOptions, Window
 from ..ops.merge import merge_state
+from ..ops.sequences import Form
 from ..ops.summation import assign
 from ..runtime.dispatch import needs_autograd
-from ..runtime.gradients import differentiable, intercept, run_backward
+from ..runtime.entry import run
+from ..runtime.gradients import differentiable, run_backward
 from ..runtime.registry import Arrays, Gradient, Intercepted, Op, intercepting
-from .ranks import Ranks, Transfer, as_tensor, write
-from .refusals import BY_POSITION, refuse_options
+from .ranks import Ranks, as_tensor, write
+from .refusals import refuse_options
+
+Block = tuple[Arrays, AttentionOptions]
+
+_REFUSED = "kv_lens", "bias", "mask", "dropout", "seed", "k_scale", "v_scale"
 
 
 @overload
@@ -50,6 +56,9 @@ def ring_attention(
     layout: str = "shd",
     scale: float | None = None,
     softcap: float | None = None,
+    alibi_slopes: Array | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     causal: bool = False,
     window: Window | None = None,
     sinks: Array | None = None,
@@ -68,9 +77,11 @@ def ring_attention(
     q, k, v : array
         What `shard` gives of `attention`'s arguments, with the same shapes on every rank.
     group : torch.distributed.ProcessGroup, optional
-    layout, scale, softcap, causal, window, sinks, invariant, return_lse, out
-        As in `attention`, with positions in the whole sequence. The gradient of `sinks` covers this rank's
-        queries: sum it over the ranks, like any parameter's. Any other option is an error.
+    layout : {"shd", "hsd"}
+    scale, softcap, alibi_slopes, score_mod, mask_mod, causal, window, sinks, invariant, return_lse, out
+        As in `attention`, with positions in the whole sequence, so a function's arrays are not sharded. Their
+        gradients, and those of `alibi_slopes` and `sinks`, cover this rank's queries: sum them over the
+        ranks, like any parameter's. Any other option is an error.
     check : bool
         First compare shapes and options between the ranks. If the group has no back end for the CPU, that
         waits for the GPU.
@@ -81,115 +92,121 @@ def ring_attention(
     lse : array
         For this rank's queries; `lse` with ``return_lse=True``.
     """
-    refuse_options(
-        "ring_attention", refused, (*BY_POSITION, "kv_lens", "k_scale", "v_scale"), "is not supported"
-    )
-    arrays = {"q": q, "k": k, "v": v, "sinks": sinks, "out": out}
+    refuse_options("ring_attention", refused, _REFUSED, "is not supported")
+    arrays = {"q": q, "k": k, "v": v, "alibi_slopes": alibi_slopes, "sinks": sinks, "out": out}
     if isinstance(q, torch.Tensor):
         arrays = autocast(ATTENTION, arrays)
-    options = _Ring(
-        Ranks(group),
-        flag("check", check),
-        flag("return_lse", return_lse),
-        flag("causal", causal),
-        window,
-        {"layout": layout, "scale": scale, "softcap": softcap, "invariant": invariant},
-    )
+    ranks, check = Ranks(group), flag("check", check)
+    with ranks.sharing_errors() if check else contextlib.nullcontext():
+        options = AttentionOptions(
+            Form(layout=layout).checked(), scale, softcap, causal, window, return_lse, invariant
+        )
+        ring = _Ring(ranks, check, with_functions(arrays, options.checked(), score_mod, mask_mod))
     if intercepting.get():  # by vjp
-        raise Intercepted(_RING, arrays, options)
+        raise Intercepted(_RING, arrays, ring)
     if needs_autograd(arrays):
-        return record(_RING, arrays, options)
-    return _ring_forward(arrays, options)[0]
+        return record(_RING, arrays, ring)
+    return _ring_forward(arrays, ring)[0]
 
 
 class _Ring(NamedTuple):
     ranks: Ranks
     check: bool
-    return_lse: bool
-    causal: bool
-    window: Window | None
-    common: dict[str, Any]  # the options of `attention` that are the same for every block
+    options: AttentionOptions  # of the whole sequence
 
-    def block(self, arrays: Arrays, source: int) -> dict[str, Any]:
-        """The arguments of `attention` for this rank's queries and the keys of the rank `source`."""
-        count, ahead = self.ranks.count, source - self.ranks.rank  # key i is so far after query i
-        sides = AttentionOptions(causal=self.causal, window=self.window).checked().window_sides()
+    def block(self, arrays: Arrays, source: int) -> Block:
+        """The call of attention for this rank's queries and the keys of the rank `source`."""
+        rank, count, options = self.ranks.rank, self.ranks.count, self.options
+        sides, ahead = options.window_sides(), source - rank  # key i is so far after query i
         if sides[0] < count - 1 and sides[1] > 0:
             raise ValueError(
-                f"window is {self.window!r}, but over {count} ranks one that looks ahead must also look "
+                f"window is {options.window!r}, but over {count} ranks one that looks ahead must also look "
                 f"back by at least {count - 1}."
             )
-        block: dict[str, Any] = arrays | self.common | {"return_lse": True}
+        arrays, q_origin = dict(arrays), rank
         left, right = (sides[0] + ahead) // count, (sides[1] - ahead) // count
         if left < 0 or right < 0:
             # Key i is hidden from query i. With one key fewer, query i lines up with key i - 1.
-            k = block["k"]
-            length = k.shape[-2 if k.ndim == 2 or block["layout"] == "hsd" else -3]
-            block["kv_lens"] = k.new_full((), max(length - 1, 0) if left > 0 else 0, dtype=torch.int32)
-            left, right = max(left - 1, 0), 0
-        block["window"] = tuple(
-            None if side == MAX_LENGTH else local for side, local in zip(sides, (left, right), strict=True)
-        )
-        return block
+            k = arrays["k"]
+            length = k.shape[-2 if k.ndim == 2 or options.form.layout == "hsd" else -3]
+            arrays["kv_lens"] = k.new_full((), max(length - 1, 0) if left > 0 else 0, dtype=torch.int32)
+            left, right, q_origin = max(left - 1, 0), 0, rank + count
+        if count > 1 and (options.score_mod or options.mask_mod or arrays["alibi_slopes"] is not None):
+            arrays.update(zip(POSITIONS, (count, q_origin, source), strict=True))
+        window = None if sides[0] == MAX_LENGTH else left, None if sides[1] == MAX_LENGTH else right
+        return arrays, options._replace(causal=False, window=window, return_lse=True)
 
-    def blocks(self, arrays: Arrays) -> Iterator[dict[str, Any]]:
+    def blocks(self, arrays: Arrays) -> Generator[Block, None, None]:
         """One for each rank. While the caller works on one, the next is on its way.
 
         The first is this rank's own. It keeps the caller's arrays, so that its results are of their kind, and
         it alone has the sinks.
         """
         rank, count = self.ranks.rank, self.ranks.count
-        q, k, v = (as_tensor(name, arrays[name]) for name in "qkv")
+        tensors = {
+            name: as_tensor(name, x) if name in ("q", "k", "v") or adopt(x)[0] else x
+            for name, x in arrays.items()
+            if name not in ("sinks", "out")
+        }
         for step in range(count):
-            transfer = self.ranks.shift((k, v), 1) if step + 1 < count else None
+            transfer = self.ranks.shift((tensors["k"], tensors["v"]), 1) if step + 1 < count else None
             try:
-                yield self.block({"q": q, "k": k, "v": v} if step else arrays, (rank - step) % count)
+                yield self.block(tensors if step else arrays, (rank - step) % count)
             finally:  # after an error too, so that the group stays usable
                 if transfer is not None:
-                    k, v = transfer.wait()
+                    tensors["k"], tensors["v"] = transfer.wait()
 
 
 def _ring_forward(arrays: Arrays, ring: Any, wrt: tuple[str, ...] = ()) -> tuple[Any, tuple[Array, Array]]:
     if ring.check:
         with ring.ranks.sharing_errors():
             tensors = {name: as_tensor(name, arrays[name]) for name in "qkv"}
-        ring.ranks.agree(**tensors, causal=ring.causal, window=ring.window, **ring.common)
+        options = ring.options
+        ring.ranks.agree(
+            **tensors,
+            **{
+                name: getattr(options, name) for name in ("causal", "window", "scale", "softcap", "invariant")
+            },
+            layout=options.form.layout,
+            alibi_slopes=arrays["alibi_slopes"] is not None,
+            score_mod=options.score_mod is not None,
+            mask_mod=options.mask_mod is not None,
+        )
     with contextlib.closing(ring.blocks(arrays)) as blocks:
-        state = attention(**next(blocks))
+        state = run(ATTENTION, *next(blocks))
         total = _widened(state[0]), _widened(state[1])
         for block in blocks:
-            out, lse = attention(**block)
+            out, lse = run(ATTENTION, *block)
             merge_state(*total, _widened(out), lse, out=total)
     write(state, total)
-    return state if ring.return_lse else state[0], state
+    return state if ring.options.return_lse else state[0], state
 
 
 def _ring_backward(
     arrays: Arrays, ring: Any, wrt: tuple[str, ...], state: tuple[Array, ...], *incoming: Array
 ) -> tuple[Array, ...]:
     """Given the state of all the keys, attention's own rule gives each block's share of the gradients."""
-    names = ("q", "k", "v", "sinks") if "sinks" in wrt else ("q", "k", "v")
+    shared = ("k", "v", "q", *[name for name in wrt if name not in ("q", "k", "v", "sinks")])
+    names = (*shared, "sinks") if "sinks" in wrt else shared
 
-    def share(block: dict[str, Any], names: tuple[str, ...], *rows: Array) -> tuple[Array, ...]:
-        op, arrays, options = intercept(attention, (), block)
-        return run_backward(op, arrays, options, names, rows[:2], *rows[2:])
-
-    def collect(transfer: Transfer | None) -> None:
-        for total, part in zip((dk, dv), transfer.wait() if transfer else (), strict=False):
+    def add(totals: Sequence[torch.Tensor], parts: Sequence[torch.Tensor]) -> None:
+        for total, part in zip(totals, parts, strict=True):
             assign(total, part, adds=True)
 
     with contextlib.closing(ring.blocks(arrays)) as blocks:
-        results = share(next(blocks), names, *state, *incoming)
-        dq, dk, dv = map(_widened, results[:3])
+        results = run_backward(ATTENTION, *next(blocks), names, state, *incoming)
+        totals = [_widened(result) for result in results[: len(shared)]]
         rows = [None if x is None else as_tensor("the gradient", x) for x in (*state, *incoming)]
         homeward = None  # a block's dk and dv go straight to its owner, during the next block
         for step, block in enumerate(blocks, 1):
-            q_part, *kv_parts = share(block, names[:3], *rows)
-            assign(dq, q_part, adds=True)
-            collect(homeward)
-            homeward = ring.ranks.shift(kv_parts, -step)
-        collect(homeward)
-    write(results[:3], (dq, dk, dv))
+            parts = run_backward(ATTENTION, *block, shared, rows[:2], *rows[2:])
+            add(totals[2:], parts[2:])
+            if homeward:
+                add(totals[:2], homeward.wait())
+            homeward = ring.ranks.shift(parts[:2], -step)
+        if homeward:
+            add(totals[:2], homeward.wait())
+    write(results[: len(shared)], totals)
     return tuple(results[names.index(name)] for name in wrt)
 
 
@@ -201,5 +218,6 @@ def _widened(array: Array) -> torch.Tensor:
     )
 
 
+_PARAMETERS = "q", "k", "v", "alibi_slopes", "score_mod", "sinks"
 # It runs other ops, and so has a gradient rule but no planner.
-_RING = Op("ring_attention", None, _Ring, Gradient(("q", "k", "v", "sinks"), _ring_backward, _ring_forward))
+_RING = Op("ring_attention", None, _Ring, Gradient(_PARAMETERS, _ring_backward, _ring_forward))

@@ -11,7 +11,9 @@ import torch.distributed as dist
 
 import cupyattn as ca
 from cupyattn.distributed import ring_attention, shard, sharded_paged_attention, unshard
-from tests.support import reference
+from tests.support import functions, reference
+from tests.support.gradient_cases import differentiate
+from tests.support.kinds import KINDS
 
 
 def random(kind, *shapes, dtype=None):
@@ -63,6 +65,39 @@ def ring(kind, group, dtype=None, q_len=None, sinks=False, layout="shd", with_ls
     for name, x, exact, plain in zip(names, actual, expected(torch.float64), expected(q.dtype), strict=True):
         assert name == "lse" or x.dtype == q.dtype
         reference.assert_accurate(x, exact, plain, name)
+
+
+def ring_with_functions(kind, group, q_len=None, alibi=True, score_mod=None, mask_mod=None, **options):
+    """They see positions in the whole sequence, and the ranks' gradients for a table add up to the whole."""
+    kv_len, dim, dtype = (600, 64, torch.float16) if kind.on_gpu else (36, 8, torch.float64)
+    rows, keys = (2, q_len or kv_len, 4, dim), (2, kv_len, 2, dim)
+    q, k, v, grad_out = random(kind, rows, keys, keys, rows, dtype=dtype)
+    real = torch.promote_types(dtype, torch.float32)
+    for name, function in (("score_mod", score_mod), ("mask_mod", mask_mod)):
+        options[name] = function and functions.bind(function, 2, 4, kv_len, "cpu", real)
+    options["alibi_slopes"] = torch.rand(2, 4, dtype=real) / 8 if alibi else None
+    wrt = ["q", "k", "v", *["alibi_slopes"] * alibi, *functions.float_arrays(options["score_mod"])]
+
+    def results(kind, function, arguments, incoming):
+        out, pullback = differentiate(kind, function, arguments | options, wrt)
+        return [out, *pullback(incoming.to(out))]
+
+    def expected(dtype):
+        def attend(**arguments):
+            return reference.attention(**arguments, dtype=dtype)[0]
+
+        return results(
+            KINDS["torch_cpu"], attend, {"q": q.to(dtype), "k": k.to(dtype), "v": v.to(dtype)}, grad_out
+        )
+
+    local = {"q": own(q, group), "k": own(k, group), "v": own(v, group), "group": group}
+    parts = results(kind, ring_attention, local, own(grad_out, group))
+    actual = [unshard(x, group=group).cpu() for x in parts[:4]]
+    actual += [unshard(x[None], group=group, axis=0).sum(0).cpu() for x in parts[4:]]
+    for name, x, exact, plain in zip(
+        ["out", *wrt], actual, expected(torch.float64), expected(dtype), strict=True
+    ):
+        reference.assert_accurate(x.to(dtype), exact.double(), plain, name)
 
 
 def every_small_window(kind, group):
@@ -147,6 +182,8 @@ def ranks_that_disagree(kind, group):
         ring_attention(x, y, y, group=group)
     with pytest.raises(ValueError, match=r"rank 1 has \[[^]]*causal True"):
         ring_attention(x, x, x, causal=odd, group=group)
+    with pytest.raises(TypeError if odd else ValueError, match="mask_mod must give a bool"):
+        ring_attention(x, x, x, mask_mod=lambda b, h, i, j: i - j if odd else i > j, group=group)
     with pytest.raises(ValueError, match=r"rank 1 has \[x \w+\(2, 9"):
         unshard(y, group=group)
     with pytest.raises(ValueError, match=r"rank 1 has \[q \w+\(2, 9"):
@@ -161,6 +198,7 @@ def mistakes(kind, group):
     attend = functools.partial(ring_attention, x, x, x, group=group)
     for function, name, value in [
         *[(decode, *pair) for pair in (("causal", True), ("window", (3, 0)), ("alibi_slopes", [1, 2]))],
+        (decode, "mask_mod", functions.needles),
         *[(attend, *pair) for pair in (("bias", x), ("kv_lens", [2]), ("dropout", 0.1), ("window", (0, 5)))],
     ]:
         with pytest.raises(ValueError, match=name):
@@ -188,15 +226,15 @@ def transfers_are_under_way_during_attention(kind, group):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "batch_isend_irecv", logged("start", dist.batch_isend_irecv))
-        patch.setattr(ca.attend, "run", logged("attend", ca.attend.run))
-        patch.setattr(ca.ranks.Transfer, "wait", logged("wait", ca.ranks.Transfer.wait))
+        patch.setattr(ca.distributed.ring, "run", logged("attend", ca.distributed.ring.run))
+        patch.setattr(ca.distributed.ranks.Transfer, "wait", logged("wait", ca.distributed.ranks.Transfer.wait))
         kind.call(ring_attention, *random(kind, *[(4, 1, 8)] * 3), group=group)
     assert events == ["start", "attend", "wait"] * (dist.get_world_size(group) - 1) + ["attend"]
 
 
 def blocks_are_dropped_once_used(kind, group):
     """So a rank's memory depends on its own length alone. Autograd keeps no block either."""
-    received, held, wait = [], [], ca.ranks.Transfer.wait
+    received, held, wait = [], [], ca.distributed.ranks.Transfer.wait
 
     def watched(transfer):
         tensors = wait(transfer)
@@ -205,7 +243,7 @@ def blocks_are_dropped_once_used(kind, group):
         return tensors
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ca.ranks.Transfer, "wait", watched)
+        patch.setattr(ca.distributed.ranks.Transfer, "wait", watched)
         out = ring_attention(*[x.requires_grad_() for x in random(kind, *[(4, 1, 8)] * 3)], group=group)
     assert out.requires_grad and max(held) <= 2 and not any(ref() is not None for ref in received)
 
@@ -241,17 +279,24 @@ def a_rank_that_hangs_or_dies(kind, group):
 
 
 def case(function, kinds, **options):
-    name = "-".join([function.__name__, *(f"{key}={value}" for key, value in options.items())])
+    name = "-".join(
+        [function.__name__, *(f"{key}={getattr(value, '__name__', value)}" for key, value in options.items())]
+    )
     return {f"{name}-{kind}": (functools.partial(function, **options), kind) for kind in kinds}
 
 
 HOST, GPU = ("numpy", "torch_cpu"), ("cupy", "torch_cuda")
+BOTH = {"score_mod": functions.relative, "mask_mod": functions.same_document}
 ON_HOST = {
     **case(ring, HOST),
     **case(ring, HOST, causal=True, with_lse=False),
     **case(ring, HOST, causal=True, dtype=torch.bfloat16),
     **case(ring, HOST, causal=True, window=(9, 0), softcap=3.0, scale=0.4, sinks=True, dtype=torch.float64),
     **case(ring, HOST, window=(5, 7), q_len=12, layout="hsd", dtype=torch.float64),
+    **case(ring_with_functions, HOST, causal=True),
+    **case(ring_with_functions, HOST, causal=True, **BOTH),
+    **case(ring_with_functions, HOST, window=(5, 7), q_len=12, score_mod=functions.every_table),
+    **case(ring_with_functions, HOST[:1], alibi=False, mask_mod=functions.prefix_or_band),
     **case(every_small_window, HOST[:1]),
     **case(one_head_into_out, HOST),
     **case(reversed_out, HOST[:1]),
@@ -271,6 +316,7 @@ ON_HOST = {
 ON_GPU = {
     **case(ring, GPU, causal=True),
     **case(ring, GPU[:1], causal=True, window=(99, 0), with_lse=False),
+    **case(ring_with_functions, GPU, causal=True, **BOTH),
     **case(shard_and_unshard, GPU),
     **case(paged, GPU),
     **case(ranks_that_disagree, GPU[:1]),
