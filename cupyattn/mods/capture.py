@@ -7,9 +7,10 @@ like copy of each function there. The original is left as it is, so other thread
 from __future__ import annotations
 
 import functools
-from types import CellType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
+from ..core.arrays import adopt, library_of
 from .values import IndexedArray, Tape, is_array_type
 
 _LIBRARIES = ("numpy", "cupy", "cupyx", "scipy", "functools")  # whose functions hold no array of the user's
@@ -33,8 +34,11 @@ class Capture:
         if kind not in _SEARCHED:
             if not is_array_type(kind):
                 return x
-            # A scalar on the host may meet arrays anywhere, as a number.
-            return x if x.ndim == 0 and kind is not type(self.tape.q) else IndexedArray(self.tape, x)
+            if kind is not type(self.tape.q) or library_of(kind) is None:
+                library, x = adopt(x)
+                if library is not adopt(self.tape.q)[0] and getattr(x, "ndim", 0) == 0:
+                    return x  # a scalar on the host may meet arrays anywhere, as a number
+            return IndexedArray(self.tape, x)
         if id(x) in self._copies:
             return self._copies[id(x)]
         if kind is FunctionType:
@@ -43,7 +47,7 @@ class Capture:
             return MethodType(self.copy(x.__func__), x.__self__)
         self._copies[id(x)] = x  # in case it contains itself
         if kind is functools.partial:
-            keywords = {name: self.copy(value) for name, value in x.keywords.items()}
+            keywords = dict(zip(x.keywords, map(self.copy, x.keywords.values()), strict=True))
             self._copies[id(x)] = functools.partial(
                 self.function(x.func), *map(self.copy, x.args), **keywords
             )
@@ -55,10 +59,16 @@ class Capture:
         return self._copies[id(x)]
 
     def _function(self, function: Any) -> Any:
-        library = _library(function.__globals__.get("__name__"))
+        names = function.__globals__
+        library = _library(names.get("__name__"))
         if library in _LIBRARIES:
             return function
-        names = function.__globals__
+        if not (function.__closure__ or function.__defaults__ or function.__kwdefaults__):
+            for name in _names_in(function.__code__):
+                if name in names and (type(names[name]) in _SEARCHED or is_array_type(type(names[name]))):
+                    break
+            else:
+                return function
         if library != "torch":  # and_masks has the user's functions in its closure
             if id(names) not in self._copies:
                 self._copies[id(names)] = _Globals(self, names)
@@ -81,6 +91,13 @@ class Capture:
             copy.__kwdefaults__ = self.copy(function.__kwdefaults__)
         copy.__dict__ = function.__dict__
         return copy
+
+
+@functools.lru_cache(1024)
+def _names_in(code: CodeType) -> frozenset[str]:
+    """These include the globals that the code reads, and that any function inside it does."""
+    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return frozenset(code.co_names).union(*inner)
 
 
 @functools.lru_cache(1024)

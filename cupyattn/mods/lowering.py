@@ -2,7 +2,7 @@
 
 A step is an operation's name and its operands, which are the places of earlier steps. These have others:
 ``("float",)``, ``("int",)`` and ``("long",)`` are the next Python number of that type, ``("bool", value)`` is
-a constant, ``("load", array, type, *indices)`` reads an array, and ``("to", operand, dtype name)`` converts.
+a constant, ``("load", array, type, indices)`` reads an array, and ``("to", operand, dtype name)`` converts.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ class Lowering(Builder):
             return self._convert(self.places[operands[0]], operands[1])
         return self._operation(op, *[self.places[operand] for operand in operands])
 
-    def _load(self, array: int, type: str, *steps: int) -> int:
+    def _load(self, array: int, type: str, steps: Sequence[int]) -> int:
         indices = [self.places[step] for step in steps]
         for wrong in {self.type(index) for index in indices} - set(INTEGER_BITS):
             raise TypeError(

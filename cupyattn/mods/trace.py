@@ -14,8 +14,9 @@ from typing import Any
 from .capture import Capture
 from .graph import INDICES
 from .lowering import Lowering, Step, type_of
+from .scalars import is_tensor
 from .spellings import SUPPORTED, dtype_name
-from .values import IndexedArray, SymbolicValue, Tape, is_array_type, is_tensor
+from .values import IndexedArray, SymbolicValue, Tape, is_array_type
 
 PARAMETERS = {"score_mod": ("score", *INDICES), "mask_mod": INDICES}
 _FIRST_STEPS = {option: [(name,) for name in names] for option, names in PARAMETERS.items()}
@@ -39,6 +40,8 @@ def trace(option: str, function: Any, arrays: dict[str, Any], by_keyword: bool =
             raise
         if tape.mistake:
             raise tape.mistake from error
+        if isinstance(error, AttributeError) and isinstance(error.obj, SymbolicValue):
+            tape.refuse_operation(f".{error.name}")
         if isinstance(error, TypeError) or SymbolicValue.__name__ in str(error):
             raise TypeError(
                 f"{option} could not be traced: {error}. Write {_signature(option)} with {SUPPORTED}."
@@ -49,9 +52,9 @@ def trace(option: str, function: Any, arrays: dict[str, Any], by_keyword: bool =
 
 def start(option: str, q: Any, value_type: Any = SymbolicValue) -> tuple[Tape, list[Any]]:
     """A new tape, and the function's arguments."""
-    tape = Tape(option, q, getattr(getattr(q, "dtype", None), "itemsize", 4) == 8, value_type)
-    tape.steps += _FIRST_STEPS[option]
-    return tape, [value_type(tape, place) for place in range(len(tape.steps))]
+    tape = Tape(option, q, [*_FIRST_STEPS[option]], value_type)
+    values = [value_type(tape, 0), value_type(tape, 1), value_type(tape, 2), value_type(tape, 3)]
+    return tape, values if option == "mask_mod" else [*values, value_type(tape, 4)]
 
 
 def finish(tape: Tape, result: Any, arrays: dict[str, Any], code: Any = None) -> str:
@@ -67,8 +70,8 @@ def finish(tape: Tape, result: Any, arrays: dict[str, Any], code: Any = None) ->
             x = x.detach()
         arrays[f"{option}[{key if type(key) is str else number}]"] = x
     if tape.floats or changing:
-        floats = array.array("d" if tape.wide else "f", tape.floats)
-        bits = array.array("Q" if tape.wide else "I", floats.tobytes()).tolist()
+        real, whole = "dQ" if tape.is_wide() else "fI"
+        bits = array.array(whole, array.array(real, tape.floats).tobytes()).tolist()
         arrays.update(zip(_number_names(option, len(bits) + len(changing)), bits + changing, strict=True))
     return text
 
@@ -128,5 +131,5 @@ def _with_named_arrays(tape: Tape, function: functools.partial) -> functools.par
     for keyword, x in function.keywords.items():
         if is_array_type(type(x)) and type_of(dtype_name(x.dtype)) == "float":
             tape.register(x, keyword)
-            keywords[keyword] = IndexedArray(tape, x, keyword)
+            keywords[keyword] = IndexedArray(tape, x, (keyword, (), ()))
     return functools.partial(function, **keywords)

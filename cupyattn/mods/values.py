@@ -6,17 +6,28 @@ This runs in every call, so it only notes what happens. Types are worked out onc
 from __future__ import annotations
 
 import functools
-import numbers
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
+from ..core.arrays import adopt
 from .lowering import Lowering, Step, type_of
+from .scalars import is_tensor, simplest
 from .spellings import BINARY, FUNCTIONS, SUPPORTED, UNARY, dtype_name
 
 _DTYPES = {"bool": "bool", "int": "int32", "long": "int64"}
+
+# Of an array: its keyword in a partial, the steps that give its first indices, and dtypes to convert it to.
+Given = tuple[str | None, tuple[int, ...], tuple[str, ...]]
+_NOTHING_GIVEN: Given = None, (), ()
+
+
+@functools.cache
+def _type_of_dtype(dtype: Any) -> str | None:
+    return type_of(dtype_name(dtype))
 
 
 @functools.cache
@@ -24,33 +35,30 @@ def is_array_type(kind: type) -> bool:
     return hasattr(kind, "__dlpack_device__") and not issubclass(kind, np.generic | SymbolicValue)
 
 
-def is_tensor(x: Any) -> bool:
-    return hasattr(type(x), "grad_fn")
-
-
 class Tape:
     """The steps of one function (see lowering.py), and the numbers and arrays that they read."""
 
-    def __init__(self, option: str, q: Any, wide: bool, value_type: Any = None) -> None:
-        """`wide` says that floats are float64."""
-        self.option, self.q, self.wide, self.value_type = option, q, wide, value_type or SymbolicValue
-        self.steps: list[Step] = []
+    def __init__(self, option: str, q: Any, steps: list[Step], value_type: Any) -> None:
+        self.option, self.q, self.steps, self.value_type = option, q, steps, value_type
         self.floats: list[float] = []
         self.integers: list[Any] = []
         self.arrays: dict[str | int, tuple[int, Any]] = {}  # a number and the array, by keyword or by id
         self.mistake: TypeError | None = None  # kept, since a library may raise its own error in its place
 
-    def record(self, step: Step) -> Any:
-        self.steps.append(step)
-        return self.value_type(self, len(self.steps) - 1)
+    def is_wide(self) -> bool:
+        """Whether floats are float64."""
+        return getattr(getattr(adopt(self.q)[1], "dtype", None), "itemsize", 4) == 8
 
     def apply(self, op: str, *operands: Any) -> Any:
-        return self.record((op, *map(self.place, operands)))
+        steps = self.steps
+        steps.append((op, *map(self.place, operands)))
+        return self.value_type(self, len(steps) - 1)
 
     def convert(self, x: Any, dtype: str) -> Any:
         if isinstance(x, IndexedArray) and x.ndim:
-            return IndexedArray(self, x.array, x.keyword, x.indices, (*x.conversions, dtype))
-        return self.record(("to", self.place(x), dtype))
+            return IndexedArray(self, x.array, (*x.given[:2], (*x.given[2], dtype)))
+        self.steps.append(("to", self.place(x), dtype))
+        return self.value_type(self, len(self.steps) - 1)
 
     def call(self, name: str, args: Any, kwargs: Any) -> Any:
         """A library's function or method."""
@@ -68,6 +76,8 @@ class Tape:
     def place(self, x: Any) -> int:
         """The step that gives `x`."""
         kind, steps = type(x), self.steps
+        if kind is SymbolicValue and x.tape is self:
+            return x.place
         if kind is float:
             self.floats.append(x)
             steps.append(("float",))
@@ -84,11 +94,30 @@ class Tape:
             return self.place(self._plain(x))
         return len(steps) - 1
 
-    def load(self, array: Any, keyword: str | None, indices: tuple[int, ...]) -> int:
-        if (kind := type_of(dtype_name(array.dtype))) is None:
+    def index(self, array: Any, index: Any, given: Given = _NOTHING_GIVEN) -> Any:
+        """``array[index]``: an element, or an `IndexedArray` if there are axes left."""
+        keyword, indices, conversions = given
+        for part in index if type(index) is tuple else (index,):
+            if type(part) is SymbolicValue and part.tape is self:
+                indices += (part.place,)
+            elif part is None or type(part) is slice:
+                self.refuse("slices an array. Write one index for each axis, as in x[b, i] or x[b][i].")
+            elif part is not ...:
+                indices += (self.place(part),)
+            elif part is not index:
+                self.refuse("indexes with an ellipsis. Write one index for each axis, as in x[b, i].")
+        if missing := array.ndim - len(indices):
+            if missing < 0:
+                self.refuse_axes(array, len(indices))
+            return IndexedArray(self, array, (keyword, indices, conversions))
+        if (kind := _type_of_dtype(array.dtype)) is None:
             self.refuse(f"reads an array of dtype {array.dtype}, but it must be float, integer or bool.")
-        self.steps.append(("load", self.register(array, keyword), kind, *indices))
-        return len(self.steps) - 1
+        steps = self.steps
+        steps.append(("load", self.register(array, keyword), kind, indices))
+        value = self.value_type(self, len(steps) - 1)
+        for dtype in conversions:
+            value = self.convert(value, dtype)
+        return value
 
     def register(self, array: Any, keyword: str | None) -> int:
         return self.arrays.setdefault(keyword or id(array), (len(self.arrays), array))[0]
@@ -100,35 +129,22 @@ class Tape:
     def refuse_operation(self, name: str) -> NoReturn:
         self.refuse(f"uses {name}, which cannot be traced. Write it with {SUPPORTED}.")
 
+    def refuse_axes(self, array: Any, count: int) -> NoReturn:
+        self.refuse(
+            f"uses an array of shape {tuple(array.shape)} with {count} indices. Write one index for each "
+            "axis, as in x[b, i], and compute on whole arrays outside the function."
+        )
+
     def _plain(self, x: Any) -> Any:
         """As a Python number or a symbolic value."""
-        torch = sys.modules.get("torch")
-        if isinstance(x, np.generic | np.ndarray) and x.ndim == 0 and type_of(dtype_name(x.dtype)):
-            return self.convert(x.item(), "int64") if type_of(dtype_name(x.dtype)) == "long" else x.item()
-        if isinstance(x, numbers.Real):
-            return int(x) if isinstance(x, numbers.Integral) and abs(int(x)) < 2**63 else float(x)
-        if torch and isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool):
-            x = self._symbol_as_tensor(torch, x)
-        elif torch and is_tensor(x) and x.ndim == 0 and x.is_cpu and not getattr(self.q, "is_cpu", False):
-            # As in torch, a scalar on the host may meet arrays anywhere.
-            if not is_tensor(self.q) or not (x.requires_grad or torch._C._len_torch_dispatch_stack()):
-                return self.convert(x.item(), "int64") if x.dtype == torch.int64 else x.item()
-            x = x.to(self.q.device)
+        x = simplest(x, self.q)
+        if type(x) in (bool, int, float):
+            return x
+        if type(x) is np.int64:
+            return self.convert(int(x), "int64")
         if not is_array_type(type(x)):
             self.refuse(f"computes with a {type(x).__name__}. Use numbers, and elements of arrays.")
-        return IndexedArray(self, x)
-
-    def _symbol_as_tensor(self, torch: Any, x: Any) -> Any:
-        """A number that torch's compiler has left open. It can follow a float only through arithmetic."""
-        if isinstance(x, torch.SymFloat):
-            return self.q.new_ones((), dtype=torch.float64) * x
-        if isinstance(x, torch.SymBool):
-            return self.q.new_full((), bool(x), dtype=torch.bool)
-        from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-        # A test of the range would be a guard, which an exported program's open lengths do not allow.
-        narrow = statically_known_true(x >= 0) and abs(x.node.hint or 0) < 2**31
-        return self.q.new_full((), x, dtype=torch.int32 if narrow else torch.int64)
+        return IndexedArray(self, adopt(x)[1])
 
 
 @functools.lru_cache(1024)
@@ -147,7 +163,7 @@ class SymbolicValue:
         self.tape, self.place = tape, place
 
     def __repr__(self) -> str:
-        return f"<a symbolic value of {self.tape.option}>"
+        return f"<SymbolicValue of {self.tape.option}>"
 
     def __hash__(self) -> int:
         return id(self)
@@ -156,7 +172,7 @@ class SymbolicValue:
     def dtype(self) -> Any:
         tape, place = self.tape, self.place
         kind = _step_types(tape.option, tuple(tape.steps))[place]
-        name = _DTYPES.get(kind, "float64" if tape.wide else "float32")
+        name = _DTYPES.get(kind, "float64" if tape.is_wide() else "float32")
         return getattr(sys.modules["torch"], name) if is_tensor(tape.q) else np.dtype(name)
 
     @property
@@ -166,9 +182,10 @@ class SymbolicValue:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function.__name__, kwargs or {}
-        tape = _find_tape((*args, *kwargs.values()))
         if name == "__getitem__":
-            return IndexedArray(tape, args[0])[args[1]]
+            index = args[1]
+            return _find_tape(index if type(index) is tuple else (index,)).index(args[0], index)
+        tape = _find_tape(args) or _find_tape(kwargs.values())
         if name.endswith("_"):  # an operator, or its in-place form, which here leaves the tensor as it is
             name = name.strip("_")
             if name not in FUNCTIONS and name[0] in "ir" and name[1:] in FUNCTIONS:
@@ -188,11 +205,6 @@ class SymbolicValue:
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         name = kernel.name.removeprefix("cupy_").removeprefix("cupyx_").removeprefix("scipy_special_")
         return self.tape.call(name, args, kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        self.tape.refuse_operation(f".{name}")
 
     def __pos__(self) -> Any:
         return self
@@ -261,7 +273,7 @@ def _method(name: str) -> Any:
 for _name in FUNCTIONS:
     setattr(SymbolicValue, _name.removeprefix("Tensor."), _method(_name))
 for _op, _names in UNARY.items():
-    setattr(SymbolicValue, f"__{_names.split()[0]}__", _method(_names.split()[0]))
+    setattr(SymbolicValue, f"__{_names.split()[0]}__", lambda self, op=_op: self.tape.apply(op, self))
 for _op, _names in BINARY.items():
     setattr(SymbolicValue, f"__{_names.split()[0]}__", _operator(_op, False))
     setattr(SymbolicValue, f"__i{_names.split()[0]}__", _operator(_op, False))
@@ -271,28 +283,17 @@ for _op, _names in BINARY.items():
 class IndexedArray(SymbolicValue):
     """An array with the indices that it has been given so far. With one for each axis it is a value."""
 
-    def __init__(
-        self, tape: Tape, array: Any, keyword: str | None = None, indices: tuple[int, ...] = (),
-        conversions: tuple[str, ...] = (),
-    ) -> None:  # fmt: skip
-        self.tape, self.array, self.keyword = tape, array, keyword
-        self.indices, self.conversions, self.ndim = indices, conversions, array.ndim - len(indices)
+    def __init__(self, tape: Tape, array: Any, given: Given = _NOTHING_GIVEN) -> None:
+        self.tape, self.array, self.given = tape, array, given
 
-    @property
-    def shape(self) -> Any:
-        return self.array.shape[len(self.indices) :]
-
-    @property
-    def size(self) -> Any:
-        return self.array.size if not self.indices else self.tape.refuse_operation(".size")
-
-    @property
-    def dtype(self) -> Any:
-        return self.array.dtype
+    shape = property(lambda self: self.array.shape[len(self.given[1]) :])
+    ndim = property(lambda self: len(self.shape))
+    size = property(lambda self: math.prod(self.shape))
+    dtype = property(lambda self: self.array.dtype)
 
     @property
     def place(self) -> int:  # type: ignore[override]
-        return self[()].place if self.ndim == 0 else self._refuse_axes(len(self.indices))
+        return self.tape.refuse_axes(self.array, len(self.given[1])) if self.ndim else self[()].place
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -301,26 +302,4 @@ class IndexedArray(SymbolicValue):
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
-        tape, indices = self.tape, self.indices
-        for part in index if type(index) is tuple else (index,):
-            if type(part) is SymbolicValue and part.tape is tape:
-                indices += (part.place,)
-            elif part is None or type(part) is slice:
-                tape.refuse("slices an array. Write one index for each axis, as in x[b, i] or x[b][i].")
-            elif part is not ... or self.ndim:
-                indices += (tape.place(part),)
-        missing = self.array.ndim - len(indices)
-        if missing:
-            if missing < 0:
-                self._refuse_axes(len(indices))
-            return IndexedArray(tape, self.array, self.keyword, indices, self.conversions)
-        value = tape.value_type(tape, tape.load(self.array, self.keyword, indices))
-        for dtype in self.conversions:
-            value = tape.convert(value, dtype)
-        return value
-
-    def _refuse_axes(self, count: int) -> NoReturn:
-        self.tape.refuse(
-            f"uses an array of shape {tuple(self.array.shape)} with {count} indices. Write one index for "
-            "each axis, as in x[b, i], and compute on whole arrays outside the function."
-        )
+        return self.tape.index(self.array, index, self.given)

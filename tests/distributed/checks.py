@@ -227,7 +227,9 @@ def transfers_are_under_way_during_attention(kind, group):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "batch_isend_irecv", logged("start", dist.batch_isend_irecv))
         patch.setattr(ca.distributed.ring, "run", logged("attend", ca.distributed.ring.run))
-        patch.setattr(ca.distributed.ranks.Transfer, "wait", logged("wait", ca.distributed.ranks.Transfer.wait))
+        patch.setattr(
+            ca.distributed.ranks.Transfer, "wait", logged("wait", ca.distributed.ranks.Transfer.wait)
+        )
         kind.call(ring_attention, *random(kind, *[(4, 1, 8)] * 3), group=group)
     assert events == ["start", "attend", "wait"] * (dist.get_world_size(group) - 1) + ["attend"]
 
