@@ -12,6 +12,7 @@ exclude_docs: |
 nav:
   - Overview: index.md
   - guide.md
+  - functions.md
   - torch.md
   - transformers.md
   - models.md

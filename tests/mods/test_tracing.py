@@ -104,7 +104,8 @@ def test_integers_follow_python(expression):
 @pytest.mark.parametrize(
     "expression",
     [
-        "x.clamp(-2, 3) + x.clamp(min=0) + x.clip(max=1) + torch.clamp(x, 2, 1) + x.clamp_min(1).clamp_max(4)",
+        "x.clamp(-2, 3) + x.clamp(min=0) + x.clip(max=1) + torch.clamp(x, 2, 1)",
+        "x.clamp_min(1).clamp_max(4) + torch.clamp(x, min=-x, max=x.abs() - 1)",
         "torch.where(x > 0, x, 0.5) + x.where(x < 0, 2) + torch.where(x > 2, 1, 0)",
         "(x / 2).to(torch.int32) + (x / 2).long() + (x - 1).bool() + x.float() / 4 + x.to(x.device)",
         "(x / 7).to(torch.bfloat16).double() + (x / 3).half().to(s.dtype) + x.type_as(s) + x.to(s)",

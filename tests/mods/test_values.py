@@ -42,7 +42,8 @@ def read_all(score, b, h, q_idx, kv_idx, **arrays):
 
 def test_arrays_of_every_dtype_and_stride(backend):
     q, k, v = normal(backend, (1, 150, 4, 64), (1, 150, 2, 64), (1, 150, 2, 64))
-    names = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float8_e4m3fn float16 bfloat16 float32 float64"
+    names = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 "
+    names += "float8_e4m3fn float16 bfloat16 float32 float64"
     values = {name: torch.randint(0 if name[0] == "u" else -100, 100, (150, 3)) for name in names.split()}
     arrays = {name: x.to(getattr(torch, name)).to(backend.device)[:, 1] for name, x in values.items()}
     out = backend.call(ca.attention, q, k, v, score_mod=functools.partial(read_all, **arrays))

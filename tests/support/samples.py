@@ -4,6 +4,7 @@ Other tests judge these calls' accuracy. Here a call is compared with itself: on
 stream, in a graph. So each repeats bit for bit, and another seed gives other values in the same shapes.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import cupyattn as ca
 from cupyattn.compat import flash_attn, flashinfer, vllm_flash_attn
 from cupyattn.compat.colossalai.kernel import triton as colossalai
 
+from . import functions
 from .cases import MEDIUM, Case, Inputs
 from .sparse_lists import Lists
 
@@ -54,6 +56,9 @@ def attention(form, lengths, wrt=(), **settings):
         inputs = Inputs(Case(form, lengths[turn:] + lengths[:turn], **options), "cpu")
         arguments = inputs.arguments
         arguments.update(zip(ca.SparseIndex._fields, arguments.pop("index", ()), strict=False))
+        bound = {name: arguments.pop(name) for name in ("score_mod", "mask_mod") if name in arguments}
+        for partial in bound.values():
+            arguments.update(partial.keywords)
         if wrt:
             shape = arguments.pop("out").shape
             arguments.update(d_out=normal(*shape, dtype=options["dtype"]), d_lse=torch.randn(shape[:-1]))
@@ -61,6 +66,10 @@ def attention(form, lengths, wrt=(), **settings):
         others = {name: x for name, x in arguments.items() if name not in arrays}
 
         def function(d_out=None, d_lse=None, **arrays):
+            for name, partial in bound.items():
+                arrays[name] = functools.partial(
+                    partial, **{key: arrays.pop(key) for key in partial.keywords}
+                )
             if inputs.case.lists:
                 arrays["index"] = ca.SparseIndex(*[arrays.pop(name) for name in ca.SparseIndex._fields])
             if wrt:
@@ -68,7 +77,7 @@ def attention(form, lengths, wrt=(), **settings):
             return inputs.function(**arrays, **others)
 
         pools = {"k", "v"} if form == "tokens" else {"k_cache", "v_cache"}
-        return Sample(function, arrays, () if "ragged" in form else tuple(arrays.keys() - pools))
+        return Sample(function, arrays, () if "ragged" in form or bound else tuple(arrays.keys() - pools))
 
     return build
 
@@ -240,6 +249,13 @@ BUILDERS = {
     "ragged_training": attention("ragged", MIXED, (*QKV, "sinks"), sinks=True),
     "biased_training": attention(
         "padded", _PREFILLS, (*QKV, "bias"), bias="bhqk", mask="bhqk", alibi_slopes="bh"
+    ),
+    "training_with_functions": attention(
+        "padded",
+        _PREFILLS,
+        (*QKV, "by_bucket"),
+        score_mod=functions.bucketed,
+        mask_mod=functions.same_document,
     ),
     "sparse_training": attention("dense", [(150, 150)] * BATCH, QKV, lists=Lists()),
     "ragged_sparse_training": attention("ragged", MIXED, QKV, lists=Lists()),
