@@ -16,6 +16,7 @@ from .ops.attention.weights import attention_weights, key_mass
 from .ops.cache import append_kv
 from .ops.merge import merge_state, merge_states
 from .ops.norm import rms_norm
+from .ops.precompile import precompile
 from .ops.rotary import rotary, rotary_table
 from .ops.sparse.functions import SparseIndex, block_mask_to_index, lines_to_index, vertical_slash_index
 from .runtime.dispatch import checked
@@ -41,6 +42,7 @@ __all__ = [
     "merge_state",
     "merge_states",
     "paged_attention",
+    "precompile",
     "rms_norm",
     "rotary",
     "rotary_table",

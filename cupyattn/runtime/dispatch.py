@@ -26,6 +26,8 @@ _MAX_PLANS = 4096
 _MAX_VARIANTS = 16  # of a family; beyond that, tracing does not pay, and only one miss in as many is traced
 _plans: dict[Hashable, Family] = {}
 _checking = contextvars.ContextVar("cupyattn.checked", default=False)
+# Set by rehearsal.py, whose arrays have no memory and hence no signature.
+rehearsing = contextvars.ContextVar[Any]("cupyattn.rehearsing", default=None)
 
 
 def execute(op: Op, arrays: Arrays, options: Options, library: Library | None) -> Any:
@@ -35,6 +37,8 @@ def execute(op: Op, arrays: Arrays, options: Options, library: Library | None) -
     if intercepting.get():
         raise Intercepted(op, arrays, options)
     if not signature or _checking.get():  # a tensor that needs a gradient has no signature
+        if plan_only := rehearsing.get():
+            return plan_only(op, arrays, options)
         if op.gradient and needs_autograd(arrays):
             return _recorder()(op, arrays, options)
         return _plan_and_run(op, arrays, options)[0]

@@ -83,17 +83,8 @@ def vjp(
     """
     if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(vjp)(function, *args, wrt=wrt, **options)
-    if not callable(function):
-        raise TypeError(f"function must be one of cupyattn's functions, but is {type(function).__name__}.")
-    label = getattr(function, "__qualname__", repr(function))
-    if function not in _differentiable:
-        labels = ", ".join(sorted(other.__qualname__ for other in _differentiable))
-        raise NotImplementedError(f"{label} has no gradient. These have one: {labels}.")
-    if options.get("out") is not None:
-        refuse_out()
-    op, arrays, plain = intercept(function, args, options)
-    available = [n for n in arrays if parameter_of(n) in op.gradient.parameters and arrays[n] is not None]
-    names = _chosen(function, tuple(available), wrt)
+    op, arrays, plain, names = differentiated_call(function, args, wrt, options)
+    label = function.__qualname__
     result, saved = run_forward(op, arrays, plain, names)
     expected = len(result) if isinstance(result, tuple) else 1
 
@@ -106,6 +97,24 @@ def vjp(
         return run_backward(op, arrays, plain, names, saved, *gradients)
 
     return result, pullback
+
+
+def differentiated_call(
+    function: Function, args: Sequence[Any], wrt: Sequence[str] | None, options: dict[str, Any]
+) -> tuple[Op, Arrays, Options, tuple[str, ...]]:
+    """As `intercept`, and the names of the arrays that `vjp` would differentiate."""
+    if not callable(function):
+        raise TypeError(f"function must be one of cupyattn's functions, but is {type(function).__name__}.")
+    label = getattr(function, "__qualname__", repr(function))
+    if function not in _differentiable:
+        labels = ", ".join(sorted(other.__qualname__ for other in _differentiable))
+        raise NotImplementedError(f"{label} has no gradient. These have one: {labels}.")
+    if options.get("out") is not None:
+        refuse_out()
+    op, arrays, plain = intercept(function, args, options)
+    available = [n for n in arrays if parameter_of(n) in op.gradient.parameters and arrays[n] is not None]
+    names = _chosen(function, tuple(available), wrt)
+    return op, arrays, plain, names
 
 
 def intercept(function: Function, args: Sequence[Any], options: dict[str, Any]) -> tuple[Any, ...]:
