@@ -8,7 +8,7 @@ from tests.support.kinds import KINDS
 from tests.support.samples import BUILDERS, assert_same_bits, make
 
 TORCH, MARGIN, GUARD = KINDS["torch_cuda"], 1 << 16, 0x5A
-LINES = {"verticals", "slashes"}  # of which any value is valid
+ANY_VALUE = {"verticals", "slashes", "document"}  # of which any value is valid
 
 
 def indices_of(sample):
@@ -16,7 +16,7 @@ def indices_of(sample):
 
 
 each_indexed_sample = pytest.mark.parametrize(
-    "name", [n for n in BUILDERS if set(indices_of(make(n, "cpu"))) - LINES]
+    "name", [n for n in BUILDERS if set(indices_of(make(n, "cpu"))) - ANY_VALUE]
 )
 
 
@@ -52,7 +52,7 @@ def test_nothing_is_written_out_of_bounds_and_the_next_call_is_right(name):
 @each_indexed_sample
 def test_checked_names_an_entry_of_every_index_argument(backend, name):
     sample = make(name, backend.device)
-    for argument in set(indices_of(sample)) - LINES:
+    for argument in set(indices_of(sample)) - ANY_VALUE:
         wrong = torch.full_like(sample.arrays[argument], -7)
         with ca.checked(), pytest.raises(IndexError, match=r"^[\w.]+\[[\d, ]+\] is -7, but must be from"):
             sample.run(backend, **{argument: wrong})
