@@ -29,7 +29,8 @@ class SparseLists(NamedTuple):
 
 class Dropout(NamedTuple):
     rate: float
-    seed: View  # one int64
+    seed: View  # int64, one for each sequence of the whole call
+    first_head: int = 0
 
 
 class Mod(NamedTuple):
@@ -94,7 +95,7 @@ class Problem:
     mask_mod: Mod | None = None
     left: int = MAX_LENGTH  # key j is visible from position p if p - left <= j <= p + right
     right: int = MAX_LENGTH
-    sinks: View | None = None  # (H,)
+    sinks: View | None = None  # (H,) or (B, H)
     sparse: SparseLists | None = None
     dropout: Dropout | None = None
     # Float8 k and v hold value / scale. A plain number for K is part of `scale`.

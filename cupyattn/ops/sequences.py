@@ -24,6 +24,8 @@ class Form(NamedTuple):
     table_end: int | None = None  # the column at which every row of a right-aligned table ends
     kv_len: int | None = None  # of every paged sequence, in place of kv_lens
     keys_only: bool = False  # the function takes no values
+    per_sequence: bool = False  # the seed and the sinks may differ by sequence, as under torch.vmap
+    first_head: int = 0  # the number that dropout gives to head 0, where ranks share out the heads
 
     def checked(self) -> Form:
         if self.layout not in ("shd", "hsd"):

@@ -12,7 +12,7 @@ from ...mods.derivative import derivatives
 from ...mods.evaluate import Values
 from .blocks import Keys, Queries, block_dtype, by_kv_head, grouped_matmul, key_blocks, query_blocks
 from .dropout import kept
-from .forward import fill_spare_rows, lse_in_parts
+from .forward import fill_spare_rows, lse_in_parts, sinks_of
 from .scores import add_terms_and_masks, capped_scores, places_in_bias
 
 
@@ -45,9 +45,12 @@ def _differentiate_rows(
         shift += queries.read(gradients.d_lse)
     empty = lse == -np.inf
     d_out[empty] = shift[empty] = lse[empty] = rest[empty] = 0
-    if gradients.d_sinks and problem.sinks:
-        weights = np.exp(problem.sinks.numpy().astype(q.dtype)[:, None] - lse - rest)
-        gradients.d_sinks.numpy()[...] += (weights * shift).sum(axis=(0, 2))
+    if gradients.d_sinks and (sinks := sinks_of(problem, queries)) is not None:
+        terms = np.exp(sinks.astype(q.dtype)[..., None] - lse - rest) * shift
+        if gradients.d_sinks.ndim == 1:
+            gradients.d_sinks.numpy()[...] += terms.sum(axis=(0, 2))
+        else:
+            gradients.d_sinks.numpy()[queries.sequences.ids] += terms.sum(axis=2)
     if problem.dropout:
         d_out /= 1 - problem.dropout.rate
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from ...core.problem import Problem
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+SEQUENCE_STEP = 0x9E3779B97F4A7C15
+_GOLDEN = np.uint64(SEQUENCE_STEP)
 
 
 def kept(problem: Problem, ids: np.ndarray, heads: int, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -14,8 +15,8 @@ def kept(problem: Problem, ids: np.ndarray, heads: int, rows: np.ndarray, keys: 
     dropout = problem.dropout
     assert dropout is not None
     sequences = (problem.first_sequence + ids * problem.sequence_step).astype(np.uint64)
-    places = np.arange(heads, dtype=np.uint64)[:, None] << 32 | rows.astype(np.uint64)
-    state = _mix(dropout.seed.numpy().astype(np.uint64).reshape(1) + _GOLDEN * (sequences + 1))
+    places = (dropout.first_head + np.arange(heads)).astype(np.uint64)[:, None] << 32 | rows.astype(np.uint64)
+    state = _mix(dropout.seed.numpy()[sequences].astype(np.uint64) + _GOLDEN * (sequences + 1))
     state = _mix(state[:, None, None] + _GOLDEN * (places + 1))[..., None]
     x = keys.astype(np.uint32) * np.uint32(0x9E3779B9) + state.astype(np.uint32)
     x ^= x >> 16

@@ -32,7 +32,7 @@ def fill_spare_rows(problem: Problem, view: View, value: float) -> None:
 
 def _attend_rows(problem: Problem, queries: Queries) -> None:
     q = queries.read(problem.q)
-    softmax = _Softmax(q, problem.v.shape[-1], problem.sinks)
+    softmax = _Softmax(q, problem.v.shape[-1], sinks_of(problem, queries))
     for keys in key_blocks(problem, queries):
         scores = capped_scores(problem, queries, q, keys)
         add_terms_and_masks(problem, queries, keys, scores)
@@ -49,9 +49,15 @@ def _attend_rows(problem: Problem, queries: Queries) -> None:
         queries.write(problem.lse, lse)
 
 
+def sinks_of(problem: Problem, queries: Queries) -> np.ndarray | None:
+    """(H,) or (S, H)"""
+    sinks = problem.sinks and problem.sinks.numpy()
+    return sinks if sinks is None or sinks.ndim == 1 else sinks[queries.sequences.ids]
+
+
 def lse_in_parts(problem: Problem, queries: Queries, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's peak, and the rest of its lse. Scores here can be wider than an lse and its remainder."""
-    softmax = _Softmax(q, 0, problem.sinks)
+    softmax = _Softmax(q, 0, sinks_of(problem, queries))
     for keys in key_blocks(problem, queries):
         scores = capped_scores(problem, queries, q, keys)
         add_terms_and_masks(problem, queries, keys, scores)
@@ -62,10 +68,10 @@ def lse_in_parts(problem: Problem, queries: Queries, q: np.ndarray) -> tuple[np.
 class _Softmax:
     """A running weighted sum of values, held relative to each row's highest score so far."""
 
-    def __init__(self, q: np.ndarray, value_dim: int, sinks: View | None) -> None:
+    def __init__(self, q: np.ndarray, value_dim: int, sinks: np.ndarray | None) -> None:
         self.peak = np.full((*q.shape[:-1], 1), -np.inf, q.dtype)
         if sinks is not None:
-            self.peak[:] = sinks.numpy()[:, None, None]
+            self.peak[:] = sinks[..., None, None]
         self.total = (self.peak != -np.inf).astype(q.dtype)
         self.weighted = np.zeros((*q.shape[:-1], value_dim), q.dtype)
 

@@ -9,7 +9,7 @@ from ...core.problem import MAX_LENGTH, Gradients
 from ...core.views import INT32, View, sum_dtype
 from ...jit.compiler import Constant, Kernel
 from ...jit.program import Program
-from ...jit.structs import divisor, per_head
+from ...jit.structs import divisor, indices
 from ...jit.tensor_map import mappable
 from . import params
 from .functions import Functions
@@ -146,15 +146,19 @@ class Passes:
         for table in filter(None, (*self.tables, self.bias)):
             table.finish()
         if gradients.d_sinks and problem.sinks:
+            each = gradients.d_sinks.ndim == 2
+            d_sinks = gradients.d_sinks if each else gradients.d_sinks.expand_dims(0)
             values = {
                 "lse": strided(problem.lse),
-                "d_sinks": strided(gradients.d_sinks),
-                "sinks": per_head(problem.sinks.expand_dims(0)),
+                "d_sinks": strided(d_sinks),
+                "sinks": params.sinks(problem),
                 "rows": self.rows,
-                "sequences": d_q.shape[0],
+                "heads": d_q.shape[2],
+                "sequences": 1 if each else d_q.shape[0],
+                "q_offsets": indices(problem.batch.q_offsets if each else None),
                 "lse_remainder": strided(problem.lse_remainder),
             }
-            self.program.launch(self._kernel("sum_sinks", True), d_q.shape[2], 1024, values)
+            self.program.launch(self._kernel("sum_sinks", True), d_sinks.size, 1024, values)
 
     def _launch_on_rows(self, entry: str, values: dict[str, Any], *arrays: View) -> None:
         outer, length, heads, _ = arrays[0].shape

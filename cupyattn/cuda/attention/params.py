@@ -117,7 +117,7 @@ def values(problem: Problem, packing: Packing, lengths: Lengths) -> dict[str, An
         "max_queries": lengths.longest,
         **{name: {"as_double": number, "as_float": number} for name, number in numbers.items()},
         **{name: per_head(getattr(problem, name)) for name in ("k_scales", "v_scales")},
-        "sinks": per_head(problem.sinks and problem.sinks.expand_dims(0)),
+        "sinks": sinks(problem),
         "dropout": problem.dropout and _dropout(problem.dropout),
         "sparse": problem.sparse and _sparse(problem.sparse),
         "lse_remainder": strided(problem.lse_remainder),
@@ -125,6 +125,13 @@ def values(problem: Problem, packing: Packing, lengths: Lengths) -> dict[str, An
         "sequence_step": problem.sequence_step,
         "captured": Functions(problem).captured.values(),
     }
+
+
+def sinks(problem: Problem) -> dict[str, Any] | None:
+    view = problem.sinks
+    return per_head(
+        view if view is None or view.ndim == 2 else view.restride((1, *view.shape), (0, *view.strides))
+    )
 
 
 def strided(view: View | None) -> dict[str, Any] | None:
@@ -137,7 +144,9 @@ def strided(view: View | None) -> dict[str, Any] | None:
 
 def _dropout(dropout: Dropout) -> dict[str, Any]:
     return {
-        "seed": dropout.seed,
+        "seeds": dropout.seed,
+        "seed_stride": dropout.seed.strides[0],
+        "first_head": dropout.first_head,
         "threshold": min(int(dropout.rate * 2**32), 2**32 - 1),
     }
 

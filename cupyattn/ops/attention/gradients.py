@@ -30,12 +30,14 @@ def forward(arrays: Arrays, options: AttentionOptions, wrt: tuple[str, ...]) -> 
     may_be_huge = arrays.get("bias") is not None or options.score_mod is not None
     saving = options._replace(return_lse=True, with_remainder=may_be_huge)
     saved = run(ATTENTION, arrays, saving)
+    if options.with_remainder:  # this call is itself the forward pass of a transform
+        return saved, saved
     return saved[:2] if options.return_lse else saved[0], saved
 
 
 def backward(
     arrays: Arrays, options: AttentionOptions, wrt: tuple[str, ...], saved: tuple[Array, ...],
-    grad_out: Array, grad_lse: Array = None,
+    grad_out: Array, grad_lse: Array = None, *_: Array,
 ) -> tuple[Array, ...]:  # fmt: skip
     """`saved` is `(out, lse)`, and with a bias or a score function the lse's remainder.
 

@@ -85,7 +85,8 @@ class Attention:
         index_checks.check_batch(self.batch, self.left)
         self.sequences = (self.batch.count,) if form.packed else leading
         self.each = self._per_sequence_arrays()  # whose first axes are `sequences`
-        self.sinks = self._per_head("sinks", ()) if call.has("sinks") else None
+        each = self.sequences if form.per_sequence and len(self.sequences) == 1 else ()
+        self.sinks = self._per_head("sinks", each) if call.has("sinks") else None
         self.scale *= self._cache_scale("k_scale", options.k_scale, k)
         self.v_scale = self._cache_scale("v_scale", options.v_scale, v)
         self.dropout = self._dropout(options.dropout)
@@ -193,9 +194,12 @@ class Attention:
         if self.form.keys in ("paged", "tokens") or self.call.has(SPARSE_NAMES[0]):
             raise ValueError("dropout is only for dense and ragged attention, with no table and no lists.")
         seed = self.call.word("seed")
+        count = self.batch.count
+        if self.form.per_sequence and seed.dtype == INT64:
+            return Dropout(rate, seed.broadcast_to((count,)), self.form.first_head)
         if seed.dtype != INT64 or seed.size != 1:
             raise ValueError(f"seed has dtype {seed.dtype} and shape {seed.shape}, but must be one int64.")
-        return Dropout(rate, seed)
+        return Dropout(rate, seed.restride((count,), (0,)))
 
     def _check_function_indices(self) -> None:
         """On host copies of the arrays. Only an index that depends on the score needs those of q and k."""

@@ -1,6 +1,7 @@
 // The preprocess and postprocess passes around a main backward kernel. VECTORS says whether all rows are
 // whole aligned pieces.
 #include "attention/backward/row_scratch.cuh"
+#include "common/indices.cuh"
 #include "common/per_head.cuh"
 #include "common/strided.cuh"
 #include "common/reduce.cuh"
@@ -162,24 +163,29 @@ struct SinkParams {
   Strided lse, d_sinks;
   PerHead sinks;
   RowScratch rows;
-  int sequences;
+  int heads, sequences;  // those of one block
+  Indices q_offsets;     // if the rows are packed, and each sequence has its own block
   Strided lse_remainder;
 };
 
-// A block for each head. A sink is a key with no value, so its dP is 0.
+// A block for each entry of d_sinks, which is (heads) or (sequences, heads).
+// A sink is a key with no value, so its dP is 0.
 extern "C" __global__ void __launch_bounds__(1024) sum_sinks(const __grid_constant__ SinkParams p) {
   __shared__ Real warp_sums[1][32];
-  const int head = blockIdx.x;
+  const int own = blockIdx.x / p.heads, head = blockIdx.x % p.heads, rows = p.rows.order.head_rows;
   await_prior_kernel();
-  const Real sink = p.sinks.at<Real>(0, head);
+  const Real sink = p.sinks.at<Real>(own, head);
+  auto first_row = [&](int i) -> u32 {
+    return p.q_offsets ? min(max(p.q_offsets(i), 0), rows) : i * p.sequences * rows;
+  };
   Real total[1] = {};
-  for (u32 n = threadIdx.x; n < p.sequences * p.rows.order.head_rows; n += 1024) {
-    const int sequence = n / p.rows.order.head_rows, row = n % p.rows.order.head_rows;
+  for (u32 n = first_row(own) + threadIdx.x, end = first_row(own + 1); n < end; n += 1024) {
+    const int sequence = n / rows, row = n % rows;
     const Real lse = *p.lse.at<Real>(sequence, row, head),
                delta = *p.rows.delta(p.rows.order.index(sequence, head, row));
     const Real remainder = p.lse_remainder ? *p.lse_remainder.at<Real>(sequence, row, head) : 0;
     if (lse != -INF) total[0] -= pow2((sink - lse - remainder) * Real(LOG2_E)) * delta;
   }
   sum_over_group(total, 1024, warp_sums);
-  if (threadIdx.x == 0) *p.d_sinks.at<Real>(head, 0, 0) += total[0];
+  if (threadIdx.x == 0) *p.d_sinks.at<Real>(own, head, 0) += total[0];
 }

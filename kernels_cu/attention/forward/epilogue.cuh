@@ -18,7 +18,7 @@ DEVICE Real finish_row(const AttentionParams& p, const Work& work, const Row& ro
   if (!MAY_BE_HUGE) lse = fma(stats.row_max, Real(p.softmax_scale), lse);
   Real factor = inverse(stats);
   if (p.sinks && work.sequence >= 0) {
-    auto sink = [&] { return p.sinks.at<Real>(0, row.head); };
+    auto sink = [&] { return p.sinks.at<Real>(work.sequence, row.head); };
     if (MAY_BE_HUGE) origin = fmax(origin, sink()), lse += stats.row_max - origin;
     MergedState<Real, 1> state;
     state.absorb(lse, {factor});

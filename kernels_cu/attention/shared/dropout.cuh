@@ -9,8 +9,10 @@ struct alignas(8) DropoutRow {
   static DEVICE DropoutRow of(const AttentionParams& p, int sequence, int head, int query) {
     constexpr u64 STEP = 0x9e3779b97f4a7c15;
     const Dropout& dropout = p.dropout;
-    const u64 number = p.first_sequence + sequence * p.sequence_step;
-    const u64 bits = mix(mix(*dropout.seed + STEP * (number + 1)) + STEP * ((u64(head) << 32 | query) + 1));
+    const u64 number = p.first_sequence + max(sequence, 0) * p.sequence_step;
+    const u64 seed = dropout.seeds[number * dropout.seed_stride];
+    const u64 place = u64(dropout.first_head + head) << 32 | query;
+    const u64 bits = mix(mix(seed + STEP * (number + 1)) + STEP * (place + 1));
     return {u32(bits), u32(bits >> 32)};
   }
 

@@ -32,7 +32,9 @@ struct Scalar {
 };
 
 struct Dropout {
-  const u64* seed;
+  const u64* seeds;  // by the number of a sequence in the whole call
+  i64 seed_stride;
+  u32 first_head;
   u32 threshold;  // the rate, times 2^32
 };
 
