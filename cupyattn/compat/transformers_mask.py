@@ -1,59 +1,114 @@
 """Turns transformers' description of a mask into options of `attention`, once for all layers.
 
 To a model, the result is eager attention's additive mask, so one that edits it or applies it by itself stays
-right. The options travel on it as an attribute, and its elements are computed only if something reads them.
+right. The options travel on it as a `Pattern`, and hold for as long as its elements cannot have changed.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
-from transformers.masking_utils import eager_mask, prepare_padding_mask, sdpa_mask
+from transformers.masking_utils import (
+    bidirectional_mask_function,
+    causal_mask_function,
+    prepare_padding_mask,
+    sdpa_mask,
+)
 from transformers.utils.import_utils import is_tracing
+
+from .transformers_packing import Samples, samples_of_mask_function
 
 Options = dict[str, Any]
 
-_IN_FULL = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+
+@dataclass
+class Pattern:
+    options: Options
+    visible: Callable[[], torch.Tensor]
+    samples: Samples
+    elements: torch.Tensor | None = None
 
 
 class LazyMask(torch.Tensor):
-    """Has a shape but no memory. Any operation on it acts on what `build` returns."""
+    """Has a shape but no memory. Any operation on it acts on its elements, which the first one computes."""
 
-    build: Callable[[], torch.Tensor]
-    options: Options
-    built: torch.Tensor | None = None
+    pattern: Pattern
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def of(cls, build: Callable[[], torch.Tensor], options: Options, shape: Any, **kind: Any) -> LazyMask:
-        mask = torch.Tensor._make_wrapper_subclass(cls, shape, **kind)
-        mask.build, mask.options = build, options
+    def of(cls, pattern: Pattern, shape: Any, dtype: torch.dtype, device: Any) -> LazyMask:
+        mask = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        mask.pattern = pattern
         return mask
 
     def elements(self) -> torch.Tensor:
-        if self.built is None:
-            self.built = self.build().contiguous()
-        return self.built
+        if self.pattern.elements is None:
+            self.pattern.elements = _additive(self.pattern.visible(), self.dtype)
+        return self.pattern.elements
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if function is torch.ops.aten.detach.default and (mask := args[0]).built is None:  # checkpointing
-            return cls.of(mask.elements, mask.options, mask.shape, dtype=mask.dtype, device=mask.device)
+        if function is torch.ops.aten.detach.default:  # as checkpointing does
+            return cls.of(args[0].pattern, args[0].shape, args[0].dtype, args[0].device)
         args, kwargs = tree_map_only(cls, cls.elements, (args, kwargs or {}))
         return function(*args, **kwargs)
 
 
-def mask_options(mask: torch.Tensor) -> Options:
-    """For any 4-D mask. One of ours whose elements were asked for may have been changed."""
-    if isinstance(mask, LazyMask) and mask.built is not None:
-        return {"bias": mask.built}
-    if hasattr(mask, "options"):
-        return dict(mask.options)
-    return {"mask" if mask.dtype == torch.bool else "bias": mask}
+def _on_elements(name: str) -> Callable[..., Any]:
+    return lambda mask, *args, **kwargs: getattr(mask.elements(), name)(*args, **kwargs)
+
+
+# These reach a tensor's memory without any operation being dispatched.
+for _name in (
+    "numpy",
+    "tolist",
+    "data_ptr",
+    "untyped_storage",
+    "__dlpack__",
+    "__deepcopy__",
+    "__reduce_ex__",
+):
+    setattr(LazyMask, _name, _on_elements(_name))
+
+
+# The compiler runs the next two functions on its fake tensors, which count edits in place as real ones do.
+# So it learns of an edit while it traces. A mask that enters its graph from outside counts as edited.
+@torch.compiler.allow_in_graph
+def _additive(visible: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):  # whose tensors count nothing
+        mask = torch.full(visible.shape, torch.finfo(dtype).min, dtype=dtype, device=visible.device)
+    mask.masked_fill_(visible, 0)
+    mask.first_version = mask._version  # type: ignore[attr-defined]
+    return mask
+
+
+@torch.compiler.allow_in_graph
+def _empty_if_edited(mask: torch.Tensor) -> torch.Tensor:
+    """The answer is a size, which the compiler can branch on."""
+    return mask.new_empty(int(hasattr(mask, "first_version") and mask.first_version == mask._version))
+
+
+def mask_options(mask: torch.Tensor, q_len: int, kv_len: int) -> Options:
+    """For any 4-D mask."""
+    pattern = getattr(mask, "pattern", None)
+    if pattern is None:
+        return {"mask" if mask.dtype == torch.bool else "bias": mask}
+    lazy = isinstance(mask, LazyMask)
+    intact = pattern.elements is None if lazy else _empty_if_edited(mask).shape[0] == 1
+    # Some models make one row of a mask, and broadcast it over their queries.
+    by_position = "causal" in pattern.options or "mask_mod" in pattern.options
+    fits = mask.shape[3] == kv_len and (mask.shape[2] == q_len or not by_position)
+    if intact and fits:
+        return dict(pattern.options)
+    options = {"bias": mask.elements() if isinstance(mask, LazyMask) else mask}
+    if fits and q_len == 1:  # most of a static cache may be unfilled
+        options["kv_lens"] = _lengths(options["bias"][:, 0, 0] != torch.finfo(mask.dtype).min)
+    return options
 
 
 def make_mask(
@@ -62,25 +117,39 @@ def make_mask(
     kv_length: int,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
-    **pattern: Any,
+    **description: Any,
 ) -> torch.Tensor | None:
-    """Takes the arguments of transformers' `sdpa_mask`."""
-    pattern |= {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length, "device": device}
-    if isinstance(pattern.get("q_offset"), torch.Tensor):  # a static cache will advance it in place
-        pattern["q_offset"] = pattern["q_offset"].clone()
-    options = _by_rule(**pattern)
+    """Takes the arguments of transformers' `sdpa_mask`. As eager's, it is None only if all keys are seen."""
+    description |= {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length, "device": device}
+    for name in ("q_offset", "attention_mask"):  # which may change in place before the elements are computed
+        if isinstance(description.get(name), torch.Tensor):
+            description[name] = description[name].clone()
+    in_full = description | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    visible = functools.partial(sdpa_mask, **in_full)
+
+    options, samples = _by_rule(**description), Samples()
     if options == {}:
         return None
+    if options is not None:
+        unpadded = description.get("attention_mask") is None
+        samples.look_at_positions = unpadded and options.get("causal", False) and q_length == kv_length
+    elif packed := samples_of_mask_function(**description):
+        options, samples = packed
+        visible = functools.partial(sdpa_mask, **in_full | {"mask_function": samples.mask_function(options)})
+    elif torch.compiler.is_compiling() and q_length == kv_length and _is_self_contained(**description):
+        options = {"mask_mod": description["mask_function"]}  # the compiler lets nobody look inside it
+
     # A step on a static cache is about to enter compiled code, which wants plain tensors. It is one row.
     plain = torch.compiler.is_compiling() or (options is None and q_length == 1)
     if options is None:
-        visible = sdpa_mask(**pattern | _IN_FULL)
-        options = _by_length(visible[:, 0, 0]) if q_length == 1 else {"mask": visible}
-    build = functools.partial(eager_mask, dtype=dtype, **pattern | _IN_FULL)
+        dense = visible()  # now, because a user's function may read anything, and needs torch.vmap
+        options = _by_length(dense[:, 0, 0]) if q_length == 1 else {"mask": dense}
+        visible = functools.partial(torch.Tensor.detach, dense)
+    pattern = Pattern(options, visible, samples)
     if not plain:
-        return LazyMask.of(build, options, (batch_size, 1, q_length, kv_length), dtype=dtype, device=device)
-    mask = build().contiguous()
-    mask.options = options
+        return LazyMask.of(pattern, (batch_size, 1, q_length, kv_length), dtype, device)
+    mask = _additive(visible(), dtype)
+    mask.pattern = pattern
     return mask
 
 
@@ -91,6 +160,7 @@ def _by_rule(
     device: torch.device | str,
     q_offset: int | torch.Tensor = 0,
     kv_offset: int = 0,
+    mask_function: Any = causal_mask_function,
     attention_mask: torch.Tensor | None = None,
     local_size: int | None = None,
     allow_is_causal_skip: bool = True,
@@ -101,6 +171,10 @@ def _by_rule(
     """None unless the mask is only causality, a window and padding, which is what allowing a skip says."""
     causal = allow_is_causal_skip
     if not causal and not allow_is_bidirectional_skip:
+        return None
+    if local_size is None and mask_function is not (
+        causal_mask_function if causal else bidirectional_mask_function
+    ):
         return None
     keys = prepare_padding_mask(attention_mask, kv_length, kv_offset)
     keys = None if keys is None else keys[:, kv_offset : kv_offset + kv_length].bool()
@@ -125,12 +199,25 @@ def _by_rule(
     return options
 
 
+def _is_self_contained(
+    mask_function: Any = None, q_offset: Any = 0, kv_offset: int = 0, attention_mask: Any = None,
+    use_vmap: bool = False, **ignored: Any,
+) -> bool:  # fmt: skip
+    """Whether one of transformers' own functions says it all, as for packed samples. A user's needs vmap."""
+    starts_at_0 = not isinstance(q_offset, torch.Tensor) and q_offset == kv_offset == 0
+    return mask_function is not None and starts_at_0 and attention_mask is None and not use_vmap
+
+
 def _by_length(keys: torch.Tensor) -> Options:
     """For queries that all see the same `keys`, of shape (batch, kv_length)."""
-    lengths = (keys * torch.arange(1, keys.shape[1] + 1, device=keys.device)).amax(-1)
+    lengths = _lengths(keys)
     if _surely(keys.sum(-1) == lengths):
         return {"kv_lens": lengths}
     return {"kv_lens": lengths, "mask": keys[:, None, None]}
+
+
+def _lengths(keys: torch.Tensor) -> torch.Tensor:
+    return (keys * torch.arange(1, keys.shape[1] + 1, device=keys.device)).amax(-1)
 
 
 def _surely(conditions: torch.Tensor) -> bool:

@@ -11,6 +11,7 @@ import transformers
 
 import cupyattn as ca
 from tests.support import reference
+from tools import transformers_sweep
 
 pytestmark = pytest.mark.xdist_group("transformers")  # so that models and kernels are built once
 
@@ -38,6 +39,7 @@ OTHERS = {
     "modernbert": dict(SIZES, local_attention=WINDOW, cls_token_id=1, sep_token_id=2),
     "llama4_text": dict(GROUPED, attention_chunk_size=WINDOW, moe_layers=[], intermediate_size_mlp=32),
     "deepseek_v32": dict(DECODERS["deepseek_v3"], index_topk=WINDOW, index_n_heads=16),
+    "splinter": dict(SIZES, initializer_range=0.1, question_token_id=1),
     "bloom": dict(vocab_size=VOCABULARY, hidden_size=64, n_layer=1, n_head=4, initializer_range=0.2),
 }
 
@@ -94,14 +96,16 @@ def outputs_and_gradients(model, inputs, with_padding=False):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The options of each call of `attention`, less those that are off."""
+    """The options of each call of `attention` or `varlen_attention`, less those that are off."""
     seen = []
 
-    def spy(*arrays, **options):
-        seen.append({name: value for name, value in options.items() if torch.is_tensor(value) or value})
-        return ca.attention(*arrays, **options)
+    def spy(q, k, v, *offsets, **options):
+        given = options | {"offsets": offsets and offsets[0]}
+        seen.append({name: value for name, value in given.items() if torch.is_tensor(value) or value})
+        return (ca.varlen_attention if offsets else ca.attention)(q, k, v, *offsets, **options)
 
-    monkeypatch.setattr(ca.compat.transformers, "attention", spy)
+    for name in ("attention", "varlen_attention"):
+        monkeypatch.setattr(ca.compat.transformers, name, spy)
     return seen
 
 
@@ -208,6 +212,65 @@ def test_gradient_checkpointing_repeats_the_dropout(name, reentrant, calls):
     assert all(options["dropout"] == 0.1 and "bias" not in options for options in calls)
 
 
+@pytest.mark.parametrize(
+    ("name", "padding", "device"),
+    [(name, "right", "cpu") for name in ("gpt_oss", "gemma2", "bert", "splinter")]
+    + [on_gpu("llama", "none")],
+)
+def test_output_attentions(name, padding, device):
+    inputs = batch(padding, device, WINDOW + 4)  # in which every query sees a key
+
+    def run(model):
+        layers = model(**inputs, output_attentions=True).attentions
+        return {"weights": torch.stack(layers).detach().float()}
+
+    assert_like_eager(build(name), run, device)
+
+
+def test_the_weights_of_packed_samples_and_beside_a_sink_for_each_query():
+    q, k, v = torch.randn(3, 1, 2, 7, 8)
+    sinks, offsets = torch.randn(1, 2, 7, 1), torch.tensor([0, 3, 7])
+    out, weights = ca.compat.transformers.attention_forward(
+        None, q, k, v, None, sinks=sinks, cu_seq_lens_q=offsets, is_causal=True, output_attentions=True
+    )
+    visible = torch.block_diag(torch.ones(3, 3), torch.ones(4, 4)).tril()
+    expected = torch.cat([q @ k.mT / 8**0.5 + visible.log(), sinks], -1).softmax(-1)[..., :-1]
+    torch.testing.assert_close((weights, out), (expected, (expected @ v).transpose(1, 2)))
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"),
+    [(name, "agrees") for name in ("AlignTextModel", "ClapTextModel", "SplinterModel", "T5Model")]
+    + [("BridgeTowerModel", "lacks weights"), ("Gemma4AudioModel", "keeps its own")]
+    + [(name, "keeps its own") for name in ("GPTNeoModel", "BarkSemanticModel", "SamVisionModel")],
+)
+def test_a_sample_of_the_sweep(name, verdict):
+    record = transformers_sweep.compare(name)
+    assert record["verdict"] == verdict, record
+
+
+def test_the_sweep_notices_an_encoder_that_became_causal(monkeypatch):
+    monkeypatch.setattr(ca.compat.transformers, "attention", functools.partial(ca.attention, causal=True))
+    assert transformers_sweep.compare("SplinterModel")["verdict"] == "differs"
+
+
+def test_a_model_that_would_drop_its_padding_keeps_its_own_attention():
+    sizes = dict(
+        GROUPED, index_n_heads=2, num_local_experts=2, num_experts_per_tok=2, dense_intermediate_size=8
+    )
+    ca.compat.transformers.register()
+    sparse = (
+        "indexed_attention"
+        if hasattr(transformers.masking_utils, "create_compression_mask")
+        else "minimax_m3_sparse"
+    )
+    for kind, expected in (("full_attention", "cupyattn"), (sparse, "sdpa")):
+        config = transformers.MiniMaxM3VLTextConfig(**sizes, layer_types=["full_attention", kind])
+        with torch.device("meta"):
+            model = transformers.MiniMaxM3VLTextModel._from_config(config, attn_implementation="cupyattn")
+        assert model.config._attn_implementation == expected
+
+
 def test_autocast():
     model, inputs = build("llama"), batch("none")
     with torch.no_grad():
@@ -229,8 +292,7 @@ def test_autocast():
 )
 def test_no_mask_of_queries_by_keys_is_built(name, padding, expected, calls, monkeypatch):
     model = build(name)
-    for builder in ("eager_mask", "sdpa_mask"):
-        monkeypatch.setattr(ca.compat.transformers_mask, builder, lambda **_: pytest.fail("it was built"))
+    monkeypatch.setattr(ca.compat.transformers_mask, "sdpa_mask", lambda **_: pytest.fail("it was built"))
     with torch.no_grad():
         model(**batch(padding))
     assert [set(options) - {"scale"} for options in calls] == [expected] * 2
@@ -272,15 +334,18 @@ def call(q, k, v, mask=None, module=None, **keywords):
 @pytest.mark.parametrize(
     ("q_len", "keywords", "causal"),
     [
-        (5, {}, True),
-        (12, {}, True),
-        (1, {}, False),
+        (5, {"is_causal": True}, True),
+        (9, {"is_causal": True}, True),
+        (12, {"is_causal": True}, True),
+        (1, {"is_causal": True}, False),
+        (5, {}, False),
+        (5, {"module": SimpleNamespace(is_causal=True)}, False),
         (5, {"is_causal": False}, False),
         (5, {"module": SimpleNamespace(is_causal=False), "is_causal": None}, False),
         (5, {"module": SimpleNamespace(is_causal=False), "is_causal": True}, True),
     ],
 )
-def test_with_no_mask_causal_means_from_the_top_left(q_len, keywords, causal):
+def test_with_no_mask_only_the_keyword_makes_it_causal_from_the_top_left(q_len, keywords, causal):
     q, (k, v), bias = 3 * torch.randn(2, q_len, 4, 8), torch.randn(2, 2, 9, 2, 8), torch.randn(1, 4, q_len, 9)
     visible = torch.ones(q_len, 9, dtype=torch.bool).tril() if causal else None
     out = call(q, k, v, position_bias=bias, position_ids=None, **keywords)

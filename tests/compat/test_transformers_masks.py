@@ -1,0 +1,175 @@
+"""The mask that a model is given: who may read or edit it, and how packed samples stay apart."""
+
+import copy
+import json
+import pickle
+
+import pytest
+import torch
+import transformers
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from transformers.masking_utils import create_bidirectional_mask, create_causal_mask
+
+import cupyattn as ca
+
+from .test_transformers import (
+    LENGTH,
+    as_eager,
+    assert_like_eager,
+    batch,
+    build,
+    calls,
+    generate,
+    on_gpu,
+    outputs_and_gradients,
+)  # fmt: skip
+
+__all__ = ["calls"]  # a fixture
+pytestmark = pytest.mark.xdist_group("transformers")
+
+LOWEST = torch.finfo(torch.float16).min
+
+
+def hide_key_4(model):
+    def hook(module, args, kwargs):
+        kwargs["attention_mask"][..., 4] = LOWEST
+
+    model.model.layers[0].register_forward_pre_hook(hook, with_kwargs=True)
+    return model
+
+
+def compiled(model, arrays):
+    """Adds to `arrays` the names of those that the compiled graph gives to attention."""
+
+    def compiler(graph, inputs):
+        for node in graph.graph.nodes:
+            if str(node.target).startswith("cupyattn."):
+                arrays.update(json.loads(node.args[-1])["tensors"])
+        return make_boxed_func(graph)
+
+    if model.config._attn_implementation == "eager":
+        return model
+    torch.compiler.reset()
+    return torch.compile(model, fullgraph=True, backend=aot_autograd(fw_compiler=compiler))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_edit_reaches_a_step_on_a_static_cache(mode):
+    inputs = batch("left", length=10)
+    run = mode()(lambda model: generate(model, inputs, cache_implementation="static"))
+    assert_like_eager(hide_key_4(build("llama", num_hidden_layers=1)), run)
+
+
+@pytest.mark.parametrize("device", ["cpu", on_gpu()])
+@pytest.mark.parametrize("edited", [False, True])
+def test_an_edit_reaches_a_compiled_model(edited, device):
+    inputs, arrays = batch("left", device, 10), set()
+
+    @torch.no_grad()
+    def run(model):
+        return {"logits": compiled(model, arrays)(**inputs).logits[inputs["attention_mask"].bool()]}
+
+    model = build("llama", num_hidden_layers=1)
+    assert_like_eager(hide_key_4(model) if edited else model, run, device)
+    assert ("bias" in arrays) == edited
+
+
+def causal_mask(**options):
+    config = build("llama", num_hidden_layers=1).config
+    return create_causal_mask(config, torch.zeros(1, 4, 8), options.pop("padding", None), None, **options)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        torch.clone, copy.deepcopy, lambda m: torch.tensor(m.tolist()), lambda m: torch.tensor(m.numpy()),
+        lambda m: pickle.loads(pickle.dumps(m)), torch.from_dlpack, lambda m: m.detach().data,
+        torch.vmap(torch.clone),
+    ],
+)  # fmt: skip
+@pytest.mark.parametrize("function", [False, True])
+def test_every_way_to_read_a_mask(read, function):
+    config = build("bert", num_hidden_layers=1).config
+    overlay = {"and_mask_function": lambda b, h, q, k: k <= q}
+    mask = (
+        create_bidirectional_mask(config, torch.zeros(1, 4, 8), None, **overlay)
+        if function
+        else causal_mask()
+    )
+    assert torch.equal(read(mask) == 0, torch.ones(1, 1, 4, 4, dtype=torch.bool).tril())
+
+
+def test_a_mask_is_that_of_its_arguments_as_they_were():
+    padding, positions = torch.ones(1, 4, dtype=torch.bool), torch.tensor([[0, 1, 0, 1]])
+    masks = causal_mask(padding=padding), causal_mask(position_ids=positions)
+    padding[0, 0], positions[0, 0] = False, 5
+    assert [(mask == 0).sum(-1).flatten().tolist() for mask in masks] == [[1, 2, 3, 4], [1, 2, 1, 2]]
+
+
+def test_a_detached_mask_shares_an_edit():
+    mask = causal_mask()
+    twin = mask.detach()
+    mask[..., 0] = LOWEST
+    assert ca.compat.transformers_mask.mask_options(twin, 4, 4)["bias"][0, 0, 3, 0] == LOWEST
+
+
+def packed(lengths, offsets, device="cpu"):
+    samples = batch("none")["input_ids"][0, : sum(lengths)].split(lengths)
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=offsets)
+    inputs = collate([{"input_ids": sample.tolist()} for sample in samples])
+    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items() if name != "labels"}
+
+
+def alone_if_eager(inputs, **options):
+    """Eager attention keeps samples apart only by their positions, and only without a cache."""
+
+    def run(model):
+        if model.config._attn_implementation != "eager":
+            return outputs_and_gradients(model, inputs | options)
+        alone = {"input_ids": inputs["input_ids"], "position_ids": inputs["position_ids"], "use_cache": False}
+        return outputs_and_gradients(model, alone)
+
+    return run
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("offsets", [False, True])
+@pytest.mark.parametrize(("name", "device"), [("gemma2", "cpu"), ("gpt_oss", "cpu"), on_gpu("llama")])
+def test_packed_samples_go_to_varlen_attention(name, device, offsets, use_cache, calls):
+    inputs = packed([3, 1, 40, LENGTH - 44], offsets, device)
+    assert_like_eager(build(name), alone_if_eager(inputs, use_cache=use_cache), device)
+    assert [options["offsets"].tolist() for options in calls] == [[0, 3, 4, 44, LENGTH]] * 2
+    assert not any("mask" in options or "bias" in options for options in calls)
+
+
+def test_each_packed_sample_has_the_logits_that_it_has_alone():
+    model, inputs = build("llama"), packed([3, 4], offsets=True)
+    alone = [as_eager(model)(ids).logits for ids in inputs["input_ids"].split([3, 4], 1)]
+    for more in ({}, {"attention_mask": torch.ones(1, 7)}, {"cache_implementation": "static"}):
+        if more.pop("cache_implementation", None):
+            more["past_key_values"] = transformers.StaticCache(model.config, 12)
+        torch.testing.assert_close(model(**inputs, **more).logits, torch.cat(alone, 1), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("offsets", [False, True])
+def test_packed_samples_beside_an_edited_mask(offsets):
+    model = hide_key_4(build("llama", num_hidden_layers=1))
+    assert_like_eager(model, alone_if_eager(packed([3, 9], offsets)))
+
+
+def test_several_packed_rows(calls):
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3], [5, 6, 0, 1, 2, 3, 4], [0, 1, 2, 3, 4, 5, 6]])
+    inputs = {"input_ids": batch("none", length=7)["input_ids"], "position_ids": positions}
+    for use_cache in (False, True):
+        assert_like_eager(build("llama"), alone_if_eager(inputs, use_cache=use_cache))
+    assert [options["offsets"].tolist() for options in calls] == [[0, 3, 7, 9, 14, 21]] * 4
+
+
+@pytest.mark.parametrize("device", ["cpu", on_gpu()])
+@pytest.mark.parametrize(("offsets", "use_cache"), [(True, False), (False, True)])
+def test_packed_samples_in_a_compiled_model(offsets, use_cache, device):
+    run = alone_if_eager(packed([30, LENGTH - 30], offsets, device), use_cache=use_cache)
+    arrays = set()
+    assert_like_eager(build("llama", num_hidden_layers=1), lambda model: run(compiled(model, arrays)), device)
+    assert "q" in arrays and not arrays & {"bias", "mask"}
