@@ -26,9 +26,8 @@ def autocast(op: Op, arrays: Arrays) -> Arrays:
         if all(arrays.get(name) is None for name in _OWNERS):
             return _cast(arrays, parameters, lower)
         cache: Any = arrays.get("k_cache", arrays.get("k"))
-        return _cast(
-            arrays, ("q",) if "q" in arrays else parameters, cache.dtype if _eligible(cache) else lower
-        )
+        new = parameters if "k_cache" in arrays else ("q",)  # with no k_cache, k and v are the cache
+        return _cast(arrays, new, cache.dtype if _eligible(cache) else lower)
     dtypes = {x.dtype for name, x in arrays.items() if parameter_of(name) in parameters and _eligible(x)}
     if dtype == "float32":
         differs = _eligible(leader) and dtypes - {leader.dtype}

@@ -17,7 +17,8 @@ from ..ops.rotary import check_rotation, rotate
 from ..ops.sequences import Form, expect_axes
 from ..ops.summation import temporary
 from ..runtime.call import Call
-from ..runtime.registry import Op
+from ..runtime.registry import Autocast, Op
+from .any_kind import as_array, namespace
 from .translate import FLASH_NAMES, as_indices, run_as, shape_of
 
 _NAMES = {**FLASH_NAMES, "k_new": "k", "v_new": "v", "kv_lens": "cache_seqlens", "kv_starts": "cache_leftpad"}
@@ -34,6 +35,11 @@ class CacheOptions(NamedTuple):
     softcap: float | None = None
     causal: bool = False
     window: Window | None = None
+    invariant: bool = False
+    k_scale: float | None = None
+    v_scale: float | None = None
+    score_mod: str | None = None
+    mask_mod: str | None = None
 
     def checked(self) -> CacheOptions:
         given = self.for_attention(_ANY_FORM)
@@ -44,14 +50,17 @@ class CacheOptions(NamedTuple):
         )
 
     def for_attention(self, form: Form) -> AttentionOptions:
-        return AttentionOptions(form, self.scale, self.softcap, self.causal, self.window, self.return_lse)
+        return AttentionOptions(
+            form, self.scale, self.softcap, self.causal, self.window, self.return_lse, self.invariant,
+            k_scale=self.k_scale, v_scale=self.v_scale, mask_mod=self.mask_mod,
+        )  # fmt: skip
 
 
 def attend_cache(
     q: Array, k_cache: Array, v_cache: Array, k: Array, v: Array, rotary_cos: Array, rotary_sin: Array,
     cache_seqlens: Any, cache_batch_idx: Array, cache_leftpad: Array, block_table: Array,
-    options: dict[str, Any], interleaved: bool, alibi_slopes: Array, return_lse: bool,
-    **more: Array,
+    options: dict[str, Any], interleaved: bool, alibi_slopes: Array, num_splits: int, return_lse: bool,
+    mask_mod: Any = None, **more: Array,
 ) -> Any:  # fmt: skip
     """`options` are those of `score_options`, and `more` are other arrays of `describe_attention`."""
     if block_table is not None and (cache_batch_idx is not None or cache_leftpad is not None):
@@ -60,7 +69,11 @@ def attend_cache(
         raise ValueError("k and v were given without cache_seqlens, which says where they go in the cache.")
     if (rotary_cos is not None or rotary_sin is not None) and k is None:
         raise ValueError("rotary_cos and rotary_sin were given without k and v, the new tokens to rotate.")
-    count = shape_of("q", q, "batch", "seq", "heads", "dim")[0]
+    packed = more.get("q_offsets") is not None
+    if packed:
+        count = shape_of("cu_seqlens_q", as_indices("cu_seqlens_q", more["q_offsets"]), "batch + 1")[0] - 1
+    else:
+        count = shape_of("q", q, "batch", "seq", "heads", "dim")[0]
     rows, room = shape_of("k_cache", k_cache, "batch or pages", "slots", "kv_heads", "dim")[:2]
     appended = 0 if k is None else shape_of("k", k, "batch", "seq", "kv_heads", "dim")[1]
 
@@ -68,11 +81,14 @@ def attend_cache(
     if cache_batch_idx is not None:  # a table whose one page is a whole row of the cache
         cache_batch_idx = as_indices("cache_batch_idx", cache_batch_idx)
         shape_of("cache_batch_idx", cache_batch_idx, "batch")
-        table = cache_batch_idx[:, None]
+        table = as_array("cache_batch_idx", cache_batch_idx)[:, None]
     if table is not None:
         room *= shape_of("block_table", table, "batch", "entries")[1]
     used = room if cache_seqlens is None else None  # one length for all needs no array on the device
-    if isinstance(cache_seqlens, int | np.integer):
+    if getattr(cache_seqlens, "ndim", 1) == 0 and not isinstance(cache_seqlens, np.integer):
+        cache_seqlens = as_array("cache_seqlens", cache_seqlens)  # one length for all, which is not read back
+        cache_seqlens = namespace(cache_seqlens).broadcast_to(cache_seqlens, (count,))
+    elif isinstance(cache_seqlens, int | np.integer):
         if not 0 <= int(cache_seqlens) <= room - appended:
             raise IndexError(f"cache_seqlens is {cache_seqlens}, but must be from 0 to {room - appended}.")
         used, cache_seqlens = int(cache_seqlens) + appended, None
@@ -84,8 +100,9 @@ def attend_cache(
                 f"they need the same rows and slots, and a row for each of q's {count} sequences."
             )
         if count != rows or used not in (None, room):
+            k_cache, v_cache = as_array("k_cache", k_cache), as_array("v_cache", v_cache)
             k_cache, v_cache = k_cache[:count, :used], v_cache[:count, :used]
-        used = None
+        used = used if packed else None
 
     arrays = {
         "q": q, "k_cache": k_cache, "v_cache": v_cache, "k_new": k, "v_new": v,
@@ -93,14 +110,16 @@ def attend_cache(
         "kv_starts": cache_leftpad, "alibi_slopes": alibi_slopes, **more,
     }  # fmt: skip
     names = _NAMES if cache_batch_idx is None else _ROW_NAMES
-    return run_as(
-        names, _KVCACHE, arrays, CacheOptions(appended, used, bool(interleaved), return_lse, **options)
-    )
+    options["invariant"] = bool(num_splits == 1)  # one split is how upstream's callers ask for that
+    record = CacheOptions(appended, used, bool(interleaved), return_lse, **options)
+    return run_as(names, _KVCACHE, arrays, record, ("out",), mask_mod)
 
 
 def _plan(call: Call, options: CacheOptions) -> View | tuple[View, ...]:
     keys: Any = "paged" if call.has("page_table") else "dense"
-    form = Form(keys, lse_heads_first=True, appended=options.appended, kv_len=options.kv_len)
+    form = Form(
+        keys, call.has("q_offsets"), lse_heads_first=True, appended=options.appended, kv_len=options.kv_len
+    )
     problems, result = describe_attention(call, options.for_attention(form))
     if call.has("k_new") or call.has("v_new"):
         q = call.array("q")
@@ -113,7 +132,7 @@ def _plan(call: Call, options: CacheOptions) -> View | tuple[View, ...]:
         sin = cos and call.array("rotary_sin", like=cos)
         batch = describe_append(call, form, [(k, k_cache), (v, v_cache)])
         if cos and sin:
-            queries_advance = options.causal or options.window != (None, None)
+            queries_advance = options.causal or options.window != (None, None) or options.mask_mod is not None
             q, k = _rotated(call, batch, q, k, cos, sin, options.interleaved, queries_advance)
             problems = [replace(problem, q=q) for problem in problems]
         append(call, batch, [(k, k_cache), (v, v_cache)])
@@ -156,4 +175,4 @@ def _rotated(
     return q_member[1], k_member[1]
 
 
-_KVCACHE = Op("flash_attn_kvcache", _plan, CacheOptions)
+_KVCACHE = Op("flash_attn_kvcache", _plan, CacheOptions, autocast=Autocast(("q", "k_new", "v_new"), "lower"))

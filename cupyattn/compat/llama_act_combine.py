@@ -11,7 +11,7 @@ from ..ops.backward import Outgoing, incoming_gradient
 from ..runtime.call import Call
 from ..runtime.entry import run
 from ..runtime.gradients import backward_by, differentiable
-from ..runtime.registry import Gradient, Op
+from ..runtime.registry import Autocast, Gradient, Op
 
 
 class CombineOptions(NamedTuple):
@@ -73,4 +73,5 @@ _COMBINE = Op(
     _plan,
     CombineOptions,
     Gradient(("x_gate", "x_up"), backward_by(_COMBINE_BACKWARD, "grad_out")),
+    Autocast(("x_gate", "x_up"), "widest"),
 )

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ..core.arrays import Array, adopt
+from ..ops.attention.mods import run_with_functions
 from ..ops.attention.operands import SPARSE_NAMES
+from ..ops.attention.options import number_or_array
+from ..runtime.dispatch import needs_autograd
 from ..runtime.entry import run
 from ..runtime.registry import NO_OPTIONS, Arrays, Op, Options
+from .any_kind import as_array
 
 FLASH_NAMES = {
     "scale": "softmax_scale",
@@ -29,28 +35,87 @@ FLASH_NAMES = {
 VARLEN_NAMES = {**FLASH_NAMES, "k_cache": "k", "v_cache": "v", "kv_lens": "seqused_k"}
 
 
-def run_as(names: Mapping[str, str], op: Op, arrays: Arrays, options: Options = NO_OPTIONS) -> Any:
-    """`entry.run`, with each of `names` in an error replaced by the name that the caller used."""
-    try:
-        return run(op, arrays, options)
-    except (TypeError, ValueError, IndexError, NotImplementedError) as error:
-        error.args = (re.sub(r"\w+(?:\.\w+)?", lambda word: names.get(word[0], word[0]), str(error)),)
-        raise
+def run_as(
+    names: Mapping[str, str], op: Op, arrays: Arrays, options: Options = NO_OPTIONS,
+    written: tuple[str, ...] = ("out",), mask_mod: Any = None,
+) -> Any:  # fmt: skip
+    """`entry.run`, with each of `names` in an error replaced by the name that the caller used.
+
+    A gradient that cannot be given is refused in the backward pass. `written` are the arrays with results.
+    """
+    compiler = sys.modules.get("torch.compiler")
+    if compiler is None or not compiler.is_dynamo_compiling() or not _lacks_gradient(op, arrays):
+        try:
+            if mask_mod is not None:
+                return run_with_functions(op, dict(arrays), options, None, mask_mod)
+            return run(op, arrays, options)
+        except (TypeError, ValueError, IndexError, NotImplementedError) as error:
+            if not _lacks_gradient(op, arrays):  # asking first would cost each call a microsecond
+                rename(names, error)
+                raise
+    from .forward_only import run_forward_only
+
+    call = functools.partial(run_as, names, op, arrays, options, written, mask_mod)
+    return run_forward_only(call, names, arrays, written)
+
+
+def _lacks_gradient(op: Op, arrays: Arrays) -> bool:
+    for_inference = any(arrays.get(name) is not None for name in ("k_cache", "token_table", "out"))
+    return (op.gradient is None or for_inference) and needs_autograd(arrays)
+
+
+def rename(names: Mapping[str, str], error: Exception) -> None:
+    error.args = (re.sub(r"\w+(?:\.\w+)?", lambda word: names.get(word[0], word[0]), str(error)),)
+
+
+def number(name: str, value: Any) -> Any:
+    """Upstream reads an array of one element where it wants a number. One on a GPU is waited for."""
+    if not hasattr(value, "shape"):
+        return value
+    if needs_autograd({name: value}):
+        raise NotImplementedError(
+            f"{name} requires a gradient, but is read as a number. Pass {name}.detach()."
+        )
+    if any(length != 1 for length in value.shape):
+        raise TypeError(f"{name} must be a number, but is an array of shape {tuple(value.shape)}.")
+    return as_array(name, value).item() if not isinstance(value, np.generic) else value.item()
 
 
 def score_options(softmax_scale: Any, softcap: Any, causal: Any, window_size: Any) -> dict[str, Any]:
     """Fields of `AttentionOptions`. Upstream turns the cap off with 0, and opens a side with -1."""
+    if softmax_scale is not None and type(softmax_scale) is not float:
+        softmax_scale = number("softmax_scale", softmax_scale)
+    if type(softcap) is not float:
+        softcap = number("softcap", softcap)
+    if type(causal) is not bool:
+        causal = number("causal", causal)
     try:
         softcap = None if softcap is None or softcap <= 0 else softcap
     except TypeError:
         raise TypeError(f"softcap must be a number, but is {type(softcap).__name__}.") from None
     try:
         left, right = (-1, -1) if window_size is None else window_size
-        left, right = operator.index(left), operator.index(right)  # upstream takes tensors too
+        if type(left) is not int or type(right) is not int:
+            left, right = (-1 if n is None else operator.index(number("", n)) for n in (left, right))
         window = (None if left < 0 else left, None if right < 0 else right)
     except (TypeError, ValueError):
         raise TypeError(f"window_size is {window_size!r}, but must be two integers (left, right).") from None
     return {"scale": softmax_scale, "softcap": softcap, "causal": causal, "window": window}
+
+
+def descales(
+    q: Array, k: Array, k_descale: Any, v_descale: Any, arrays: Arrays, options: dict[str, Any]
+) -> None:
+    """Adds them to `arrays` or `options`. Servers pass them whatever the dtype, but only float8 has any."""
+    if getattr(getattr(k, "dtype", None), "itemsize", None) != 1:
+        return
+    if getattr(getattr(q, "dtype", None), "itemsize", None) == 1:
+        raise NotImplementedError(
+            f"q has dtype {q.dtype}, but cupyattn does not support a float8 q, nor its q_descale. "
+            "Pass the queries unquantised beside a float8 cache."
+        )
+    options["k_scale"] = number_or_array(arrays, "k_scale", k_descale)
+    options["v_scale"] = number_or_array(arrays, "v_scale", v_descale)
 
 
 def refuse(**arguments: Any) -> None:
@@ -62,7 +127,7 @@ def refuse(**arguments: Any) -> None:
 def shape_of(name: str, array: Array, *axes: str) -> tuple[int, ...]:
     """The shape of an argument that is about to be sliced, which must have these axes."""
     if not hasattr(array, "shape"):
-        raise TypeError(f"{name} must be a CuPy, NumPy or torch array, but is {type(array).__name__}.")
+        array = as_array(name, array)
     if len(array.shape) != len(axes):
         raise ValueError(f"{name} has shape {tuple(array.shape)}, but needs the axes ({', '.join(axes)}).")
     return array.shape
@@ -73,16 +138,17 @@ def as_indices(name: str, values: Any) -> Any:
     if not isinstance(values, list | tuple):
         return values
     try:
-        return np.array(values)
+        array = np.array(values)
     except ValueError as error:
         raise ValueError(f"{name} must be an array or a rectangular list of numbers: {error}") from None
+    return array if array.size else array.astype(np.int64)
 
 
 def nothing_like(name: str, array: Array, dtype: Any = None) -> Array:
     """An array of size 0, of the same kind and on the same device."""
     if dtype is None and hasattr(array, "new_empty"):  # which torch's compiler can trace
         return array.new_empty(0)
-    library, array = adopt(array)
+    library, array = adopt(as_indices(name, array))
     if library is None:
         raise TypeError(f"{name} must be a CuPy, NumPy or torch array, but is {type(array).__name__}.")
     layout = library.layout(name, array)

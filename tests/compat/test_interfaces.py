@@ -38,7 +38,9 @@ SIGNATURES = {
     flash_attn.flash_attn_with_kvcache: CACHE,
     vllm_flash_attn.flash_attn_varlen_func: f"""q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k,
         cu_seqlens_k=None, seqused_k=None, q_v=None, {TAIL.replace("(-1, -1)", "None")}, block_table=None,
-        return_softmax_lse=False, out=None, {DESCALES}, num_splits=0, {VERSION}""",
+        return_softmax_lse=False, out=None, {DESCALES}, num_splits=0, {VERSION}, output_scale=None,
+        mask_mod=None, block_sparse_tensors=None, aux_tensors=None, aux_tensor_leading_dims=None,
+        dynamic_causal=None""",
     vllm_flash_attn.flash_attn_with_kvcache: f"{CACHE}, *, out=None, {DESCALES}, {VERSION}",
     vllm_flash_attn.get_scheduler_metadata: """batch_size, max_seqlen_q, max_seqlen_k, num_heads_q,
         num_heads_kv, headdim, cache_seqlens, qkv_dtype=None, headdim_v=None, cu_seqlens_q=None,
@@ -89,7 +91,17 @@ from colossalai.kernel.triton.token_attention_kernel import Llama2TokenAttention
 from flash_attn.flash_attn_interface import flash_attn_varlen_func
 from flashinfer.triton.cascade import variable_length_merge_states
 from vllm_flash_attn.flash_attn_interface import get_scheduler_metadata, is_fa_version_supported
+from flash_attn.bert_padding import index_first_axis, pad_input, unpad_input
+from flash_attn.layers.rotary import apply_rotary_emb
+from flash_attn.ops.triton.rotary import apply_rotary
+from flash_attn_interface import flash_attn_combine
+from vllm.vllm_flash_attn import compile_flash_attn_varlen_func_from_specs
+from vllm.vllm_flash_attn.flash_attn_interface import FA3_AVAILABLE
+from vllm.vllm_flash_attn.layers.rotary import apply_rotary_emb as vllms
 
+import importlib.metadata as metadata
+assert metadata.version("flash-attn") == flash_attn.__version__ and metadata.version("flash_attn_3")
+assert vllms is apply_rotary_emb is compat.flash_attn.layers.rotary.apply_rotary_emb
 assert flash_attn is compat.flash_attn and flash_attn_varlen_func is flash_attn.flash_attn_varlen_func
 assert get_scheduler_metadata is vllm_flash_attn.get_scheduler_metadata
 assert flashinfer.triton.cascade.merge_state is compat.flashinfer.triton.cascade.merge_state
@@ -118,6 +130,50 @@ compat.install("flash_attn", force=True)
 import flash_attn
 assert flash_attn is compat.flash_attn
 assert "flash_attn.layers" not in sys.modules and "flashinfer" not in sys.modules
+"""
+    run_script(script, tmp_path)
+
+
+def test_install_reaches_inside_a_real_vllm(tmp_path):
+    (tmp_path / "vllm/vllm_flash_attn").mkdir(parents=True)
+    (tmp_path / "vllm/__init__.py").write_text("from vllm.vllm_flash_attn import flash_attn_varlen_func")
+    (tmp_path / "vllm/vllm_flash_attn/__init__.py").write_text("raise ImportError('no extensions')")
+    script = """
+import sys, warnings
+from cupyattn import compat
+with warnings.catch_warnings(record=True) as caught:
+    compat.install("vllm_flash_attn")
+assert len(caught) == 1 and "vllm.vllm_flash_attn is installed" in str(caught[0].message)
+compat.install("vllm_flash_attn", force=True)
+assert "vllm" not in sys.modules
+import vllm
+assert vllm.vllm_flash_attn is compat.vllm_flash_attn
+assert vllm.flash_attn_varlen_func is compat.vllm_flash_attn.flash_attn_varlen_func
+"""
+    run_script(script, tmp_path)
+
+
+def test_transformers_runs_its_flash_attention_on_the_stand_ins(tmp_path):
+    script = """
+import torch, transformers
+from unittest import mock
+from transformers import modeling_flash_attention_utils as flash
+from transformers.utils import import_utils
+from cupyattn import compat
+
+assert not import_utils.is_flash_attn_2_available()  # which it remembers
+compat.install()
+config = dict(vocab_size=9, hidden_size=32, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+ids, mask = torch.arange(8).view(2, 4), torch.tensor([[1, 1, 1, 1], [0, 1, 1, 1]])
+results = []
+for name in ("eager", "flash_attention_2", "flash_attention_3"):
+    torch.manual_seed(0)
+    with mock.patch.object(import_utils, "is_torch_cuda_available", lambda: True):  # it insists on a GPU
+        llama = transformers.LlamaConfig(**config, initializer_range=0.3)
+        model = transformers.AutoModel.from_config(llama, attn_implementation=name)
+    results.append((model(ids)[0], model(ids, mask)[0][mask == 1]))
+    assert name == "eager" or flash._flash_varlen_fn.__module__.startswith("cupyattn")
+    torch.testing.assert_close(results[-1], results[0])
 """
     run_script(script, tmp_path)
 

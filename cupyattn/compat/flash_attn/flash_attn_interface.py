@@ -1,6 +1,7 @@
 """The seven functions of ``flash_attn``. Those that read no cache are differentiable.
 
-Kernels schedule themselves, so `num_splits` and the maximum lengths change nothing. `S_dmask` is empty.
+Kernels schedule themselves, so the maximum lengths change nothing. Nor does `num_splits`, except that 1 means
+``invariant=True``. `S_dmask` is empty.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from ...ops.attention.options import NO_DROPOUT, AttentionOptions, one_seed
 from ...ops.sequences import Form
 from ...runtime.gradients import differentiable
 from ..kvcache import attend_cache
-from ..translate import VARLEN_NAMES, nothing_like, run_as, score_options, shape_of
+from ..translate import VARLEN_NAMES, nothing_like, number, run_as, score_options, shape_of
 
 _DENSE = Form("dense", lse_heads_first=True)
 _RAGGED, _PAGED = (Form(keys, packed=True, lse_heads_first=True) for keys in ("packed", "paged"))
@@ -122,7 +123,7 @@ def flash_attn_with_kvcache(
     return attend_cache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad,
         block_table, score_options(softmax_scale, softcap, causal, window_size), rotary_interleaved,
-        alibi_slopes, return_softmax_lse,
+        alibi_slopes, num_splits, return_softmax_lse,
     )  # fmt: skip
 
 
@@ -144,6 +145,7 @@ def _attend(
         raise TypeError("cu_seqlens_k must be an int32 or int64 array, but is None.")
     arrays["alibi_slopes"] = alibi_slopes
     if dropout_p:
+        dropout_p = number("dropout_p", dropout_p)
         arrays["seed"] = one_seed(None, next(iter(arrays.values())))
     record = AttentionOptions(
         form,

@@ -7,32 +7,33 @@ from ...core.views import View
 from ...ops.merge import State, compute_pair, compute_stack, read_state, result_state
 from ...ops.sequences import expect_axes
 from ...runtime.call import Call
-from ...runtime.entry import run
-from ...runtime.registry import NoOptions, Op
+from ...runtime.registry import NO_OPTIONS, Autocast, NoOptions, Op
+from ..translate import run_as
 
 _ROWS = ("tokens", "heads", "dim")
 
 
 def merge_state(v_a: Array, s_a: Array, v_b: Array, s_b: Array) -> tuple[Array, Array]:
     """Merge two states with `v` of shape (T, H, D) and `s` of shape (T, H) into a new ``(v, s)``."""
-    return run(_PAIR, {"v_a": v_a, "s_a": s_a, "v_b": v_b, "s_b": s_b})
+    return run_as({}, _PAIR, {"v_a": v_a, "s_a": s_a, "v_b": v_b, "s_b": s_b})
 
 
 def merge_state_in_place(
     v: Array, s: Array, v_other: Array, s_other: Array, mask: Array | None = None
 ) -> None:
     """Merge the other state into `v` and `s`, except for tokens where the bool `mask` (T,) is false."""
-    run(_IN_PLACE, {"v": v, "s": s, "v_other": v_other, "s_other": s_other, "mask": mask})
+    arrays = {"v": v, "s": s, "v_other": v_other, "s_other": s_other, "mask": mask}
+    run_as({}, _IN_PLACE, arrays, NO_OPTIONS, written=("v", "s"))
 
 
 def merge_states(v: Array, s: Array) -> tuple[Array, Array]:
     """Merge `v` (T, N, H, D) and `s` (T, N, H) over their `N` states."""
-    return run(_STACK, {"v": v, "s": s})
+    return run_as({}, _STACK, {"v": v, "s": s})
 
 
 def variable_length_merge_states(v: Array, s: Array, indptr: Array) -> tuple[Array, Array]:
     """Row ``t`` of the result merges ``indptr[t]:indptr[t + 1]`` of `v` (M, H, D) and `s` (M, H)."""
-    return run(_SEGMENTS, {"v": v, "s": s, "indptr": indptr})
+    return run_as({}, _SEGMENTS, {"v": v, "s": s, "indptr": indptr})
 
 
 def _read_other(call: Call, v_name: str, s_name: str, first: View) -> State:
@@ -73,7 +74,7 @@ def _plan_segments(call: Call, options: NoOptions) -> State:
     return compute_stack(call, (v, s), 0, call.indices("indptr"), base2=True)
 
 
-_PAIR = Op("flashinfer_merge_state", _plan_pair)
+_PAIR = Op("flashinfer_merge_state", _plan_pair, autocast=Autocast(("v_a", "v_b"), "widest"))
 _IN_PLACE = Op("flashinfer_merge_state_in_place", _plan_in_place)
 _STACK = Op("flashinfer_merge_states", _plan_stack)
 _SEGMENTS = Op("flashinfer_merge_segments", _plan_segments)

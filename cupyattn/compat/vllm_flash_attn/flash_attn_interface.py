@@ -1,8 +1,8 @@
 """The functions of ``vllm_flash_attn``.
 
-Kernels schedule themselves, so `num_splits`, `scheduler_metadata` and the maximum lengths change nothing.
-Nor, as upstream, does `return_attn_probs`, and nor do the descales beside arrays that are not float8: vLLM
-passes them whatever the dtype.
+Kernels schedule themselves, so `scheduler_metadata` and the maximum lengths change nothing. Nor, as upstream,
+does `return_attn_probs`. vLLM passes ``num_splits=1`` to get results that do not depend on the batch, so that
+means ``invariant=True``, and other values change nothing.
 """
 
 from __future__ import annotations
@@ -17,9 +17,12 @@ from ...ops.attention.gradients import ATTENTION
 from ...ops.attention.operands import SPARSE_NAMES
 from ...ops.attention.options import AttentionOptions
 from ...ops.sequences import Form
+from ...runtime.gradients import differentiable
 from ..kvcache import attend_cache
-from ..translate import VARLEN_NAMES, nothing_like, refuse, run_as, score_options
+from ..translate import VARLEN_NAMES, descales, nothing_like, refuse, run_as, score_options
 from ..vertical_slash import convert_vertical_slash_indexes as convert_vertical_slash_indexes
+
+DEFAULT_FA_VERSION, FA2_AVAILABLE, FA3_AVAILABLE, FA4_AVAILABLE = 2, True, True, False
 
 _DENSE = Form("dense", lse_heads_first=True)
 _RAGGED, _PAGED, _PADDED = (
@@ -27,6 +30,7 @@ _RAGGED, _PAGED, _PADDED = (
 )
 
 
+@differentiable
 def flash_attn_varlen_func(
     q: Array, k: Array, v: Array, max_seqlen_q: int, cu_seqlens_q: Array, max_seqlen_k: int,
     cu_seqlens_k: Array = None, seqused_k: Array = None, q_v: Array = None, dropout_p: float = 0.0,
@@ -36,6 +40,8 @@ def flash_attn_varlen_func(
     out: Array = None, scheduler_metadata: Array = None, q_descale: Array = None, k_descale: Array = None,
     v_descale: Array = None, num_splits: int = 0, fa_version: int = 2, s_aux: Array = None,
     cp_world_size: int = 1, cp_rank: int = 0, cp_tot_seqused_k: Array = None,
+    output_scale: Array = None, mask_mod: Any = None, block_sparse_tensors: Any = None,
+    aux_tensors: Any = None, aux_tensor_leading_dims: Any = None, dynamic_causal: Array = None,
 ) -> Any:  # fmt: skip
     """Attention of packed queries: ``out``, or ``(out, lse)`` with `lse` of shape (H, Tq).
 
@@ -43,6 +49,15 @@ def flash_attn_varlen_func(
     and (B, Sk, Hk, D) if not.
     """
     _check_features(fa_version, alibi_slopes, q_v, cp_world_size, cp_rank, cp_tot_seqused_k)
+    if (
+        not (output_scale is mask_mod is block_sparse_tensors is aux_tensors is dynamic_causal is None)
+        or aux_tensor_leading_dims is not None
+    ):
+        refuse(  # these are FlashAttention 4's, whose mask_mod is written in CuTe
+            output_scale=output_scale, mask_mod=mask_mod, block_sparse_tensors=block_sparse_tensors,
+            aux_tensors=aux_tensors, aux_tensor_leading_dims=aux_tensor_leading_dims,
+            dynamic_causal=dynamic_causal,
+        )  # fmt: skip
     if (cu_seqlens_k is None) == (seqused_k is None):
         raise ValueError("Exactly one of cu_seqlens_k and seqused_k must give the numbers of keys.")
     if block_table is None:
@@ -52,8 +67,10 @@ def flash_attn_varlen_func(
     else:
         form, arrays = _PAGED, {"q": q, "k_cache": k, "v_cache": v, "page_table": block_table}
     arrays.update(q_offsets=cu_seqlens_q, kv_offsets=cu_seqlens_k, kv_lens=seqused_k)
-    arrays.update(alibi_slopes=alibi_slopes, sinks=s_aux, out=out, **_descales(k, k_descale, v_descale))
+    arrays.update(alibi_slopes=alibi_slopes, sinks=s_aux, out=out)
     options = score_options(softmax_scale, softcap, causal, window_size)
+    options["invariant"] = bool(num_splits == 1)
+    descales(q, k, k_descale, v_descale, arrays, options)
     return _attend(arrays, form, options, dropout_p, deterministic, return_softmax_lse)
 
 
@@ -70,13 +87,15 @@ def flash_attn_with_kvcache(
 ) -> Any:  # fmt: skip
     """`flash_attn.flash_attn_with_kvcache`, with an `out` and the sink logits `s_aux`."""
     _check_features(fa_version, alibi_slopes, None, cp_world_size, cp_rank, cp_tot_seqused_k)
+    options, more = score_options(softmax_scale, softcap, causal, window_size), {"out": out, "sinks": s_aux}
+    descales(q, k_cache, k_descale, v_descale, more, options)
     return attend_cache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad,
-        block_table, score_options(softmax_scale, softcap, causal, window_size), rotary_interleaved,
-        alibi_slopes, return_softmax_lse, out=out, sinks=s_aux, **_descales(k_cache, k_descale, v_descale),
+        block_table, options, rotary_interleaved, alibi_slopes, num_splits, return_softmax_lse, **more,
     )  # fmt: skip
 
 
+@differentiable
 def sparse_attn_func(
     q: Array, k: Array, v: Array, block_count: Array, block_offset: Array, column_count: Array,
     column_index: Array,
@@ -91,6 +110,7 @@ def sparse_attn_func(
     return _attend(arrays, _DENSE, options, dropout_p, deterministic, return_softmax_lse)
 
 
+@differentiable
 def sparse_attn_varlen_func(
     q: Array, k: Array, v: Array, block_count: Array, block_offset: Array, column_count: Array,
     column_index: Array, cu_seqlens_q: Array, cu_seqlens_k: Array, max_seqlen_q: int, max_seqlen_k: int,
@@ -115,6 +135,13 @@ def get_scheduler_metadata(
 ) -> Array:  # fmt: skip
     """An empty int32 array of `cache_seqlens`' kind. Each kernel plans its own work, on the device."""
     return nothing_like("cache_seqlens", cache_seqlens, INT32)
+
+
+def compile_flash_attn_varlen_func_from_specs(*args: Any, **options: Any) -> None:
+    """vLLM always imports this, and calls it only to warm up FlashAttention 4."""
+    raise NotImplementedError(
+        "compile_flash_attn_varlen_func_from_specs is for FlashAttention 4, which has no stand-in."
+    )
 
 
 def is_fa_version_supported(fa_version: int, device: Any = None) -> bool:
@@ -151,13 +178,6 @@ def _check_features(
         refuse(q_v=q_v, cp_tot_seqused_k=cp_lengths)
     if cp_rank:
         raise ValueError(f"cp_rank is {cp_rank}, but must be 0 when cp_world_size is 1.")
-
-
-def _descales(k: Array, k_descale: Array, v_descale: Array) -> dict[str, Array]:
-    if k_descale is None and v_descale is None:
-        return {}
-    is_float8 = getattr(getattr(k, "dtype", None), "itemsize", None) == 1
-    return {"k_scale": k_descale, "v_scale": v_descale} if is_float8 else {}
 
 
 def _attend(

@@ -27,7 +27,7 @@ def rotary_embedding(
         raise ValueError("k_cache was given, so block_tables and kv_lengths must say where the keys go.")
     arrays = {"q": q, "k": k, "cos": cos, "sin": sin}
     arrays.update(k_cache=k_cache, page_table=block_tables, kv_lens=kv_lengths)
-    run_as(_NAMES, _ROTARY, arrays)
+    run_as(_NAMES, _ROTARY, arrays, written=("q", "k") if k_cache is None else ("q",))
 
 
 def _plan(call: Call, options: NoOptions) -> None:

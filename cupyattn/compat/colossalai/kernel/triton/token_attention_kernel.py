@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import operator
 
+from cupyattn.compat.any_kind import as_array, namespace
 from cupyattn.compat.translate import as_indices, run_as, shape_of
-from cupyattn.core.arrays import Array, adopt
+from cupyattn.core.arrays import Array
 from cupyattn.ops.attention.gradients import ATTENTION
 from cupyattn.ops.attention.options import AttentionOptions
 from cupyattn.ops.sequences import Form
@@ -59,16 +60,25 @@ class Llama2TokenAttentionForwards:
 
 def _by_head(name: str, array: Array, count: int, pool: Array) -> Array:
     """The same memory with the axes (batch, heads, dim). Models also pass (batch, heads * dim)."""
-    library, array = adopt(array)
-    if library is None:
-        raise TypeError(f"{name} must be a CuPy, NumPy or torch array, but is {type(array).__name__}.")
+    array = as_array(name, array)
     dim = shape_of("k and v each", pool, "slots", "kv_heads", "dim")[2]
     if array.ndim == 3 and array.shape[::2] == (count, dim):
         return array
     heads, rest = divmod(math.prod(array.shape), max(count * dim, 1))
-    view = None if rest or array.shape[-1] % max(dim, 1) else array.reshape(count, heads, dim)
-    if view is None or library.address(view) != library.address(array):
+    view = None if rest or array.shape[-1] % max(dim, 1) else _viewed(array, (count, heads, dim))
+    if view is None:
         raise ValueError(
             f"{name} has shape {tuple(array.shape)}, and cannot be viewed as ({count}, heads, {dim})."
         )
     return view
+
+
+def _viewed(array: Array, shape: tuple[int, ...]) -> Array:
+    """None if it would take a copy."""
+    try:
+        if hasattr(array, "grad_fn"):
+            return array.view(shape)
+    except RuntimeError:
+        return None
+    view = array.reshape(shape)
+    return view if view.size == 0 or namespace(array).may_share_memory(view, array) else None

@@ -1,0 +1,53 @@
+"""The few array operations that the stand-ins need for indices, on NumPy, CuPy and torch alike."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from ..core.arrays import Array, adopt
+
+
+def as_array(name: str, array: Any) -> Array:
+    """An array that can be sliced. Other CUDA arrays become CuPy's."""
+    if hasattr(array, "grad_fn") or isinstance(array, np.ndarray):  # which torch's compiler can trace
+        return array
+    library, array = adopt(array)
+    if library is None:
+        raise TypeError(f"{name} must be a CuPy, NumPy or torch array, but is {type(array).__name__}.")
+    return array
+
+
+def namespace(array: Array) -> Any:
+    return sys.modules[
+        "torch" if hasattr(array, "grad_fn") else "numpy" if isinstance(array, np.ndarray) else "cupy"
+    ]
+
+
+def beside(like: Array, function: str, *arguments: Any, **options: Any) -> Array:
+    """Calls a function that makes an array, such as "arange", for the kind and the device of `like`."""
+    library = namespace(like)
+    if hasattr(like, "grad_fn"):
+        return getattr(library, function)(*arguments, **options, device=like.device)
+    with contextlib.nullcontext() if library is np else like.device:
+        return getattr(library, function)(*arguments, **options)
+
+
+def indices_beside(like: Array, name: str, values: Any, *axes: str) -> Array:
+    """A list or an array of integers, as an array of the kind and on the device of `like`."""
+    try:
+        array = beside(like, "asarray", values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be an array or a list of integers: {error}") from None
+    if not str(array.dtype).endswith(("int32", "int64")) and 0 not in array.shape:
+        raise TypeError(f"{name} has dtype {array.dtype}, but must be int32 or int64.")
+    if array.ndim != len(axes):
+        raise ValueError(f"{name} has shape {tuple(array.shape)}, but needs the axes ({', '.join(axes)}).")
+    return array if 0 not in array.shape else beside(like, "zeros", array.shape, dtype=namespace(like).int64)
+
+
+def cast(array: Array, dtype: Any) -> Array:
+    return array.to(dtype) if hasattr(array, "grad_fn") else array.astype(dtype, copy=False)

@@ -1,0 +1,1 @@
+"""Stands in for ``vllm_flash_attn.layers``."""
