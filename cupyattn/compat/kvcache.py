@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.arrays import Array
+from ..core.host_checks import on_every_call
 from ..core.problem import Batch
 from ..core.views import FLOAT8, FLOATS, View
 from ..ops.attention.options import AttentionOptions, Window
@@ -154,10 +155,10 @@ def _rotated(
     check_rotation([q], cos)
     first = batch.capacity - batch.appended if batch.kv_lens is None else 0
     steps = (int(queries_advance or q.shape[1] == 1), 1)
-    if batch.kv_lens is None or batch.kv_lens.on_host:
-        start = first if batch.kv_lens is None else batch.kv_lens.numpy().max(initial=0)
-        if (last := start + steps[0] * (q.shape[1] - 1)) >= length:
-            raise IndexError(f"rotary_cos has {length} rows, but a query is at position {last}.")
+    if batch.kv_lens is None:
+        _check_position(first + steps[0] * (q.shape[1] - 1), length)
+    else:
+        _check_positions(batch.kv_lens, steps[0] * (q.shape[1] - 1), length)
 
     q_member, k_member = ((x, temporary(call, x.shape, x.dtype)) for x in (q, k))
     launches = [([q_member], steps[0]), ([k_member], 1)]
@@ -173,6 +174,16 @@ def _rotated(
         positions = batch.kv_lens and batch.kv_lens.expand_dims(1).broadcast_to(tokens)
         rotate(call, members, views[0], views[1], positions, interleaved)
     return q_member[1], k_member[1]
+
+
+@on_every_call
+def _check_positions(kv_lens: View, advance: int, length: int) -> None:
+    _check_position(kv_lens.numpy().max(initial=0) + advance, length)
+
+
+def _check_position(last: int, length: int) -> None:
+    if last >= length:
+        raise IndexError(f"rotary_cos has {length} rows, but a query is at position {last}.")
 
 
 _KVCACHE = Op("flash_attn_kvcache", _plan, CacheOptions, autocast=Autocast(("q", "k_new", "v_new"), "lower"))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import devices, foreign
 from .environment import import_cupy
 from .tracing import Layouts
 from .views import BFLOAT16, BOOL, BYTE, FLOAT8, FLOATS, INT32, INT64, VECTOR_BYTES, Shape
@@ -23,8 +24,8 @@ HOST = -1  # the device number of host memory
 WORD_VALUES = 2**64
 GRAPH_OWNS_POOL = contextvars.ContextVar("cupyattn.capture", default=False)
 _LOW_BITS = VECTOR_BYTES - 1
-_DLPACK_CUDA = (2, 13)  # device memory, managed memory
-Signature = tuple[tuple[Hashable, ...], Layouts, list[int]]
+_HOST_VALUES = list, tuple, range, np.ndarray, np.generic
+Signature = tuple[tuple[Hashable, ...], Layouts, list[Any]]
 
 
 class Layout(NamedTuple):
@@ -63,8 +64,8 @@ class Library:
     def signature(self, arrays: dict[str, Array], key: tuple[Hashable, ...]) -> Signature | None:
         """All that planning may depend on, gathered as fast as can be, and then the addresses.
 
-        Shapes and strides come apart from the rest, which extends `key`. None if some argument is neither one
-        of this library's device arrays nor an int, which stands for its own address: see `Call.word`.
+        Shapes and strides come apart from the rest, which extends `key`. None if the call is on the host, or
+        if an argument has to go through a first call's checks. `_describe` takes those of other kinds.
         """
         return None
 
@@ -80,8 +81,15 @@ class Library:
 
     def switch_to(self, device: int, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call `function` with `device` current."""
-        with import_cupy().cuda.Device(device):
+        with devices.on_device(device):
             return function(*arguments)
+
+    def copy(self, array: Array) -> Array:
+        """Of a NumPy or CuPy array, with its axes in the same order in memory."""
+        return array.copy("K")
+
+    def is_writable(self, array: Array) -> bool:
+        return array.flags.writeable
 
     def needs_gradient(self, array: Array) -> bool:
         return False
@@ -115,11 +123,10 @@ class CuPy(Library):
         layouts: Layouts = ()
         for name, array in arrays.items():
             if array is not None:
-                if not isinstance(array, ndarray):
-                    if type(array) is not int:
+                if type(array) is not ndarray:
+                    if not (other := _describe(name, array, addresses)):
                         return None
-                    key, layouts = (*key, name), (*layouts, (), ())
-                    addresses.append(array % WORD_VALUES)
+                    key, layouts = key + other[0], layouts + other[1]
                     continue
                 data = array.data
                 address = data.ptr
@@ -133,6 +140,9 @@ class CuPy(Library):
 
     def to_numpy(self, array: Array) -> np.ndarray:
         return array.get()
+
+    def is_writable(self, array: Array) -> bool:
+        return not getattr(array, "read_only", False)
 
     def _borrow(self, nbytes: int, stream: int) -> tuple[int, Any]:
         cuda = self.cupy.cuda
@@ -194,11 +204,17 @@ class Torch(Library):
             raise TypeError(f"{name} has dtype {tensor.dtype}, which cupyattn cannot read.") from None
 
     def layout(self, name: str, array: Array) -> Layout:
-        if array.layout != self.torch.strided or not (array.is_cuda or array.is_cpu) or array.is_neg():
+        if array.layout != self.torch.strided or array.is_nested or not (array.is_cuda or array.is_cpu):
             raise TypeError(
                 f"{name} must be a plain strided tensor on a CPU or a CUDA device, "
-                f"but is a {array.layout} tensor on {array.device}."
+                f"but is a {'nested' if array.is_nested else array.layout} tensor on {array.device}."
             )
+        if array.is_neg():
+            raise TypeError(
+                f"{name} is a lazy negation, whose memory holds other values. Pass {name}.resolve_neg()."
+            )
+        if not array.data_ptr() and array.numel():
+            raise TypeError(f"{name} is a {type(array).__name__} that has no memory of its own.")
         dtype = self.numpy_dtype(name, array)
         return Layout(dtype, tuple(array.shape), array.stride(), array.data_ptr(), array.get_device())
 
@@ -211,17 +227,21 @@ class Torch(Library):
         for name, array in arrays.items():
             if array is not None:
                 if not isinstance(array, tensor) or not array.is_cuda:
-                    if type(array) is not int:
+                    if not addresses or not (other := _describe(name, array, addresses)):
                         return None
-                    key, layouts = (*key, name), (*layouts, (), ())
-                    addresses.append(array % WORD_VALUES)
+                    key, layouts = key + other[0], layouts + other[1]
                     continue
                 if array.requires_grad and self.torch.is_grad_enabled():
                     return None
-                address = array.data_ptr()
+                try:
+                    address = array.data_ptr()
+                    layouts += array.shape, array.stride()
+                except RuntimeError:  # sparse or nested
+                    return None
+                if array.is_neg() or (not address and array.numel()):
+                    return None
                 addresses.append(address)
                 key += name, array.dtype, array.get_device(), address & _LOW_BITS
-                layouts += array.shape, array.stride()
         return key, layouts, addresses
 
     def own_dtype(self, dtype: np.dtype) -> Any:
@@ -240,6 +260,9 @@ class Torch(Library):
     def switch_to(self, device: int, function: Callable[..., Any], *arguments: Any) -> Any:
         with self.torch.cuda.device(device):
             return super().switch_to(device, function, *arguments)
+
+    def is_writable(self, array: Array) -> bool:
+        return True
 
     def needs_gradient(self, array: Array) -> bool:
         return array.requires_grad and self.torch.is_grad_enabled()
@@ -270,10 +293,29 @@ library_of: Callable[[type], Library | None] = functools.cache(_find_library)
 def adopt(array: Any) -> tuple[Library | None, Array]:
     """An argument's library, and the argument as an array of it. Other CUDA arrays become CuPy's."""
     library = library_of(type(array))
-    if (
-        library is None
-        and hasattr(array, "__dlpack_device__")
-        and array.__dlpack_device__()[0] in _DLPACK_CUDA
-    ):
-        return cupy_library(), import_cupy().from_dlpack(array)
+    if library is None and (imported := foreign.import_array(array)) is not None:
+        return cupy_library(), imported
     return library, array
+
+
+def _describe(name: str, value: Any, addresses: list[Any]) -> tuple[tuple[Hashable, ...], Layouts] | None:
+    """An argument's part of the key and the layouts, if it is not one of the call's usual device arrays.
+
+    An int stands for its own address: see `Call.word`. In place of an address, host values give an array.
+    """
+    if (kind := type(value)) is int:
+        addresses.append(value % WORD_VALUES)
+        return (name,), ((), ())
+    library = library_of(kind)
+    try:
+        if isinstance(value, _HOST_VALUES) or (type(library) is Torch and value.is_cpu):
+            addresses.append(values := value.numpy() if type(library) is Torch else np.asarray(value))
+            return (name, kind, values.dtype), (values.shape, ())
+        if library is None or library.needs_gradient(value):
+            return None
+        dtype, shape, strides, address, device = library.layout(name, value)
+    except (TypeError, ValueError, RuntimeError):  # a first call says what is wrong
+        return None
+    addresses.append(address)
+    strides = strides if type(library) is Torch else value.strides
+    return (name, kind, dtype, device, address & _LOW_BITS), (shape, strides)

@@ -45,12 +45,22 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
+class Upload:
+    """Host values that a GPU call sends ahead of its kernels. `slot` is their argument's, if they are one."""
+
+    def __init__(self, values: np.ndarray, slot: int | None, start: int) -> None:
+        self.values, self.slot, self.start = values, slot, start  # in the call's scratch
+        self.checks: list[tuple[Any, ...]] = []  # each a function and its arguments: see index_checks.py
+        self.read = False  # by the planner, whose plan then holds for these values alone
+
+
 class Buffer(NamedTuple):
     """The memory of one argument, one result, or the call's scratch."""
 
     slot: int  # its place in the call's list of addresses
     misalignment: int = 0  # the address modulo VECTOR_BYTES
     host: np.ndarray | None = None  # the contents, where the host can see them
+    upload: Upload | None = None
 
 
 class View(NamedTuple):
@@ -78,6 +88,8 @@ class View(NamedTuple):
         """The same memory as a NumPy array."""
         base = self.buffer.host
         assert base is not None, f"{self.name} is not on the host"
+        if self.buffer.upload is not None:
+            self.buffer.upload.read = True
         return self.at_address(base.ctypes.data, owner=base).view(self.dtype)
 
     def at_address(self, address: int, owner: Any = None) -> np.ndarray:
@@ -119,7 +131,7 @@ class View(NamedTuple):
 
     def broadcast_to(self, shape: Shape, axes: str = "") -> View:
         """As NumPy's. `axes` names the axes of `shape` in the error."""
-        if shape == self.shape:
+        if len(shape) == self.ndim and shape == self.shape:  # tuples compare their members first
             return self
         added = len(shape) - self.ndim
         if added < 0 or any(n not in (1, m) for n, m in zip(self.shape, shape[added:], strict=True)):

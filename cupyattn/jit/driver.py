@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-import sys
-import threading
 from typing import Any
 
-from ..core.arrays import import_cupy
+from ..core.devices import check as check
+from ..core.devices import libcuda
+from ..core.environment import import_cupy
 
-_thread = threading.local()
-
-
-@functools.cache
-def library() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+library = libcuda
 
 
 def pointer(address: int) -> Any:
@@ -24,24 +18,8 @@ def pointer(address: int) -> Any:
 
 
 def ensure_context(device: int) -> None:
-    """The driver, unlike the runtime, gives a new thread none. `device` must be the current one."""
-    if not hasattr(_thread, "has_context"):
-        import_cupy().cuda.runtime.setDevice(device)
-        import_cupy().cuda.runtime.deviceGetLimit(0)
-        _thread.has_context = True
-
-
-def check(status: int, action: str) -> None:
-    if status:
-        text = ctypes.c_char_p()
-        library().cuGetErrorString(status, ctypes.byref(text))
-        raise RuntimeError(f"CUDA could not {action}: {(text.value or b'').decode()} (error {status}).")
-
-
-def order_streams(first: int, second: int) -> None:
-    """Make later work on `second` wait for what is now queued on `first`, without blocking the host."""
-    if first != second:
-        cuda = import_cupy().cuda
-        event = cuda.Event(disable_timing=True)
-        cuda.runtime.eventRecord(event.ptr, first)
-        cuda.runtime.streamWaitEvent(second, event.ptr)
+    """The driver, unlike the runtime, gives a new thread none. If it has one, that must be `device`'s."""
+    cuda = import_cupy().cuda
+    if not cuda.driver.ctxGetCurrent():
+        cuda.runtime.setDevice(device)
+        cuda.runtime.deviceGetLimit(0)

@@ -7,7 +7,8 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
-from ..core.tracing import Traced, varies
+from ..core.tracing import Traced, value_of, varies
+from ..core.views import Upload
 from . import compiler, driver, structs
 from .compiler import Kernel
 from .tensor_map import EncodedMap
@@ -42,7 +43,7 @@ class Launch:
         grid = [(_BLOCKS_AT, "I", blocks), (_THREADS_AT, "I", threads)]
         numbers = [(at, code, count) for at, code, count in grid if varies(count)]
         numbers += [(_CONFIG.size + at, code, number) for at, code, number in packed.numbers]
-        blocks, threads = (0 if varies(count) else count for count in (blocks, threads))
+        blocks, threads = value_of(blocks), value_of(threads)
         attributes = ctypes.addressof(_PDL_ATTRIBUTE), int(arch >= 90)
         self.template = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, 0, *attributes) + packed.data
         # What each call fills in, and where in a workbench.
@@ -58,6 +59,26 @@ class Launch:
             bench.function = driver.pointer(function.ptr)
         if status := bench.launch_kernel(bench.config, bench.function, bench.parameters, None):
             driver.check(status, f"launch {self.kernel.entry}")
+
+
+class UploadLaunch(Launch):
+    """Sends host values as kernel parameters, which never blocks and can be captured in a graph."""
+
+    _KERNEL = Kernel.of("common/upload.cu", "upload")
+
+    def __init__(self, arch: int, upload: Upload) -> None:
+        super().__init__(self._KERNEL, arch, 1, 256, 0, {})
+        self.upload = upload
+        fields = structs.read_type(self._KERNEL.file, "UploadParams").fields or {}
+        assert [at for at, _ in fields.values()] == [0, 8, 12]
+        self.room = fields["words"][1].size
+        self._pack = struct.Struct(f"Qi{self.room}s").pack_into
+
+    def send(self, bench: Workbench, destination: int, data: bytes) -> None:
+        for start in range(0, len(data), self.room):
+            piece = data[start : start + self.room]
+            self._pack(bench.words, _CONFIG.size, destination + start, len(piece) // 4, piece)
+            self.start(bench)
 
 
 class Workbench:

@@ -8,15 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..core.views import BYTE, INT64, Buffer, Shape, View, contiguous_strides
+from ..core.views import BYTE, INT64, Buffer, Shape, Upload, View, contiguous_strides
 from .compiler import Kernel
-from .launch import Launch
+from .launch import Launch, UploadLaunch
 from .target import Target
 
 _SCRATCH_SLOT = -1  # its address comes after the arguments' and the results'
-_UPLOAD = Kernel.of("common/upload.cu", "upload")
 _UPLOAD_ADDRESS = Kernel.of("common/upload.cu", "upload_address")
-_UPLOAD_WORDS = 1000
 
 
 class Program:
@@ -26,7 +24,7 @@ class Program:
         self.target = target
         self.launches: list[Launch] = []
         self.scratch_bytes = 0
-        self.foreign_streams: list[int] = []  # on which another library may still be writing an argument
+        self.uploads: list[Upload] = []
 
     def launch(
         self, kernel: Kernel, blocks: int, threads: int, values: Mapping[str, Any], shared_bytes: int = 0
@@ -41,29 +39,17 @@ class Program:
         self.scratch_bytes += (math.prod(shape) * dtype.itemsize // 256 + 1) * 256
         return View("scratch", dtype, shape, contiguous_strides(shape), Buffer(_SCRATCH_SLOT), start)
 
-    def upload(self, name: str, values: np.ndarray) -> View:
-        """Send host values as kernel parameters, which never blocks and can be captured in a graph."""
+    def upload(self, name: str, values: np.ndarray, slot: int | None = None, shape: Shape = ()) -> View:
+        """A copy of host values. Those of an argument, which has a `slot` and a `shape`, are sent afresh."""
         values = np.array(values, order="C")
-        view = self.scratch(values.shape, values.dtype)
-        data = values.tobytes()
-        for start in range(0, len(data), 4 * _UPLOAD_WORDS):
-            piece = data[start : start + 4 * _UPLOAD_WORDS]
-            destination = view._replace(offset=view.offset + start)
-            self.launch(
-                _UPLOAD, 1, 256, {"destination": destination, "count": len(piece) // 4, "words": piece}
-            )
-        return _uploaded(view._replace(name=name), values)
+        view = self.scratch(shape or values.shape, values.dtype)
+        self.uploads.append(upload := Upload(values, slot, view.offset))
+        if view.size:
+            self.launches.append(UploadLaunch(self.target.arch, upload))
+        return view._replace(name=name, buffer=Buffer(_SCRATCH_SLOT, 0, values, upload), offset=0)
 
     def upload_address(self, view: View) -> View:
         """One int64 that holds the address of `view`, which is never read."""
         word = self.scratch((), INT64)
         self.launch(_UPLOAD_ADDRESS, 1, 1, {"destination": word, "address": view})
         return word._replace(name=view.name)
-
-
-def _uploaded(view: View, values: np.ndarray) -> View:
-    """`View.numpy` adds the view's offset in the scratch, so the host copy starts that much earlier."""
-    origin = View("", BYTE, (1,), (1,), view.buffer).at_address(
-        values.ctypes.data - view.offset, owner=values
-    )
-    return view._replace(buffer=view.buffer._replace(host=origin))

@@ -13,7 +13,7 @@ import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..core.tracing import varies
+from ..core.tracing import value_of, varies
 from ..core.views import FLOATS, View
 from .compiler import flatten
 from .tensor_map import TensorMap
@@ -55,10 +55,10 @@ class Packed:
     def _put(self, kind: Type, at: int, value: Any) -> None:
         if value is None:
             return
-        if kind.code and kind.code not in "fd" and varies(value):
-            self.numbers.append((at, kind.code, value))
-        elif kind.code:
-            struct.pack_into(kind.code, self.data, at, value)
+        if kind.code:
+            struct.pack_into(kind.code, self.data, at, value_of(value))
+            if varies(value):
+                self.numbers.append((at, kind.code, value))
         elif kind.fields is not None:
             for name, member in value.items():
                 offset, field = kind.fields[name]

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..core import index_checks
 from ..core.arrays import Array
+from ..core.host_checks import on_every_call
 from ..core.problem import Batch
 from ..core.views import FLOAT8, FLOATS, View
 from ..cpu import cache as cpu_cache
@@ -120,8 +121,7 @@ def _scale(call: Call, name: str, number: float | None, new: View, cache: View) 
     if number is not None:
         return number
     scales = call.constants(name)
-    if scales.on_host:
-        _check_scale(name, scales.numpy().astype(np.float64))
+    _check_scales(scales)
     return scales.broadcast_to(expect_axes(cache, *_CACHE_AXES).shape[2:3], "(kv_heads,)")
 
 
@@ -132,6 +132,11 @@ def _checked_scale(name: str, number: Any) -> float | None:
         raise TypeError(f"{name} must be a number or an array, but is {type(number).__name__}.")
     _check_scale(name, np.asarray(float(number)))
     return float(number)
+
+
+@on_every_call
+def _check_scales(scales: View) -> None:
+    _check_scale(scales.name, scales.numpy().astype(np.float64))
 
 
 def _check_scale(name: str, values: np.ndarray) -> None:
@@ -156,12 +161,7 @@ def describe_append(call: Call, form: Form, copies: Sequence[tuple[View, View]])
                     f"but they need the same {rule}."
                 )
     batch = describe_batch(call, form, k.shape[:-3], k, k_cache)
-    if batch.q_offsets is not None:  # first, because the counts come from them
-        index_checks.check_offsets(batch.q_offsets, batch.q_rows)
-    if batch.kv_lens and batch.kv_lens.on_host and (counts := index_checks.query_lengths(batch)) is not None:
-        most = batch.capacity - batch.appended
-        index_checks.check_range(batch.kv_lens, counts - batch.appended, most, "it counts the new tokens too")
-    index_checks.check_batch(batch, left=0)  # only the pages of the new tokens are used
+    index_checks.check_new_tokens(batch)
     for _, cache in copies:
         call.writes(cache)
     return batch

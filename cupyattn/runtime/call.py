@@ -42,9 +42,9 @@ class Call:
         self.device = library.layout(self.leader, first).device
         self.download = download  # fetch index arrays, so that the host can check them
         self.objects = [array for array in arrays.values() if array is not None]  # by slot
-        self.addresses = [0] * len(self.objects)
+        self.addresses: list[Any] = [0] * len(self.objects)  # as `Library.signature` gives them
         self.allocated: list[View] = []  # in the slots after the arguments'
-        self.reusable = not download  # whether the plan holds for other arrays with these layouts
+        self.other_libraries: list[Library] = []  # whose streams may be using an argument
         self.written: list[View] = []
         self.program = None if self.device == HOST else Program(target or _explained_target(self.device))
         self.slots = {name: i for i, name in enumerate(n for n in arrays if arrays[n] is not None)}
@@ -52,7 +52,14 @@ class Call:
         self._views: dict[str, View] = {}
         self._in_place: set[tuple[str, str]] = set()
         self._nested: list[set[str]] = []
-        self._adopted: list[Array] = []  # keeps DLPack imports alive
+        self._uploaded: dict[str, View] = {}
+        self._read_only: set[str] = set()
+        self._adopted: list[Array] = []  # keeps imports of other libraries' arrays alive
+
+    @property
+    def reusable(self) -> bool:
+        """Whether the plan holds for other arrays with these layouts."""
+        return not (self.download or self.program is None or any(x.read for x in self.program.uploads))
 
     def has(self, name: str) -> bool:
         return name in self.slots
@@ -84,12 +91,10 @@ class Call:
         """An int32 or int64 argument. Lists and host arrays are uploaded."""
         library, array = adopt(self._argument(name))
         if library is None:
-            values = _from_list(name, array)
-            values = values if values.size else values.astype(INT64)
-        elif library.layout(name, array).device == HOST:
-            values = library.to_numpy(array)
-        else:
+            return self._upload(name, index_values(name, array))
+        if library.layout(name, array).device != HOST:
             return self._device_indices(name, library, array)
+        values = library.to_numpy(array)
         _check_dtype(View(name, values.dtype, (), (), Buffer(0)), (INT32, INT64))
         return self._upload(name, values)
 
@@ -124,7 +129,7 @@ class Call:
 
     def writes(self, view: View, may_be: Sequence[str] = ()) -> View:
         """Declare that an argument is written. Read every other argument first, so that overlaps show."""
-        if view.buffer.host is not None and not view.buffer.host.flags.writeable:
+        if view.name in self._read_only:
             raise ValueError(f"{view.name} is read-only, but this call writes to it.")
         check_no_self_overlap(view)
         self.written.append(view)
@@ -178,6 +183,8 @@ class Call:
             strides = library.in_elements(name, shape, strides, dtype.itemsize)
         self.addresses[slot] = address
         self._adopted.append(array)
+        if not library.is_writable(array):
+            self._read_only.add(name)
         host = library.to_numpy(array) if device == HOST else None
         self._views[name] = View(name, dtype, shape, strides, Buffer(slot, address % VECTOR_BYTES, host))
         return self._views[name]
@@ -186,15 +193,20 @@ class Call:
         view = _check_dtype(self._view(name, library, array), (INT32, INT64))
         if self.download:
             return self._upload(name, library.to_numpy(array))
-        if library is not self.library and self.program is not None:
-            self.program.foreign_streams.append(library.stream(self.device))
+        if library is not self.library and library not in self.other_libraries:
+            self.other_libraries.append(library)
         return view
 
     def _upload(self, name: str, values: np.ndarray) -> View:
         if self.program is None:
             return self._view(name, NUMPY, values)
-        self.reusable = False
-        return self.program.upload(name, values)
+        if name not in self._uploaded:
+            slot = None if self.download else self.slots[name]
+            shape = self._layouts[2 * self.slots[name]] if self._layouts else ()
+            self._uploaded[name] = self.program.upload(name, values, slot, shape)
+            if slot is not None:
+                self.addresses[slot] = values
+        return self._uploaded[name]
 
     def _mixed(self, name: str, library: Library, device: int) -> TypeError:
         def describe(library: Library, device: int) -> str:
@@ -218,6 +230,14 @@ def _check_dtype(view: View, dtypes: Sequence[np.dtype]) -> View:
         allowed = " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
         raise TypeError(f"{view.name} has dtype {view.dtype}, but must be {allowed}.")
     return view
+
+
+def index_values(name: str, numbers: Any) -> np.ndarray:
+    """From an int or a list."""
+    values = _from_list(name, numbers)
+    values = values if values.size else values.astype(INT64)
+    _check_dtype(View(name, values.dtype, (), (), Buffer(0)), (INT32, INT64))
+    return values
 
 
 def _from_list(name: str, values: Any, dtype: type | None = None) -> np.ndarray:

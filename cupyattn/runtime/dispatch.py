@@ -2,8 +2,8 @@
 
 A planner is a function `(call, options)`. It checks its arguments, hands them to a back end and returns
 the views to give the user. On the GPU it sees no address and no array's contents, so its launches can be
-repeated for any arrays with the same layouts, at the cost of filling in their addresses. When layouts start
-to change, it is run once more with traced integers for those that do, which gives a plan for a range of them.
+repeated for any arrays with the same layouts, at the cost of filling in their addresses. When layouts or the
+numbers among the options start to change, variants.py gets a plan for a range of them.
 """
 
 from __future__ import annotations
@@ -11,64 +11,110 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import logging
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
-from ..core.arrays import Library
-from ..core.tracing import Entry, Layouts, Trace
+from ..core.arrays import Library, adopt, library_of
+from ..core.foreign import end_loans, loans
+from ..core.tracing import Layouts
 from ..core.views import View
 from .call import Call
 from .registry import Arrays, Intercepted, Op, Options, intercepting
 from .replay import Replay, build_replay
+from .snapshot import snapshot
+from .variants import Family, split_numbers
 
 _MAX_PLANS = 4096
-_MAX_VARIANTS = 16  # of a family; beyond that, tracing does not pay, and only one miss in as many is traced
-_plans: dict[Hashable, Family] = {}
+_MAX_PASSING = 1024  # routes of one family that have no plan of their own
+_plans: dict[Hashable, Any] = {}  # a Route for each key, and a Family for each key without its numbers
+_misses = 0
 _checking = contextvars.ContextVar("cupyattn.checked", default=False)
 # Set by rehearsal.py, whose arrays have no memory and hence no signature.
 rehearsing = contextvars.ContextVar[Any]("cupyattn.rehearsing", default=None)
+_log = logging.getLogger("cupyattn")
+
+
+class Route(NamedTuple):
+    """Where the calls with one key go: to the plan for their very layouts, or else to a variant."""
+
+    exact: dict[Layouts, Replay]
+    family: Family
+    numbers: tuple[tuple[float, ...]]  # the options' numbers, as the last row of the layouts
 
 
 def execute(op: Op, arrays: Arrays, options: Options, library: Library | None) -> Any:
     """`entry.run`, for arrays that have memory and their final dtypes. `library` is that of the first."""
     options = options.checked()
-    signature = library and library.signature(arrays, (op, options))
     if intercepting.get():
         raise Intercepted(op, arrays, options)
-    if not signature or _checking.get():  # a tensor that needs a gradient has no signature
-        if plan_only := rehearsing.get():
-            return plan_only(op, arrays, options)
-        if op.gradient and needs_autograd(arrays):
-            return _recorder()(op, arrays, options)
-        return _plan_and_run(op, arrays, options)[0]
+    if loans:
+        end_loans()
+    signature = library and library.signature(arrays, (op, options))
+    if not signature or _checking.get():
+        return _run_without_plans(op, arrays, options)
     key, layouts, addresses = signature
     try:
-        family = _plans[key]
-    except KeyError:
-        family = Family()
-    except TypeError:  # an option that cannot be hashed, such as a list
-        family = None
-    if family is None:
+        route = _plans.get(key) or _find_route(key)
+    except TypeError:  # an option that cannot be hashed, such as a dict
+        route = None
+    if route is None:
         return _plan_and_run(op, arrays, options)[0]
 
-    if replay := family.exact.get(layouts):
+    exact, family, numbers = route
+    if replay := exact.get(layouts):
         return replay(arrays, addresses, layouts)
-    variants = family.variants
+    variants, everything = family.variants, layouts + numbers
     for variant in variants:
-        if (answer := variant.replay(arrays, addresses, layouts)) is not NotImplemented:
+        if (answer := variant.replay(arrays, addresses, everything)) is not NotImplemented:
             if variant is not variants[0]:
                 family.variants = (variant, *[other for other in variants if other is not variant])
             return answer
 
-    answer, replay = _plan_and_run(op, arrays, options)
+    answer, call, replay = _plan_and_run(op, arrays, options)
     if replay is not None:
-        family.generalize(op, arrays, options, layouts)
-        if sum([len(other.exact) for other in list(_plans.values())]) >= _MAX_PLANS:
-            forget_plans()
-            family.exact = {}
-        family.exact[layouts], family.latest, _plans[key] = replay, layouts, family
+        family.generalize(op, lambda traced: Call(arrays, layouts=traced), options, everything, call)
+        _store(key, route, layouts, replay)
     return answer
+
+
+def _find_route(key: tuple[Any, ...]) -> Route:
+    skeleton, numbers = split_numbers(key[1])
+    family = _plans.get(family_key := (Family, key[0], skeleton, *key[2:]))
+    route = Route({}, family or Family(family_key), (numbers,))
+    if family is not None:  # so that a scale which stays is split off only once
+        if len(family.passing) >= _MAX_PASSING:
+            passing, family.passing = family.passing, []
+            for other in passing:
+                if not _plans.get(other, route).exact:
+                    _plans.pop(other, None)
+        family.passing.append(key)
+        _plans[key] = route
+    return route
+
+
+def _store(key: Hashable, route: Route, layouts: Layouts, replay: Replay) -> None:
+    if sum([len(other.exact) for other in list(_plans.values()) if type(other) is Route]) >= _MAX_PLANS:
+        forget_plans()
+        route.exact.clear()
+    route.exact[layouts], _plans[key], _plans[route.family.key] = replay, route, route.family
+
+
+def _run_without_plans(op: Op, arrays: Arrays, options: Options) -> Any:
+    """On the host, for autograd, inside `checked()`, and with arrays that have to be imported."""
+    if plan_only := rehearsing.get():
+        return plan_only(op, arrays, options)
+    if op.gradient and needs_autograd(arrays):
+        return _recorder()(op, snapshot(arrays), options)
+    adopted = {name: x if x is None else adopt(x)[1] for name, x in arrays.items()}
+    given = {id(adopted[name]): x for name, x in arrays.items() if adopted[name] is not x}
+    if not given:
+        return _plan_and_run(op, arrays, options)[0]
+    answer = execute(op, adopted, options, library_of(type(next(iter(adopted.values())))))
+    if isinstance(answer, tuple):
+        return tuple([given.get(id(member), member) for member in answer])
+    return given.get(id(answer), answer)
 
 
 def needs_autograd(arrays: Arrays) -> bool:
@@ -85,60 +131,26 @@ def _recorder() -> Callable[..., Any]:
     return record
 
 
-def _plan_and_run(op: Op, arrays: Arrays, options: Options) -> tuple[Any, Replay | None]:
-    """The answer, and the plan if it holds for other arrays with these layouts."""
+def _plan_and_run(op: Op, arrays: Arrays, options: Options) -> tuple[Any, Call, Replay | None]:
+    """The answer, the call, and its plan if that holds for other arrays with these layouts."""
+    global _misses
     call = Call(arrays, download=_checking.get())
     result = op.planner(call, options)
     if call.program is not None:
+        _misses += 1
+        _log.debug("Planned %s (miss %d)", op.name, _misses)
         replay = build_replay(call, result)
-        return replay(arrays, call.addresses, ()), replay if call.reusable else None
+        return replay(arrays, call.addresses, ()), call, replay if call.reusable else None
     for view in call.written:
         call.library.note_write(call.objects[view.buffer.slot])
     if isinstance(result, View):
-        return call.objects[result.buffer.slot], None
-    return result and tuple([call.objects[view.buffer.slot] for view in result]), None
+        return call.objects[result.buffer.slot], call, None
+    return result and tuple([call.objects[view.buffer.slot] for view in result]), call, None
 
 
-class Variant(NamedTuple):
-    """A plan for a range of layouts: those that it was traced with, but for some entries."""
-
-    replay: Replay
-    layouts: Layouts
-    varying: frozenset[Entry]
-
-
-class Family:
-    """The plans of calls that differ only in shapes and strides. A race between threads can only lose one."""
-
-    def __init__(self) -> None:
-        self.exact: dict[Layouts, Replay] = {}
-        self.variants: tuple[Variant, ...] = ()  # the last one used comes first
-        self.latest: Layouts = ()  # that were planned
-
-    def generalize(self, op: Op, arrays: Arrays, options: Options, layouts: Layouts) -> None:
-        """Add a variant in which those entries vary that set `layouts` apart from the most similar call."""
-        if len(self.variants) == _MAX_VARIANTS and len(self.exact) % _MAX_VARIANTS:
-            return
-        known = [(v.layouts, v.varying) for v in self.variants] + [(self.latest, frozenset())]
-        choices = [
-            (_differences(layouts, earlier) - varying, varying, earlier)
-            for earlier, varying in known
-            if list(map(len, earlier)) == list(map(len, layouts)) and earlier != layouts
-        ]
-        if not choices:
-            return
-        added, varying, earlier = min(choices, key=lambda choice: len(choice[0]))
-        trace = Trace(layouts, earlier, list(added | varying))
-        try:
-            call = Call(arrays, layouts=trace.layouts)
-            replay = build_replay(call, op.planner(call, options), trace)
-        except (TypeError, AttributeError, OverflowError):  # the planner needs a true int
-            return
-        self.variants = (Variant(replay, layouts, added | varying), *self.variants[: _MAX_VARIANTS - 1])
-
-
-def _differences(a: Layouts, b: Layouts) -> frozenset[Entry]:
-    return frozenset((i, j) for i, row in enumerate(a) for j, number in enumerate(row) if number != b[i][j])
+def count_misses() -> int:
+    """The GPU calls of this process that found no plan, and ran their planner."""
+    return _misses
 
 
 def forget_plans() -> None:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from ..core.arrays import Array
 from .entry import run
 from .registry import Arrays, Intercepted, Op, Options, intercepting, parameter_of, refuse_out
+from .snapshot import Versions, keep, snapshot
 
 Function = Callable[..., Any]
 SomeFunction = TypeVar("SomeFunction", bound=Function)
@@ -59,7 +60,8 @@ def vjp(
         `attention`, `varlen_attention`, `sparse_attention`, `merge_state`, `merge_states`, `rotary`,
         `swiglu`, `geglu`, `rms_norm` or `distributed.ring_attention`. The cache functions have no gradient.
     *args, **options
-        Its arguments, except for `out`. Leave the arrays unchanged until the pullback has run.
+        Its arguments, except for `out`. Lists, NumPy arrays and CuPy's index arrays are copied. Leave other
+        arrays, and the result, unchanged until the pullback has run: with a tensor, it raises otherwise.
     wrt : sequence of str, optional
         The arguments to differentiate, by default the positional float arrays, less `cos` and `sin`.
         ``"factors"`` stands for each factor in turn, and ``"factors[1]"`` for the second alone; likewise
@@ -86,6 +88,9 @@ def vjp(
     op, arrays, plain, names = differentiated_call(function, args, wrt, options)
     label = function.__qualname__
     result, saved = run_forward(op, arrays, plain, names)
+    read = {name: x for name, x in arrays.items() if parameter_of(name) not in op.gradient.unread}
+    versions = Versions(read | {f"result[{i}]": x for i, x in enumerate(saved)})
+    arrays, saved = snapshot(arrays), tuple(map(keep, saved))
     expected = len(result) if isinstance(result, tuple) else 1
 
     def pullback(*gradients: Array) -> tuple[Array, ...]:
@@ -94,6 +99,7 @@ def vjp(
             raise TypeError(
                 f"The pullback of {label} takes {expected} gradient(s), not all None, but got {given}."
             )
+        versions.check()
         return run_backward(op, arrays, plain, names, saved, *gradients)
 
     return result, pullback

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ..core.arrays import HOST, Array, Layout, adopt, cupy_library, import_cupy, torch_library
+from ..core.devices import on_device, order_streams
 from ..core.environment import explained
-from ..jit.driver import order_streams
 
 
 def from_torch(tensor: Array) -> Array:
@@ -48,7 +48,7 @@ def from_torch(tensor: Array) -> Array:
     bits = tensor.detach().view(getattr(torch_library().torch, _carrier(layout.dtype).name))
     if layout.device == HOST:
         return bits.numpy().view(layout.dtype)
-    with explained(), import_cupy().cuda.Device(layout.device):
+    with explained(), on_device(layout.device):
         order_streams(library.stream(layout.device), cupy_library().stream(layout.device))
     return _wrap_in_cupy(layout, owner=bits)
 
@@ -91,7 +91,7 @@ def to_torch(array: Array) -> Array:
     bits = _without_negative_strides(array).view(_carrier(array.dtype))
     if device == HOST:
         return torch.from_numpy(bits).view(dtype)
-    with import_cupy().cuda.Device(device):
+    with on_device(device):
         order_streams(library.stream(device), torch_library().stream(device))
         return torch.from_dlpack(bits.__dlpack__(stream=-1)).view(dtype)  # -1 orders nothing more
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cupyattn as ca
-from cupyattn.core import arrays
+from cupyattn.core import arrays, devices
 from cupyattn.jit import target
 from cupyattn.runtime import dispatch
 from cupyattn.runtime.call import Call
@@ -98,7 +98,7 @@ def test_a_call_runs_on_the_device_of_its_arrays_and_leaves_the_current_one(gpu)
 
     with (
         mock.patch.object(arrays.cupy_library(), "is_current", lambda number: number == current[-1]),
-        mock.patch.object(cupy.cuda, "Device", device),
+        mock.patch.object(devices, "on_device", device),
         mock.patch.object(
             sanitize.Launch, "start", lambda _, bench: launched_on.append((bench.device, current[-1]))
         ),

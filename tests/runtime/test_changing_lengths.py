@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 import cupyattn as ca
 from cupyattn.core import arrays
 from cupyattn.core.arrays import Torch, cupy_library
-from cupyattn.core.tracing import Trace, spell
-from cupyattn.runtime import dispatch, entry
+from cupyattn.core.tracing import Trace, computed, least, most, spell
+from cupyattn.runtime import dispatch, entry, variants
 from tests.support.fake_gpu import SCRATCH, STREAM, FakeGpu, fake
 
 
@@ -308,8 +308,8 @@ def test_plans_do_not_pile_up(monkeypatch):
         for columns in range(1, 100):  # the kernel is given 1 / columns, so no plan serves two of them
             x = Arrays()
             ca.rms_norm(x(3, columns), x(columns))
-        (family,) = dispatch._plans.values()
-        assert len(family.exact) <= 20 and len(family.variants) <= dispatch._MAX_VARIANTS
+        route, family = dispatch._plans.values()
+        assert len(route.exact) <= 20 and len(family.variants) <= variants._MAX_VARIANTS
 
         def count_objects(lengths):
             for n in lengths:
@@ -325,6 +325,7 @@ OPERATIONS = [
     *(operator.lt, operator.le, operator.eq, operator.ne, operator.ge, operator.gt, min, max, math.gcd),
     *(lambda a, b: abs(a), lambda a, b: -a, lambda a, b: a.bit_length(), lambda a, b: round(a / b)),
     *(lambda a, b: a << b % 5, lambda a, b: a >> b % 5, lambda a, b: a >= 2.5, lambda a, b: a and b),
+    *(least, most, lambda a, b: computed(math.gcd, a, b)),
 ]
 small = st.integers(-6, 6)
 programs = st.lists(
@@ -348,7 +349,7 @@ def test_traced_arithmetic_is_that_of_integers(program, now, before, constants):
     if (traced := evaluate(trace.layouts[0])) is None:
         assert evaluate(now) is None
         return
-    body, names = [f"return {spell(traced)}"], {}
+    body, names = [f"return {spell(traced)}"], trace.names
     exec("\n ".join(["def replay(layouts):", *trace.lines(body), *body]), names)
     assert names["replay"]((now,)) == evaluate(now)
     for inputs in itertools.product(range(-8, 9), repeat=2):

@@ -60,7 +60,7 @@ class FakeGpu(contextlib.ExitStack):
 
     def __enter__(self):
         pytest.importorskip("cupy")
-        library = {"is_current": lambda device: True, "stream": lambda device: STREAM}
+        library = {"is_current": lambda device: True, "stream": lambda device: STREAM, "copy": lambda x: x}
         for patch in (
             mock.patch.multiple(dispatch, Call=self._call, _plans={}),
             mock.patch.multiple(driver, library=lambda: self, ensure_context=lambda device: None),
