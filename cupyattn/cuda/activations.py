@@ -51,7 +51,7 @@ def _in_memory_order(views: list[View]) -> list[View]:
 def _pieces(operands: Mapping[str, View], columns: int) -> list[tuple[int, int]]:
     """The starts and lengths of the column ranges that get a launch each."""
     body = columns - columns % VECTOR_BYTES
-    if columns < _LONG_ROW or _width(_narrowed(operands, 0, body)) == _width(operands):
+    if body == columns or columns < _LONG_ROW or _width(_narrowed(operands, 0, body)) == _width(operands):
         body = columns
     starts = [i * MAX_COLUMNS for i in range(-(-body // MAX_COLUMNS))]  # so a plan fixes only their number
     pieces = [(start, min(MAX_COLUMNS, body - start)) for start in starts]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.problem import MAX_LENGTH, Batch
+from ..core.tracing import least, most
 from ..core.views import View
 from ..jit.compiler import Kernel
 from ..jit.program import Program
@@ -31,7 +32,7 @@ def append(program: Program, batch: Batch, copies: Sequence[tuple[View, View, Vi
     tokens_per_warp = 1
     if batch.q_offsets is not None:  # each warp scans the offsets, so in a large call it takes several tokens
         rounds = tokens * slices // (program.target.processors * _BUSY_WARPS)
-        tokens_per_warp = max(min(rounds, batch.count // _SEQUENCES_PER_TOKEN), 1)
+        tokens_per_warp = most(least(rounds, batch.count // _SEQUENCES_PER_TOKEN), 1)
     values = {
         "batch": batch_values(batch),
         "copies": described,

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core.problem import Incoming, Side, State
+from ..core.tracing import computed, least
 from ..core.views import Shape, View
 from ..jit.compiler import Kernel
 from ..jit.program import Program
@@ -47,8 +48,8 @@ def merge_stack(program: Program, stack: State, offsets: View | None, result: St
     width, columns, states = vector_width([outs, out]), out.shape[-1], lses.shape[0]
     vectors = max(columns // width, 1)
     mean_states = states if offsets is None else states // max(lse.shape[0], 1)
-    split_bits = _split_bits(program, lse.size * vectors, mean_states)
-    lanes = min(thread_group_size(vectors), 32 >> split_bits)
+    split_bits = computed(_split_bits, program.target.processors, lse.size * vectors, mean_states)
+    lanes = least(thread_group_size(vectors), 32 >> split_bits)
 
     operands = {"out": out, "lse": lse}
     for name, view, shape in (("outs", outs, out.shape), ("lses", lses, lse.shape)):
@@ -118,9 +119,9 @@ def _bounds(offsets: View, rows: Shape) -> View:
     return offsets.restride((*rows, 2), (step, *[0] * (len(rows) - 1), step))
 
 
-def _split_bits(program: Program, threads: int, states: int) -> int:
+def _split_bits(processors: int, threads: int, states: int) -> int:
     """Halve each thread's states until the GPU is busy, as long as that leaves it a full round of loads."""
-    wanted = program.target.processors * BUSY_THREADS
+    wanted = processors * BUSY_THREADS
     bits = 0
     while bits < _MAX_SPLIT_BITS and threads << bits < wanted and states >> bits >= 2 * STACK_STATES:
         bits += 1

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..core.tracing import least, most
 from ..core.views import INT64, View
 from ..jit.compiler import Kernel
 from ..jit.program import Program
@@ -43,7 +44,7 @@ def rotate(
         return
     heads = [x.shape[-2] for x, _ in arrays]
     rounds = math.prod(tokens) * sum(heads) * lanes // (program.target.processors * BUSY_THREADS)
-    heads_per_thread = min(max(rounds, 1), MAX_HEADS)
+    heads_per_thread = least(most(rounds, 1), MAX_HEADS)
     groups = [-(-count // heads_per_thread) for count in heads]
 
     macros = {"WIDTH": width, "INTERLEAVED": interleaved, "INVERSE": inverse, "MAX_HEADS": MAX_HEADS}

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+
 from ...core.problem import Problem
+from ...core.tracing import computed, least, most
 from ...core.views import INT64, sum_dtype
 from ...jit.compiler import Kernel
 from ...jit.program import Program
@@ -30,36 +33,40 @@ def takes(problem: Problem, target: Target, lengths: Lengths) -> bool:
     self_attention = batch.q_offsets and batch.kv_offsets is batch.q_offsets
     if problem.invariant or problem.sparse or self_attention or lengths.shortest > 1:
         return False
-    suits = lengths != Lengths() or _all_short(problem) or _needs_split_keys(problem, target)
-    return suits and _choose_tile(problem, target, lengths) is not None
+    packed, rows = batch.q_offsets is not None, problem.q.shape[0] * batch.q_rows * problem.q.shape[2]
+    sizes = batch.count * packed, batch.q_rows, _most_queries(problem), rows, batch.capacity
+    suits = lengths != Lengths() or computed(_suits, *sizes, target.processors)
+    return bool(suits) and _choose_tile(problem, target, lengths) is not None
 
 
 def _most_queries(problem: Problem) -> int:
     return max(DECODE_ROWS // problem.group, 1)
 
 
-def _all_short(problem: Problem) -> bool:
-    """In a packed batch this is wrong if some sequences have no query, which costs only speed."""
-    batch, short = problem.batch, _most_queries(problem)
-    return batch.q_rows < batch.count + short if batch.q_offsets else batch.q_rows <= short
+def _suits(packed_count: int, q_rows: int, short: int, rows: int, capacity: int, processors: int) -> bool:
+    """Whether all sequences are short, or a prefill has too few tiles for the card and keys enough to split.
 
-
-def _needs_split_keys(problem: Problem, target: Target) -> bool:
-    """Whether a prefill has too few tiles of queries to occupy the card, and keys enough to split."""
-    batch = problem.batch
-    rows = problem.q.shape[0] * batch.q_rows * problem.q.shape[2]
-    return rows <= 32 * target.processors and batch.capacity >= max(1024, 4 * batch.q_rows)
+    In a packed batch the former is wrong if some sequences have no query, which costs only speed.
+    """
+    all_short = q_rows < packed_count + short if packed_count else q_rows <= short
+    return all_short or (rows <= 32 * processors and capacity >= 1024 and capacity >= 4 * q_rows)
 
 
 def _choose_tile(problem: Problem, target: Target, lengths: Lengths) -> tiles.WarpTile | None:
     """None where the rows are too wide for the card's shared memory."""
-    batch = problem.batch
-    mean = batch.q_rows // max(batch.count, 1) if batch.q_offsets else batch.q_rows
-    typical_queries = mean if mean <= lengths.longest else 1
-    streams = max(batch.count, 1) * problem.k.shape[2]
-    long = streams <= target.processors and streams * batch.capacity >= 256 * target.processors
-    rows = problem.group * typical_queries
+    batch, count = problem.batch, most(problem.batch.count, 1)
+    mean = batch.q_rows // count if batch.q_offsets else batch.q_rows
+    rows = problem.group * computed(_typical_queries, mean, lengths.longest)
+    long = bool(computed(_few_and_long, count * problem.k.shape[2], batch.capacity, target.processors))
     return tiles.decode_tile(params.widths(problem), target, rows, long, params.may_be_latent(problem))
+
+
+def _typical_queries(mean: int, longest: int) -> int:
+    return mean if mean <= longest else 1
+
+
+def _few_and_long(streams: int, capacity: int, processors: int) -> bool:
+    return streams <= processors and streams * capacity >= 256 * processors
 
 
 def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
@@ -76,7 +83,7 @@ def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
     most_tiles = (
         params.most_token_tiles(problem, packing) * packs_per_block * (-(-batch.capacity // tile.keys) + 2)
     )
-    block_groups = min(max(resident_groups, 1), _FAN_IN**_LEVELS, most_tiles)
+    block_groups = least(min(max(resident_groups, 1), _FAN_IN**_LEVELS), most_tiles)
     kernel = Kernel.of(
         "attention/forward/decode.cu",
         "decode",
@@ -84,13 +91,13 @@ def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
         **tile.macros(widths, target),
         COST="int" if most_tiles < 2**29 else "i64",
     )
-    blocks, rows = block_groups * blocks_per_group, min(packing.tokens, batch.q_rows) * packing.heads
+    blocks, rows = block_groups * blocks_per_group, least(packing.tokens, batch.q_rows) * packing.heads
     values = {
         "attention": params.values(problem, packing, lengths),
         "stream_k": {
             "all_block_groups": divisor(block_groups),
             "even_block_groups": divisor(
-                _even_block_groups(block_groups, max(batch.count, 1) * packs_per_block)
+                computed(_even_block_groups, block_groups, most(batch.count, 1) * packs_per_block)
             ),
             "blocks_per_group": divisor(blocks_per_group),
             "packs_per_block": packs_per_block,
@@ -108,8 +115,9 @@ def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
     program.launch(kernel, blocks, tile.threads, values, tile.shared_bytes(widths))
 
 
-def _even_block_groups(most: int, jobs: int) -> int:
-    """Nearly `most`. If the jobs turn out equally long, a count that fits them saves splits and merges."""
-    even = most // jobs * jobs if jobs <= most else next(n for n in range(most, 0, -1) if jobs % n == 0)
+@functools.lru_cache(4096)  # a plan calls it for each new batch
+def _even_block_groups(limit: int, jobs: int) -> int:
+    """Nearly `limit`. If the jobs turn out equally long, a count that fits them saves splits and merges."""
+    even = limit // jobs * jobs if jobs <= limit else next(n for n in range(limit, 0, -1) if jobs % n == 0)
     one_level = min(even, _FAN_IN * jobs)
-    return next(count for count in (one_level, even, most) if 100 * count >= 93 * most)
+    return next(count for count in (one_level, even, limit) if 100 * count >= 93 * limit)

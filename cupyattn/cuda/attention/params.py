@@ -6,6 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from ...core.problem import MAX_LENGTH, Dropout, Problem, SparseLists
+from ...core.tracing import computed, least
 from ...core.views import View
 from ...jit.compiler import Constant
 from ...jit.structs import divisor, indices, per_head
@@ -42,7 +43,7 @@ def most_token_tiles(problem: Problem, packing: Packing) -> int:
     batch = problem.batch
     if batch.q_offsets is None:
         return batch.count * -(-batch.q_rows // packing.tokens)
-    partial_tiles = min(batch.count + 2, batch.q_rows)  # each sequence may end in one
+    partial_tiles = least(batch.count + 2, batch.q_rows)  # each sequence may end in one
     return batch.q_rows // packing.tokens + partial_tiles
 
 
@@ -147,7 +148,7 @@ def _dropout(dropout: Dropout) -> dict[str, Any]:
         "seeds": dropout.seed,
         "seed_stride": dropout.seed.strides[0],
         "first_head": dropout.first_head,
-        "threshold": min(int(dropout.rate * 2**32), 2**32 - 1),
+        "threshold": least(computed(int, dropout.rate * 2**32), 2**32 - 1),
     }
 
 

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from ...core.problem import MAX_LENGTH, Problem
+from ...core.tracing import least
 from ...core.views import INT64
 from ...jit.program import Program
 from . import params
@@ -42,7 +43,7 @@ def schedule(
         if varies
         else 0,
     }
-    return min(max_tiles, resident_blocks), {
+    return least(max_tiles, resident_blocks), {
         "attention": params.values(problem, packing, lengths)
         | {"tile_map": classify_tiles(program, problem, packing, tile_keys, lengths)},
         "schedule": tile_schedule,
