@@ -19,6 +19,7 @@ from ..runtime.gradients import differentiable
 from ..runtime.registry import Arrays, Autocast, Gradient, Op, parameter_of, refuse_out
 from .backward import incoming_gradient
 from .rope_scaling import DEFAULT_BASE, scaled_frequencies
+from .rope_settings import Settings, as_dictionary
 from .sequences import expect_axes
 
 
@@ -41,6 +42,7 @@ class TableOptions(NamedTuple):
     dim: int
     base: float = DEFAULT_BASE
     scaling: Mapping[str, Any] | None = None
+    layer_type: str | None = None
 
     def checked(self) -> TableOptions:
         for name, value in (("length", self.length), ("dim", self.dim)):
@@ -48,6 +50,8 @@ class TableOptions(NamedTuple):
                 raise ValueError(f"{name} is {value}, but must not be negative.")
         if self.dim % 2:
             raise ValueError(f"dim is {self.dim}, but must be even: features are rotated in pairs.")
+        if not isinstance(self.layer_type, str | None):
+            raise TypeError(f"layer_type must be a string, but is {type(self.layer_type).__name__}.")
         return self._replace(length=int(self.length), dim=int(self.dim), base=positive("base", self.base))
 
 
@@ -241,7 +245,8 @@ def rotary_table(
     dim: int,
     *,
     base: float = DEFAULT_BASE,
-    scaling: Mapping[str, Any] | None = None,
+    scaling: Any = None,
+    layer_type: str | None = None,
     like: Array | None = None,
 ) -> tuple[Array, Array]:
     """The cosines and sines of ``position * base ** (-2 * i / dim)``, for `rotary`.
@@ -249,20 +254,25 @@ def rotary_table(
     Parameters
     ----------
     length : int
-        The number of positions.
+        The number of positions. "dynamic" and "longrope" give the frequencies of a sequence this long.
     dim : int
-        The number of features to rotate, which is even.
+        The head dim, which is even.
     base : float
-    scaling : dict, optional
-        A model config's ``rope_scaling`` or ``rope_parameters``, whose ``rope_type`` is "default", "linear",
-        "llama3" or "yarn". Its ``rope_theta``, if it has one, is the base. Yarn's attention factor is
-        multiplied into both tables.
+    scaling : transformers config or dict, optional
+        A config, the contents of its ``config.json``, or its ``rope_parameters`` or ``rope_scaling``. The
+        ``rope_type`` is "default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional" or
+        "axial". Its ``rope_theta``, if it has one, is the base, and its attention factor is multiplied into
+        both tables. A key that is not known gets a warning.
+    layer_type : str, optional
+        Picks from settings that are nested by the type of layer, such as "sliding_attention". Where that
+        entry is None, the tables rotate nothing.
     like : array, optional
         The tables get its kind and device. By default they are CuPy arrays on the current device.
 
     Returns
     -------
-    cos, sin : float32 array, shape (length, dim / 2)
+    cos, sin : float32 array, shape (length, r / 2)
+        ``r`` is `dim` times any ``partial_rotary_factor``. "proportional" keeps `dim`, with angles of 0.
         The angles are computed in float64, so late positions are as accurate as early ones.
 
     Examples
@@ -272,9 +282,9 @@ def rotary_table(
     array([[0.    , 0.    ],
            [0.8415, 0.01  ]])
     """
-    options = TableOptions(length, dim, base, scaling)
+    options = TableOptions(length, dim, base, as_dictionary(scaling), layer_type)
     if like is None:
-        _frequencies(options.checked())  # a bad argument is reported before a missing GPU
+        _frequencies(options.checked(), warns=False)  # a bad argument is reported before a missing GPU
         try:
             like = import_cupy().empty(1)
         except (ImportError, RuntimeError) as error:
@@ -293,8 +303,11 @@ def plan_rotary_table(call: Call, options: TableOptions) -> tuple[View, View]:
     return cos, sin
 
 
-def _frequencies(options: TableOptions) -> tuple[np.ndarray, float]:
-    return scaled_frequencies(options.dim, options.base, options.scaling)
+def _frequencies(options: TableOptions, warns: bool = True) -> tuple[np.ndarray, float]:
+    settings = Settings(options.scaling, options.layer_type)
+    if warns:
+        settings.warn_of_unknown_keys()
+    return scaled_frequencies(options.length, options.dim, options.base, settings)
 
 
 ROTARY_TABLE = Op("rotary_table", plan_rotary_table, TableOptions)
