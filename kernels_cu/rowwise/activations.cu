@@ -1,8 +1,9 @@
 // activation(gate) times one or two factors, and its gradient.
 //
 // Macros: ELEMENT; WIDTH, the elements in a vector; VECTORS per thread; ACTIVATION, one of the functions
-// below; FACTORS; BACKWARD; WANTED, with a bit for each output that is given; and REPEATED, with a bit for
-// each input that is constant along its last axis.
+// below; FACTORS; BACKWARD; CLAMPED, to apply alpha, limit and offset; and WANTED, with a bit for each output
+// that is given. The rest have a bit for each input: REPEATED, if it is constant along its last axis, and
+// EVEN or ODD, if it is those columns of an array whose vectors are loaded whole.
 #include "rowwise/rows.cuh"
 
 using T = ELEMENT;
@@ -15,6 +16,7 @@ struct GatedParams {
   Strided input0, input1, input2, input3;  // the gate, the factors, and then the incoming gradient
   Strided output0, output1, output2;       // the result, or a gradient for each of the gate and the factors
   u32 columns;
+  double alpha, limit, offset;
 };
 
 struct Activated {
@@ -33,39 +35,71 @@ DEVICE Activated self_gated(Real x, Real u, Real du) {
 }
 
 struct Activations {
-  static DEVICE Activated silu(Real x) { return self_gated(x, x, 1); }
+  static DEVICE Activated silu(Real x, Real alpha) { return self_gated(x, alpha * x, alpha); }
 
-  static DEVICE Activated gelu(Real x) {
+  static DEVICE Activated gelu(Real x, Real) {
     constexpr Real SQRT_HALF = 0.7071067811865476, NORMAL_PEAK = 0.3989422804014327;
     const Real below = Real(0.5) + Real(0.5) * erf(x * SQRT_HALF);
     return {x * below, below + x * NORMAL_PEAK * exp(Real(-0.5) * x * x)};
   }
 
   // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
-  static DEVICE Activated gelu_tanh(Real x) {
+  static DEVICE Activated gelu_tanh(Real x, Real) {
     constexpr Real LINEAR = 1.5957691216057308, CUBIC = LINEAR * 0.044715;
     return self_gated(x, x * (LINEAR + CUBIC * x * x), LINEAR + 3 * CUBIC * x * x);
   }
 };
 
-DEVICE Vector<T, WIDTH> read(const char* start, i64 skip, bool repeated) {
-  if (!repeated) return load<T, WIDTH>(start + skip);
-  const T item = load<T, 1>(start).items[0];
-  Vector<T, WIDTH> vector;
-  UNROLL
-  for (int i = 0; i < WIDTH; i++) vector.items[i] = item;
-  return vector;
+constexpr int ALTERNATE = EVEN | ODD;
+using Loaded = Vector<T, ALTERNATE ? 2 * WIDTH : WIDTH>;  // only an input in ALTERNATE fills the second half
+
+DEVICE Loaded read(int input, const char* start, i64 skip) {
+  Loaded loaded;
+  if (ALTERNATE >> input & 1) {
+    loaded = load<T, sizeof(Loaded) / sizeof(T)>(start + 2 * skip - (ODD >> input & 1) * sizeof(T));
+  } else if (REPEATED >> input & 1) {
+    loaded.items[0] = load<T, 1>(start)[0];
+  } else {
+    reinterpret_cast<Vector<T, WIDTH>&>(loaded) = load<T, WIDTH>(start + skip);
+  }
+  return loaded;
 }
 
-DEVICE void compute(const Vector<T, WIDTH> (&inputs)[INPUTS], Real (&results)[3][WIDTH]) {
+DEVICE Real element(const Loaded (&inputs)[INPUTS], int input, int i) {
+  if (ALTERNATE >> input & 1) return widen(inputs[input][2 * i + (ODD >> input & 1)]);
+  return widen(inputs[input][REPEATED >> input & 1 ? 0 : i]);
+}
+
+// As with torch.clamp, NaN stays NaN, and a gradient passes at the limit itself but not at NaN.
+struct Clamped {
+  Real value;
+  bool passes = true;
+};
+
+DEVICE Clamped clamp_gate(const GatedParams& p, Real x) {
+  const Real limit = p.limit;
+  return CLAMPED ? Clamped{x > limit ? limit : x, x <= limit} : Clamped{x};
+}
+
+DEVICE Clamped clamp_factor(const GatedParams& p, Real x) {
+  const Real limit = p.limit, clipped = fabs(x) > limit ? copysign(limit, x) : x;
+  return CLAMPED ? Clamped{clipped + Real(p.offset), fabs(x) <= limit} : Clamped{x};
+}
+
+DEVICE void compute(const GatedParams& p, const Loaded (&inputs)[INPUTS], Real (&results)[3][WIDTH]) {
   UNROLL
   for (int i = 0; i < WIDTH; i++) {
-    const Activated gate = Activations::ACTIVATION(widen(inputs[0].items[i]));
-    const Real first = widen(inputs[1].items[i]), second = FACTORS == 2 ? widen(inputs[FACTORS].items[i]) : 1;
-    const Real incoming = BACKWARD ? widen(inputs[INPUTS - 1].items[i]) : 1;
-    results[0][i] = (BACKWARD ? gate.slope : gate.value) * incoming * first * second;
-    results[1][i] = gate.value * incoming * second;
-    results[2][i] = gate.value * incoming * first;
+    const Clamped gate = clamp_gate(p, element(inputs, 0, i)), first = clamp_factor(p, element(inputs, 1, i));
+    const Clamped second = FACTORS == 2 ? clamp_factor(p, element(inputs, FACTORS, i)) : Clamped{1};
+    const auto [value, slope] = Activations::ACTIVATION(gate.value, CLAMPED ? Real(p.alpha) : 1);
+    if constexpr (BACKWARD) {
+      const Real incoming = element(inputs, INPUTS - 1, i);
+      results[0][i] = gate.passes ? slope * incoming * first.value * second.value : 0;
+      results[1][i] = first.passes ? value * incoming * second.value : 0;
+      results[2][i] = second.passes ? value * incoming * first.value : 0;
+    } else {
+      results[0][i] = value * first.value * second.value;
+    }
   }
 }
 
@@ -86,19 +120,17 @@ extern "C" __global__ void __launch_bounds__(512, 1) gated(const __grid_constant
   // Past the row's end a thread does its first vector again. With no branch in the way, all the loads start
   // before any arithmetic; and they precede every store, so this is safe in place.
   u32 columns[VECTORS];
-  Vector<T, WIDTH> loaded[VECTORS][INPUTS];
+  Loaded loaded[VECTORS][INPUTS];
   UNROLL
   for (int v = 0; v < VECTORS; v++) {
     columns[v] = start + v * pitch < p.columns ? start + v * pitch : start;
     UNROLL
-    for (int i = 0; i < INPUTS; i++) {
-      loaded[v][i] = read(starts[i], inputs[i]->skip<T, WIDTH>(columns[v]), REPEATED >> i & 1);
-    }
+    for (int i = 0; i < INPUTS; i++) loaded[v][i] = read(i, starts[i], inputs[i]->skip<T, WIDTH>(columns[v]));
   }
   UNROLL
   for (int v = 0; v < VECTORS; v++) {
     Real results[3][WIDTH];
-    compute(loaded[v], results);
+    compute(p, loaded[v], results);
     UNROLL
     for (int i = 0; i < 3; i++) {
       if (WANTED >> i & 1) store<T>(outputs[i]->at<T, WIDTH>(row, columns[v]), results[i]);
