@@ -29,9 +29,6 @@ def autocast(op: Op, arrays: Arrays) -> Arrays:
         new = parameters if "k_cache" in arrays else ("q",)  # with no k_cache, k and v are the cache
         return _cast(arrays, new, cache.dtype if _eligible(cache) else lower)
     dtypes = {x.dtype for name, x in arrays.items() if parameter_of(name) in parameters and _eligible(x)}
-    if dtype == "float32":
-        differs = _eligible(leader) and dtypes - {leader.dtype}
-        return _cast(arrays, parameters, torch.float32) if differs else arrays
     return _cast(arrays, parameters, functools.reduce(torch.promote_types, dtypes)) if dtypes else arrays
 
 

@@ -80,7 +80,7 @@ def _always(patterns: Patterns) -> Callable[[Arrays, Options], Patterns]:
 
 PATTERNS: dict[str, Callable[[Arrays, Options], Patterns]] = {
     **dict.fromkeys(("attention", "attention_weights", "key_mass", "estimate"), _attention),
-    **dict.fromkeys(("gated", "rms_norm"), _always({"*": "... _"})),
+    **dict.fromkeys(("gated", "rms_norm", "residual_norm"), _always({"*": "... _"})),
     **dict.fromkeys(("rotary_table", "mask"), _always({})),
     "append": _always(_PER_SEQUENCE | dict.fromkeys("kv", "... q _ _")),
     "merge_state": _merge_pair,

@@ -46,11 +46,10 @@ class Autocast(NamedTuple):
     """The parameters that ``torch.autocast`` converts, and the dtype that they get.
 
     "lower" is the autocast dtype, or beside a KV cache the cache's. "widest" is the widest among them.
-    "float32" applies only where their dtype differs from that of the call's first array.
     """
 
     parameters: tuple[str, ...]
-    dtype: Literal["lower", "widest", "float32"]
+    dtype: Literal["lower", "widest"]
 
 
 @dataclass(frozen=True, eq=False)

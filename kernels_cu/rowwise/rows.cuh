@@ -108,10 +108,8 @@ DEVICE Vector<T, N> load_if(bool wanted, const char* address) {
   return vector;
 }
 
-// Rounds `values` to T.
 template <class T, int N>
-DEVICE void store(char* address, const SumType<T> (&values)[N]) {
-  const Vector<T, N> vector = Vector<T, N>::narrowed(values);
+DEVICE void store_vector(char* address, const Vector<T, N>& vector) {
   if constexpr (sizeof(vector) == 16) {
     const u32* words = reinterpret_cast<const u32*>(&vector);
     asm volatile("st.global.v4.b32 [%4], {%0, %1, %2, %3};" ::"r"(words[0]), "r"(words[1]), "r"(words[2]),
@@ -120,4 +118,10 @@ DEVICE void store(char* address, const SumType<T> (&values)[N]) {
   } else {
     *reinterpret_cast<Vector<T, N>*>(address) = vector;
   }
+}
+
+// Rounds `values` to T.
+template <class T, int N>
+DEVICE void store(char* address, const SumType<T> (&values)[N]) {
+  store_vector(address, Vector<T, N>::narrowed(values));
 }

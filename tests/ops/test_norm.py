@@ -42,6 +42,23 @@ def test_float32_weights_for_each_head(kind):
     assert_normalised(kind.call(ca.rms_norm, x, weight), x, weight)
 
 
+def test_weights_of_another_dtype(backend):
+    x, weight = torch.tensor([1.0, 7.0]), torch.tensor([5.0, 10.0], dtype=torch.bfloat16)
+    torch.testing.assert_close(backend.call(ca.rms_norm, x, weight, eps=0).cpu(), torch.tensor([1.0, 14.0]))
+    for own, other in ((torch.bfloat16, torch.float64), (torch.float64, torch.float16)):
+        x, weight = normal(backend, (5, 128), own), normal(backend, (128,), other)
+        assert_normalised(backend.call(ca.rms_norm, x, weight), x, weight)
+
+
+def test_offset_is_gemmas(backend):
+    gemma3 = pytest.importorskip("transformers.models.gemma3.modeling_gemma3")
+    module = gemma3.Gemma3RMSNorm(256).to(backend.device, torch.bfloat16).requires_grad_(False)
+    x, weight = normal(backend, (64, 256), torch.bfloat16), module.weight.normal_(std=0.02).data
+    out = backend.call(ca.rms_norm, x, weight, offset=1)
+    assert_normalised(out, x, 1 + weight.double())
+    assert (out != module(x)).float().mean() < 0.001  # rounding 1 + weight first would change a quarter
+
+
 def test_rows_of_zeros_huge_values_and_nan_keep_to_themselves(backend):
     x = torch.tensor([0, 6e4, math.nan, -1], dtype=torch.float16)[:, None].repeat(1, 16)
     out = backend.call(ca.rms_norm, x, torch.ones(16, dtype=torch.float16)).cpu()
@@ -88,12 +105,21 @@ X = np.ones((2, 4), np.float32)
         ((X, np.ones(3, np.float32)), {}, ValueError, "weight has shape"),
         ((X, np.ones(1, np.float32)), {}, ValueError, "weight has shape"),
         ((X, np.ones((3, 4), np.float32)), {}, ValueError, "weight has shape"),
-        ((X, np.ones(4)), {}, TypeError, "weight has dtype float64"),
+        ((X, np.ones(4, int)), {}, TypeError, "weight has dtype int64"),
         ((np.ones(()), np.ones(())), {}, ValueError, "x has shape"),
         ((X, X[0]), {"eps": -1}, ValueError, "eps is -1"),
         ((X, X[0]), {"eps": math.nan}, ValueError, "eps is nan"),
         ((X, X[0]), {"eps": None}, TypeError, "eps must be a number"),
         ((X, X[0]), {"out": X}, ValueError, "out shares memory with weight"),
+        ((X, X[0]), {"offset": math.inf}, ValueError, "offset is inf"),
+        ((X, X[0]), {"offset": None}, TypeError, "offset must be a number"),
+        ((X, X[0]), {"residual": 1.0}, TypeError, "residual must be a CuPy"),
+        ((X, X[0]), {"residual": X.astype(int)}, TypeError, "residual has dtype int64"),
+        ((X, X[0]), {"residual": X[:, :1]}, ValueError, "residual has shape"),
+        ((X[0], X[0]), {"residual": X}, ValueError, "residual has shape"),
+        ((X, X[0]), {"residual": X, "out": X}, TypeError, "out must be a pair"),
+        ((X, X[0]), {"out": (X, X)}, TypeError, "out must be a CuPy"),
+        ((X, X[0] + 0), {"residual": X, "out": (X, X)}, ValueError, r"out\[.\] shares memory with out"),
     ],
 )
 def test_bad_arguments(args, options, error, message):

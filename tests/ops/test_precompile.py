@@ -117,6 +117,10 @@ CALLS = {
     "swiglu training": (ca.swiglu, halves),
     "geglu": (ca.geglu, lambda b, m, n: ((fake((b, m, 20)), fake((b, m, 20))), {})),
     "norm training": (ca.rms_norm, lambda b, m, n: ((fake((b, m, 4096)), fake((4096,))), {})),
+    "residual training": (
+        ca.rms_norm,
+        lambda b, m, n: ((fake((b, m, 4096)), fake((4096,))), {"residual": fake((b, m, 4096)), "offset": 1}),
+    ),
     "estimate": (ca.vertical_slash_index, lambda *sizes: (qkv(*sizes)[:2], {"verticals": 99, "slashes": 99})),
     "lines": (ca.lines_to_index, lambda b, m, n: ((ints(b, 4, 9), ints(b, 4, 9), m, n), {})),
     "blocks": (ca.block_mask_to_index, lambda b, m, n: ((fake((b, 4, m, n), "bool"),), {})),
