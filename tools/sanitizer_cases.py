@@ -178,6 +178,17 @@ def rows(data: Data) -> Any:
         (
             data.with_gradients(ca.rms_norm, data.normal(count, width), data.normal(width)),
             data.with_gradients(ca.swiglu, data.normal(count, width), data.normal(width)),
+            data.with_gradients(
+                ca.rms_norm,
+                data.normal(count, width),
+                data.normal(width),
+                residual=data.normal(count, width),
+                offset=1.0,
+                wrt=("x", "weight", "residual"),
+            ),
+            data.with_gradients(
+                ca.swiglu, *(data.normal(count, width, 2)[..., i] for i in range(2)), limit=1.0, offset=1.0
+            ),
         )
         for count, width in ((77, 72), (9, 17000))
     ]

@@ -1,4 +1,4 @@
-"""Workloads that make one pass over memory: merges, rotary, SwiGLU and cache writes."""
+"""Workloads that make one pass over memory: merges, rotary, SwiGLU, the norm and cache writes."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from .attention import offsets
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 _STATE_BYTES = HEADS * (2 * DIM + 4)  # one token's float16 output and float32 lse
+_CLAMPING = {"alpha": 1.702, "limit": 7.0, "offset": 1.0}
 
 
 @dataclass(frozen=True)
@@ -196,6 +197,86 @@ class SwiGLUGradient(Elementwise):
         gate, up, grad = (tensor[self.rows].double() for tensor in (inputs.gate, inputs.up, inputs.grad))
         sigmoid = gate.sigmoid()
         return torch.cat([grad * up * sigmoid * (1 + gate * (1 - sigmoid)), grad * gate * sigmoid])
+
+
+@dataclass(frozen=True)
+class ClampedSwiGLU(Elementwise):
+    """As in gpt-oss, whose gate and factor are the even and the odd columns of one array."""
+
+    interleaved: bool = False
+    gradient: bool = False
+    nbytes = property(lambda self: (5 if self.gradient else 3) * self.tokens * SwiGLU.width * 2)
+
+    @property
+    def name(self) -> str:
+        function = "clamped swiglu's gradient" if self.gradient else "clamped swiglu"
+        return f"{function}, {self.tokens} tokens" + ", interleaved" * self.interleaved
+
+    def inputs(self, draw: Draw, first: Inputs | None) -> Inputs:
+        shape = self.tokens, SwiGLU.width
+        both = draw.normal(*shape, 2).unbind(-1) if self.interleaved else draw.normal(2, *shape).unbind()
+        x = Inputs(operands=[operand.mul_(4) for operand in both], grad=draw.normal(*shape))
+        x.pullback = ca.vjp(ca.swiglu, *x.operands, **_CLAMPING)[1]
+        return x
+
+    def run(self, x: Inputs) -> Any:
+        return x.pullback(x.grad) if self.gradient else [ca.swiglu(*x.operands, **_CLAMPING)]
+
+    def sample(self, result: Any) -> torch.Tensor:
+        return torch.cat([tensor[self.rows] for tensor in result])
+
+    def reference(self, inputs: Inputs, contender: str) -> torch.Tensor:
+        def formula(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+            gate = gate.clamp(max=7)
+            return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
+
+        out, pullback = torch.func.vjp(formula, *(x[self.rows].double() for x in inputs.operands))
+        return torch.cat(pullback(inputs.grad[self.rows].double())) if self.gradient else out
+
+
+@dataclass(frozen=True)
+class Norm(Elementwise):
+    offset: float = 0.0
+    residual: bool = False
+    gradient: bool = False  # of x, and of the weights
+    width = 4096
+
+    @property
+    def name(self) -> str:
+        function = "rms_norm's gradient" if self.gradient else "rms_norm"
+        return (
+            f"{function}, {self.tokens} tokens"
+            + ", offset" * bool(self.offset)
+            + ", residual" * self.residual
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return (4 if self.residual else 2 + self.gradient) * self.tokens * self.width * 2
+
+    def inputs(self, draw: Draw, first: Inputs | None) -> Inputs:
+        x, residual, *grads = draw.normal(4, self.tokens, self.width)
+        weight, options = draw.normal(self.width), {"offset": self.offset}
+        options |= {"residual": residual} if self.residual else {}
+        pullback = ca.vjp(ca.rms_norm, x, weight, **options)[1]
+        return Inputs(
+            x=x, weight=weight, options=options, grads=grads[: 1 + self.residual], pullback=pullback
+        )
+
+    def run(self, x: Inputs) -> Any:
+        return x.pullback(*x.grads) if self.gradient else ca.rms_norm(x.x, x.weight, **x.options)
+
+    def sample(self, result: Any) -> torch.Tensor:
+        return (result[0] if isinstance(result, tuple) else result)[self.rows]
+
+    def reference(self, inputs: Inputs, contender: str) -> torch.Tensor:
+        def formula(total: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            normed = total * total.square().mean(-1, keepdim=True).rsqrt()
+            return (normed * (inputs.weight.double() + self.offset), total)[: 1 + self.residual]
+
+        total = inputs.x + inputs.options.get("residual", 0)
+        outs, pullback = torch.func.vjp(formula, total[self.rows].double())
+        return (pullback(tuple(x[self.rows].double() for x in inputs.grads)) if self.gradient else outs)[0]
 
 
 class AppendKV(Elementwise):

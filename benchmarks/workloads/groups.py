@@ -13,7 +13,17 @@ from benchmarks.harness.workload import Workload
 from .accuracy import Accuracy
 from .attention import ALL_TRUE, DEFAULT, Attention, HiddenTiles, Uneven
 from .caches import RECAPTURED, Float8, Latent, Replay
-from .elementwise import AppendKV, MergeMany, MergePair, MergeSegments, Rotary, SwiGLU, SwiGLUGradient
+from .elementwise import (
+    AppendKV,
+    ClampedSwiGLU,
+    MergeMany,
+    MergePair,
+    MergeSegments,
+    Norm,
+    Rotary,
+    SwiGLU,
+    SwiGLUGradient,
+)
 from .first_call import SUBJECTS, FirstCall
 from .functions import (
     ALIBI_STEP,
@@ -182,6 +192,14 @@ KEY_MASS = [
 ]
 ELEMENTWISE = [MergePair(2048), MergeMany(2048), Rotary(16384), SwiGLU(8192)]
 COPIES = [MergeSegments(2048), SwiGLUGradient(8192), SwiGLU(8192, operands=3), AppendKV(65536)]
+COPIES += [
+    ClampedSwiGLU(8192, interleaved, gradient) for gradient in (False, True) for interleaved in (False, True)
+]
+COPIES += [
+    Norm(32768, gradient=gradient, **form)
+    for gradient in (False, True)
+    for form in ({}, {"offset": 1.0}, {"residual": True})
+]
 STAND_INS = [
     AttentionStandIn(square(4, 4096), causal=True, page_size=16),
     AttentionStandIn(((1, 4096),) * 64, page_size=16),

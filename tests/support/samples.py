@@ -93,6 +93,23 @@ def activations(seed, shape=(BATCH, 5, 4, 64)):
     return all_batched(function, gate=normal(*shape), up=normal(*shape), d_out=normal(*shape))
 
 
+def clamped_swiglu(seed, shape=(BATCH, 5, 4, 64)):
+    def function(fused, d_out):
+        halves = fused[..., ::2], fused[..., 1::2]
+        return with_gradients(ca.swiglu, *halves, alpha=1.702, limit=1.0, offset=1.0, incoming=[d_out])
+
+    return all_batched(function, fused=normal(*shape[:-1], 2 * shape[-1]), d_out=normal(*shape))
+
+
+def residual_norm(seed, shape=(BATCH, 5, 4, 64)):
+    def function(x, weight, residual, d_out, d_total):
+        options = {"residual": residual, "offset": 1.0, "wrt": ("x", "weight", "residual")}
+        return with_gradients(ca.rms_norm, x, weight, **options, incoming=[d_out, d_total])
+
+    arrays = {name: normal(*shape) for name in ("x", "residual", "d_out", "d_total")}
+    return all_batched(function, weight=normal(shape[0], 1, *shape[2:]), **arrays)
+
+
 def rms_norm(seed, shape=(BATCH, 5, 4, 64)):
     def function(x, weight, d_out):
         return with_gradients(ca.rms_norm, x, weight, incoming=[d_out])
@@ -263,6 +280,7 @@ BUILDERS = {
         builder.__name__: builder
         for builder in (
             *(activations, rms_norm, merge_state, merge_states, merge_segments, rotary),
+            *(clamped_swiglu, residual_norm),
             *(append_kv, append_packed_float8, vertical_slash_index, lines_to_index, block_mask_to_index),
             *(weights, paged_key_mass),
             *(flash_attn_with_kvcache, vllm_converter, flashinfer_merge_in_place, colossalai_step),
