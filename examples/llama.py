@@ -8,6 +8,8 @@ It needs the extra `llama-gpu`. With no GPU, the same code runs on NumPy and nee
 from __future__ import annotations
 
 import argparse
+import ctypes
+import functools
 import json
 import math
 import time
@@ -29,18 +31,55 @@ except (ImportError, RuntimeError):
 Array = Any  # of CuPy or NumPy
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE = 16  # tokens
+THREADS = 256  # in a block of llama_matvec.cu
+LOADS = 8  # of 16 bytes, that each of them aims to have in flight
 
 
-def linear(x: Array, weight: Array, add_to: Array | None = None) -> Array:
-    """`x @ weight.T`, or that added to `add_to` in place."""
+def linear(x: Array, weight: Array) -> Array:
+    """`x @ weight.T`."""
     if isinstance(x, np.ndarray):
-        product = (x @ weight.T).astype(x.dtype, copy=False)
-        return product if add_to is None else np.add(add_to, product, out=add_to)
+        return (x @ weight.T).astype(x.dtype, copy=False)
+    if len(x) == 1 and x.nbytes % 16 == 0 and x.flags.c_contiguous and weight.flags.c_contiguous:
+        return matvec(x, weight)
     from nvmath.linalg.advanced import matmul  # CuPy's own product cannot be captured in a graph
 
     # Given a workspace, cuBLAS splits some products into two launches, which slows a decode step.
-    options = {"inplace": add_to is not None, "memory_limit": 0}
-    return matmul(x, weight.T, add_to, beta=None if add_to is None else 1, options=options)
+    return matmul(x, weight.T, options={"memory_limit": 0})
+
+
+def matvec_source(dtype: np.dtype, columns: int) -> tuple[str, int]:
+    """The kernel for rows of this length, and the number of them that a block takes."""
+    vectors = columns * dtype.itemsize // 16
+    rows = max(LOADS // -(-vectors // THREADS), 1)
+    macros = {"ELEMENT": dtype.name, "VECTORS": vectors, "THREADS": THREADS, "ROWS": rows}
+    source = Path(__file__).with_name("llama_matvec.cu").read_text(encoding="utf-8")
+    return "".join(f"#define {name} {value}\n" for name, value in macros.items()) + source, rows
+
+
+@functools.cache
+def matvec_kernel(dtype: np.dtype, columns: int) -> tuple[Any, int]:
+    source, rows = matvec_source(dtype, columns)
+    return cupy.RawKernel(source, "matvec").kernel, rows
+
+
+def matvec(x: Array, weight: Array) -> Array:
+    """The product for one token. CuPy's own launches cannot overlap the kernel before them."""
+    from cuda.bindings import driver
+
+    (kernel, rows), out = matvec_kernel(x.dtype, x.size), cupy.empty((1, len(weight)), x.dtype)
+    overlap, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    config.attrs, config.numAttrs = [overlap], int(int(x.device.compute_capability) >= 90)
+    config.gridDimX, config.gridDimY, config.gridDimZ = -(-len(weight) // rows), 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = THREADS, 1, 1
+    config.hStream = cupy.cuda.get_current_stream().ptr
+    values = weight.data.ptr, x.data.ptr, out.data.ptr, len(weight)
+    types = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int
+    [status] = driver.cuLaunchKernelEx(config, kernel.ptr, (values, types), 0)
+    if status:
+        raise RuntimeError(f"CUDA could not launch matvec: {status.name}.")
+    return out
 
 
 class Cache:
@@ -53,7 +92,7 @@ class Cache:
         starts = counts.cumsum() - counts
         self.table = model.xp.asarray(starts[:, None] + np.arange(counts.max()), np.int32)
         self.lens = model.xp.zeros(len(counts), np.int32)
-        self.rope = ca.rotary_table(max(capacities), model.dim, scaling=model.rope, like=self.pages)
+        self.rope = ca.rotary_table(max(capacities), model.dim, scaling=model.config, like=self.pages)
 
 
 class Llama:
@@ -68,19 +107,18 @@ class Llama:
         self.kv_heads = config.get("num_key_value_heads") or self.heads
         self.dim = config.get("head_dim") or config["hidden_size"] // self.heads
         self.window = (config["sliding_window"] - 1, 0) if config.get("sliding_window") else None
-        self.rope = {"rope_theta": config.get("rope_theta")}
-        self.rope |= config.get("rope_parameters") or config.get("rope_scaling") or {}
+        self.config = config
         self.embedding, self.norm = weights.pop("model.embed_tokens.weight"), weights.pop("model.norm.weight")
         self.xp = np if isinstance(self.embedding, np.ndarray) else cupy
         if config.get("tie_word_embeddings"):
             weights.pop("lm_head.weight", None)
             self.head = self.embedding
         else:
-            self.head = weights.pop("lm_head.weight").copy("F")  # cuBLAS reads columns a little faster
+            self.head = weights.pop("lm_head.weight")
 
         def stack(layer: int, *names: str) -> Array:
             parts = [weights.pop(f"model.layers.{layer}.{name}.weight") for name in names]
-            return self.xp.concatenate(parts).copy("F")
+            return self.xp.concatenate(parts)
 
         self.layers = [  # projections of the same input become one product
             {
@@ -99,9 +137,13 @@ class Llama:
     def forward(self, cache: Cache, tokens: Array, positions: Array, offsets: Array | None = None) -> Array:
         """Each sequence's next logits. `tokens` is (batch, 1), or packed; `cache.lens` counts them."""
         x = self.embedding.take(tokens.ravel(), axis=0)
-        where = cache.table, cache.lens
+        residual, where = self.xp.zeros_like(x), (cache.table, cache.lens)
+
+        def add_and_norm(x: Array, weight: Array) -> Array:
+            return ca.rms_norm(x, weight, eps=self.eps, residual=residual, out=(x, residual))[0]
+
         for layer, (k_cache, v_cache) in zip(self.layers, cache.pages, strict=True):
-            qkv = linear(ca.rms_norm(x, layer["attention_norm"], eps=self.eps), layer["qkv"])
+            qkv = linear(add_and_norm(x, layer["attention_norm"]), layer["qkv"])
             qkv = qkv.reshape(*tokens.shape, -1, self.dim)
             q, k, v = self.xp.split(qkv, [self.heads, self.heads + self.kv_heads], axis=-2)
             ca.rotary((q, k), *cache.rope, positions=positions, out=(q, k))
@@ -109,11 +151,11 @@ class Llama:
             attended = ca.paged_attention(
                 q, k_cache, v_cache, *where, q_offsets=offsets, causal=True, window=self.window
             )
-            linear(attended.reshape(len(x), -1), layer["out"], add_to=x)
-            gate_up = linear(ca.rms_norm(x, layer["mlp_norm"], eps=self.eps), layer["gate_up"])
-            linear(ca.swiglu(*self.xp.split(gate_up, 2, axis=-1)), layer["down"], add_to=x)
-        last = x if offsets is None else x.take(offsets[1:] - 1, axis=0)
-        return linear(ca.rms_norm(last, self.norm, eps=self.eps), self.head)
+            x = linear(attended.reshape(len(x), -1), layer["out"])
+            gate_up = linear(add_and_norm(x, layer["mlp_norm"]), layer["gate_up"])
+            x = linear(ca.swiglu(*self.xp.split(gate_up, 2, axis=-1)), layer["down"])
+        x = add_and_norm(x, self.norm)
+        return linear(x if offsets is None else x.take(offsets[1:] - 1, axis=0), self.head)
 
     def prefill(self, cache: Cache, prompts: Sequence[Sequence[int]]) -> Array:
         """The logits after each prompt. The prompts are packed end to end, with no padding."""

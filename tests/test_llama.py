@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from examples import llama
-from tests.support.kinds import kind_params
+from tests.support.kinds import KINDS, kind_params
+from tests.support.rowwise import assert_rounded, normal
 
 transformers = pytest.importorskip("transformers")
 from benchmarks import llama as benchmark  # noqa: E402, it imports transformers
@@ -96,12 +97,22 @@ def test_logits_match_transformers_after_a_prefill_and_each_step(backend, varian
     assert (found - exact).norm() / exact.norm() < allowed
 
 
-def test_replayed_steps_pick_the_tokens_that_transformers_picks(backend):
-    peer, prompts, steps = tiny(), random_prompts(), 20
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("rows", "columns"), [(1001, 192), (1001, 4104), (3, 14336)])
+def test_the_product_for_one_token(dtype, rows, columns):
+    kind = KINDS["cupy"]
+    x, weight = normal(kind, (1, columns), dtype), normal(kind, (rows, columns), dtype)
+    assert_rounded(kind.call(llama.matvec, x, weight), x.double() @ weight.double().T, columns**0.5)
+
+
+@pytest.mark.parametrize("batch", [1, 4])  # one token takes the example's own product
+def test_replayed_steps_pick_the_tokens_that_transformers_picks(backend, batch):
+    peer, prompts, steps = tiny(), random_prompts()[:batch], 20
     found = list(port(peer, backend).generate(prompts, steps))
     texts = [prompt + list(new[:-1]) for prompt, new in zip(prompts, zip(*found, strict=True), strict=True)]
     assert found == last_logits(peer, texts, steps).argmax(-1).tolist()
-    assert len(set(itertools.chain(*found))) > steps
+    assert len(set(itertools.chain(*found))) > steps * batch / 4
 
 
 @pytest.mark.parametrize(
