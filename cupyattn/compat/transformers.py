@@ -91,8 +91,9 @@ def attention_forward(
     samples = Samples()
     if attention_mask is not None:
         options = mask_options(attention_mask, q_len, kv_len)
-        if cu_seq_lens_q is None and hasattr(attention_mask, "pattern"):
-            samples = attention_mask.pattern.samples.with_positions(position_ids, batch, q_len)
+        if cu_seq_lens_q is None and (pattern := getattr(attention_mask, "pattern", None)) is not None:
+            reader = pattern.reader
+            samples = reader.samples(module, position_ids, batch, q_len) if reader else pattern.samples
     elif cu_seq_lens_q is not None:  # FlashAttention's convention, in which no mask says what is causal
         options = {"causal": bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)}
     else:

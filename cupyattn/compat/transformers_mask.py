@@ -19,9 +19,8 @@ from transformers.masking_utils import (
     prepare_padding_mask,
     sdpa_mask,
 )
-from transformers.utils.import_utils import is_tracing
 
-from .transformers_packing import Samples, samples_of_mask_function
+from .transformers_packing import PositionReader, Samples, can_be_read, samples_of_mask_function
 
 Options = dict[str, Any]
 
@@ -31,6 +30,7 @@ class Pattern:
     options: Options
     visible: Callable[[], torch.Tensor]
     samples: Samples
+    reader: PositionReader | None  # if the positions may yet show that samples are packed
     elements: torch.Tensor | None = None
 
 
@@ -127,12 +127,12 @@ def make_mask(
     in_full = description | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     visible = functools.partial(sdpa_mask, **in_full)
 
-    options, samples = _by_rule(**description), Samples()
+    options, samples, reader = _by_rule(**description), Samples(), None
     if options == {}:
         return None
     if options is not None:
         unpadded = description.get("attention_mask") is None
-        samples.look_at_positions = unpadded and options.get("causal", False) and q_length == kv_length
+        reader = PositionReader() if unpadded and options.get("causal") and q_length == kv_length else None
     elif packed := samples_of_mask_function(**description):
         options, samples = packed
         visible = functools.partial(sdpa_mask, **in_full | {"mask_function": samples.mask_function(options)})
@@ -145,7 +145,7 @@ def make_mask(
         dense = visible()  # now, because a user's function may read anything, and needs torch.vmap
         options = _by_length(dense[:, 0, 0]) if q_length == 1 else {"mask": dense}
         visible = functools.partial(torch.Tensor.detach, dense)
-    pattern = Pattern(options, visible, samples)
+    pattern = Pattern(options, visible, samples, reader)
     if not plain:
         return LazyMask.of(pattern, (batch_size, 1, q_length, kv_length), dtype, device)
     mask = _additive(visible(), dtype)
@@ -221,5 +221,5 @@ def _lengths(keys: torch.Tensor) -> torch.Tensor:
 
 
 def _surely(conditions: torch.Tensor) -> bool:
-    """Waits for the device, unless a graph is being traced or captured."""
-    return not is_tracing(conditions) and bool(conditions.all())
+    """Waits for the device. False if the values cannot be read."""
+    return can_be_read(conditions) and bool(conditions.all())

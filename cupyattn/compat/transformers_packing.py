@@ -13,41 +13,64 @@ from transformers.utils.import_utils import is_tracing
 Options = dict[str, Any]
 
 
+def can_be_read(x: torch.Tensor) -> bool:
+    """False on the meta device, and while a graph is being traced or captured."""
+    return not (is_tracing(x) or x.is_meta)
+
+
 @dataclass
 class Samples:
-    """What a mask knows of them. All layers share it, so only the first one waits for the device."""
-
     numbers: torch.Tensor | None = None  # (batch, seq): the sample of each token
-    offsets: torch.Tensor | None = None  # the same for `varlen_attention`, unless a graph is being traced
-    look_at_positions: bool = False  # transformers does not when there is a cache, even an empty one
-    positions: torch.Tensor | None = None  # the last ones looked at
+    offsets: torch.Tensor | None = None  # the same for `varlen_attention`, if the numbers can be read
 
     @classmethod
     def starting_at(cls, starts: torch.Tensor) -> Samples:
         """`starts` is (batch, seq - 1), and true where the next token begins a sample."""
         starts = torch.nn.functional.pad(starts, (1, 0), value=True)
-        if is_tracing(starts):
+        if not can_be_read(starts):
             return cls(starts.cumsum(1))
         offsets = torch.nn.functional.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel())
         return cls(starts.cumsum(1), offsets) if len(offsets) > len(starts) + 1 else cls()
-
-    def with_positions(self, positions: torch.Tensor | None, batch: int, length: int) -> Samples:
-        """A sample begins wherever `positions` return to their least value."""
-        if not self.look_at_positions or positions is None or positions is self.positions or length == 1:
-            return self
-        if positions.ndim != 2 or positions.shape[0] not in (1, batch) or positions.shape[1] != length:
-            return self
-        found = Samples.starting_at((positions[:, 1:] == positions.amin(1, keepdim=True)).expand(batch, -1))
-        if is_tracing(positions):
-            return found
-        self.numbers, self.offsets, self.positions = found.numbers, found.offsets, positions
-        return self
 
     def mask_function(self, options: Options) -> Callable[..., torch.Tensor]:
         """In transformers' form. Theirs reads the user's `position_ids`, which may change."""
         numbers: Any = self.numbers
         left, right = options.get("window", (numbers.shape[1], 0 if options["causal"] else numbers.shape[1]))
         return lambda b, h, q, k: (numbers[b, q] == numbers[b, k]) & (q - left <= k) & (k <= q + right)
+
+
+class PositionReader:
+    """Finds samples in `position_ids`, which transformers ignores beside a cache, even an empty one.
+
+    The layers of one forward pass share the result, so that only the first waits for the device.
+    """
+
+    def __init__(self) -> None:
+        self.positions: torch.Tensor | None = None
+        self.version: int | None = None
+        self.layers: set[int] = set()
+        self.found = Samples()
+
+    def samples(self, layer: Any, positions: torch.Tensor | None, batch: int, length: int) -> Samples:
+        """A sample begins wherever `positions` return to their least value."""
+        if positions is None or length == 1 or positions.ndim != 2:
+            return Samples()
+        if positions.shape[0] not in (1, batch) or positions.shape[1] != length:
+            return Samples()
+        if not can_be_read(positions):
+            return _restarts(positions, batch)
+        # Inference mode counts no edits. There, a layer that comes again shows that a new pass has begun.
+        version = None if positions.is_inference() else positions._version
+        again = version is None and id(layer) in self.layers
+        if again or positions is not self.positions or version != self.version:
+            self.positions, self.version, self.layers = positions, version, set()
+            self.found = _restarts(positions, batch)
+        self.layers.add(id(layer))
+        return self.found
+
+
+def _restarts(positions: torch.Tensor, batch: int) -> Samples:
+    return Samples.starting_at((positions[:, 1:] == positions.amin(1, keepdim=True)).expand(batch, -1))
 
 
 def samples_of_mask_function(

@@ -137,18 +137,28 @@ def alone_if_eager(inputs, **options):
 @pytest.mark.parametrize("offsets", [False, True])
 @pytest.mark.parametrize(("name", "device"), [("gemma2", "cpu"), ("gpt_oss", "cpu"), on_gpu("llama")])
 def test_packed_samples_go_to_varlen_attention(name, device, offsets, use_cache, calls):
-    inputs = packed([3, 1, 40, LENGTH - 44], offsets, device)
-    assert_like_eager(build(name), alone_if_eager(inputs, use_cache=use_cache), device)
+    lengths = [3, 1, 40, LENGTH - 44]
+    inputs = packed(lengths, offsets, device) | {"use_cache": use_cache}
+
+    def run(model):
+        def one_by_one(input_ids, forward=model.forward, **_):
+            return [torch.cat([forward(ids).logits for ids in input_ids.split(lengths, 1)], 1)]
+
+        if model.config._attn_implementation == "eager":
+            model.forward = one_by_one
+        return outputs_and_gradients(model, inputs)
+
+    assert_like_eager(build(name), run, device)
     assert [options["offsets"].tolist() for options in calls] == [[0, 3, 4, 44, LENGTH]] * 2
     assert not any("mask" in options or "bias" in options for options in calls)
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_each_packed_sample_has_the_logits_that_it_has_alone():
     model, inputs = build("llama"), packed([3, 4], offsets=True)
     alone = [as_eager(model)(ids).logits for ids in inputs["input_ids"].split([3, 4], 1)]
-    for more in ({}, {"attention_mask": torch.ones(1, 7)}, {"cache_implementation": "static"}):
-        if more.pop("cache_implementation", None):
-            more["past_key_values"] = transformers.StaticCache(model.config, 12)
+    cache = {"past_key_values": transformers.StaticCache(model.config, 12)}
+    for more in ({}, {"attention_mask": torch.ones(1, 7)}, cache):
         torch.testing.assert_close(model(**inputs, **more).logits, torch.cat(alone, 1), atol=1e-4, rtol=0)
 
 
@@ -156,6 +166,20 @@ def test_each_packed_sample_has_the_logits_that_it_has_alone():
 def test_packed_samples_beside_an_edited_mask(offsets):
     model = hide_key_4(build("llama", num_hidden_layers=1))
     assert_like_eager(model, alone_if_eager(packed([3, 9], offsets)))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_that_is_used_again_keeps_no_samples(mode, calls):
+    model, ids = build("llama"), batch("none", length=4)["input_ids"][:1]
+    with mode():
+        mask, positions = causal_mask(), torch.tensor([[0, 1, 0, 1]])
+        model(ids, mask, positions)
+        positions[0, 2:] = torch.tensor([2, 0])
+        model(ids, mask, positions)
+        model(ids, mask)
+    offsets = [options.get("offsets") for options in calls]
+    assert offsets[0] is offsets[1] and offsets[2] is offsets[3]  # the layers of a pass share one reading
+    assert [x if x is None else x.tolist() for x in offsets[::2]] == [[0, 2, 4], [0, 3, 4], None]
 
 
 def test_several_packed_rows(calls):
