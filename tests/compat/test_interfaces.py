@@ -65,10 +65,12 @@ def test_signature_is_upstreams(function):
     assert str(inspect.Signature(bare)) == f"({' '.join(SIGNATURES[function].split())})"
 
 
-def run_script(script, folder):
-    """In a new interpreter that sees no GPU, and finds packages in `folder`."""
+def run_script(script, folder, device="cpu"):
+    """In a new interpreter that sees a GPU only if asked to, and finds packages in `folder`."""
     path = os.pathsep.join([str(Path(ca.__file__).parent.parent), os.environ.get("PYTHONPATH", "")])
-    environment = {**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    environment = {**os.environ, "PYTHONPATH": path} | (
+        {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    )
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=folder, env=environment, capture_output=True, text=True
     )
@@ -153,9 +155,10 @@ assert vllm.flash_attn_varlen_func is compat.vllm_flash_attn.flash_attn_varlen_f
     run_script(script, tmp_path)
 
 
-def test_transformers_runs_its_flash_attention_on_the_stand_ins(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_transformers_runs_its_flash_attention_on_the_stand_ins(device, tmp_path):
     script = """
-import torch, transformers
+import contextlib, torch, transformers
 from unittest import mock
 from transformers import modeling_flash_attention_utils as flash
 from transformers.utils import import_utils
@@ -163,19 +166,27 @@ from cupyattn import compat
 
 assert not import_utils.is_flash_attn_2_available()  # which it remembers
 compat.install()
-config = dict(vocab_size=9, hidden_size=32, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
-ids, mask = torch.arange(8).view(2, 4), torch.tensor([[1, 1, 1, 1], [0, 1, 1, 1]])
-results = []
-for name in ("eager", "flash_attention_2", "flash_attention_3"):
+config = dict(vocab_size=9, hidden_size=128, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+ids = torch.arange(8, device=device).view(2, 4)
+mask, positions = (ids != 4).long(), ids.view(1, 8) % 5
+
+def run(name, dtype):
     torch.manual_seed(0)
-    with mock.patch.object(import_utils, "is_torch_cuda_available", lambda: True):  # it insists on a GPU
-        llama = transformers.LlamaConfig(**config, initializer_range=0.3)
-        model = transformers.AutoModel.from_config(llama, attn_implementation=name)
-    results.append((model(ids)[0], model(ids, mask)[0][mask == 1]))
-    assert name == "eager" or flash._flash_varlen_fn.__module__.startswith("cupyattn")
-    torch.testing.assert_close(results[-1], results[0])
+    pretend = mock.patch.object(import_utils, "is_torch_cuda_available", lambda: True)  # it insists on a GPU
+    with pretend if device == "cpu" else contextlib.nullcontext():
+        llama = transformers.LlamaConfig(**config, initializer_range=0.15)
+        model = transformers.AutoModel.from_config(llama, attn_implementation=name).half().to(device, dtype)
+    packed = model(ids.view(1, 8), position_ids=positions, use_cache=False)[0][0]
+    return torch.cat([model(ids)[0].flatten(0, 1), model(ids, mask)[0][mask == 1], packed]).float()
+
+dtype = torch.float32 if device == "cpu" else torch.float16
+exact = run("eager", torch.float32)
+allowed = 1e-5 * exact.norm() + 2 * (run("eager", dtype) - exact).norm()
+for name in ("flash_attention_2", "flash_attention_3"):
+    assert (run(name, dtype) - exact).norm() < allowed
+    assert flash._flash_varlen_fn.__module__.startswith("cupyattn")
 """
-    run_script(script, tmp_path)
+    run_script(f"device = {device!r}{script}", tmp_path, device)
 
 
 def test_install_names_an_unknown_library_and_installs_nothing():
