@@ -21,9 +21,9 @@ using Scores = Accumulator<WARP_KEYS, Real>;
 struct WeightsParams {
   AttentionParams attention;
   Strided result;  // (sequence, head, query, key), or with SUMS (sequence, head, split, key)
-  Divisor section_size, splits, key_tiles;
-  int streams;       // a stream is a sequence's pack of heads
-  int early_blocks;  // as many as the card holds at once
+  Divisor section_size, splits, key_tiles;  // `splits` is a power of two, at most 32
+  int streams;                              // a stream is a sequence's pack of heads
+  int early_blocks;                         // as many as the card holds at once
 };
 
 template <int ROWS, class Item>
@@ -132,9 +132,6 @@ DEVICE void publish_lse(RowLse row, int warp, RowLse* rows) {
     rows[loaded_row(warp)] = row.lse == -INF ? RowLse{INF, 0} : row;
 }
 
-// As the lse was rounded, so that a huge score that dominates its row gets exactly 1.
-DEVICE Real rounded_product(Real a, Real b) { return SAME<Real, double> ? __dmul_rn(a, b) : __fmul_rn(a, b); }
-
 // Turns a warp's scores into weights. With SUMS, the rows past the last query get 0.
 DEVICE void normalize(const AttentionParams& p, const Work& work, int first_row, const RowLse* lses,
                       Scores& s) {
@@ -147,9 +144,10 @@ DEVICE void normalize(const AttentionParams& p, const Work& work, int first_row,
     UNROLL
     for (int i = 0; i < WARP_KEYS / 2; i++) {
       const int half = i / 2 % 2;
-      const Real x = rounded_product(s.values[i], p.softmax_scale) - rows[half].lse - rows[half].remainder;
-      // Rounding can lift a huge score above its row's lse.
-      s.values[i] = first_row + s.row(half) >= row_count ? -INF : x > 0 ? 0 : x;
+      // Rounded as the lse was, so that a huge score that dominates its row gets exactly 1.
+      const Real x =
+          multiply_rounded(s.values[i], Real(p.softmax_scale)) - rows[half].lse - rows[half].remainder;
+      s.values[i] = first_row + s.row(half) >= row_count ? -INF : x > 0 ? 0 : x;  // and none gets more
     }
     factor = LOG2_E, shifts[0] = shifts[1] = 0;
   }
@@ -250,28 +248,34 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   const bool multiplies = SUMS || seeing.end;
   const Range wanted = SUMS ? seeing : Range{0, sequence.q_len};
   const int first_tile = p.packing.tokens.quotient(wanted.begin), step = params.splits.value;
-  int tile = (wanted.end ? p.packing.tokens.quotient(wanted.end - 1) : -1) - part.split;
-  if (tile >= first_tile && multiplies) {
-    load_queries(p, describe(tile), warp, shared.in.queries[0]);
-    load_keys(p, describe(tile), part.first_key, warp, shared.in.keys);
+  const int end_tile = wanted.end ? p.packing.tokens.quotient(wanted.end - 1) + 1 : 0;
+  const TileLine line = {TILE_MAP ? p.tile_map.line(part.sequence, part.pack, part.first_key / KEYS)
+                                  : nullptr};
+  const u32 own_tiles = TILE_MAP ? (step == 32 ? 1 : ~0u / ((1u << step) - 1)) << part.split : 0;
+  TileCursor at = {end_tile - 1 - part.split}, ahead;
+  if (TILE_MAP) at = line.last_before(end_tile, first_tile, own_tiles);
+  if (at.tile >= first_tile && multiplies) {
+    load_queries(p, describe(at.tile), warp, shared.in.queries[0]);
+    load_keys(p, describe(at.tile), part.first_key, warp, shared.in.keys);
   }
   await_prior_kernel();
   RowLse next_lse = {};
-  if (tile >= first_tile) next_lse = read_lse(p, describe(tile), warp);
+  if (at.tile >= first_tile) next_lse = read_lse(p, describe(at.tile), warp);
   const Sum start = SUMS && is_spoilt(p, sequence, describe(0)) ? NOT_A_NUMBER : 0;
   Sum sums[Scores::PER_ROW];
   UNROLL
   for (int i = 0; i < Scores::PER_ROW; i++) sums[i] = start;
 
-  for (int stage = 0; tile >= first_tile; tile -= step, stage ^= 1) {
-    const Work work = describe(tile);
+  for (int stage = 0; at.tile >= first_tile; at = ahead, stage ^= 1) {
+    ahead = TILE_MAP ? line.next(at, first_tile, own_tiles) : TileCursor{at.tile - step};
+    const Work work = describe(at.tile);
     QueryTile& queries = shared.in.queries[stage];
     Scores scores[1];
     Real scales[2];
     auto look_ahead = [&] {
-      if (tile - step < first_tile) return;
-      next_lse = read_lse(p, describe(tile - step), warp);
-      if (multiplies) load_queries(p, describe(tile - step), warp, shared.in.queries[stage ^ 1]);
+      if (ahead.tile < first_tile) return;
+      next_lse = read_lse(p, describe(ahead.tile), warp);
+      if (multiplies) load_queries(p, describe(ahead.tile), warp, shared.in.queries[stage ^ 1]);
     };
 
     publish_lse(next_lse, warp, shared.in.lses[stage]);
@@ -294,7 +298,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 #endif
       UNROLL
       for (int i = 0; i < WARP_KEYS / 2 * FLOAT8; i++) scores[0].values[i] *= scales[i / 2 % 2];
-      score(p, work, work.unmasked, first_row, scores[0], ConsecutiveKeys{first_key});
+      score(p, work, work.unmasked, first_row, scores[0], ConsecutiveKeys{first_key}, at.is_full());
     } else {
       look_ahead();
       UNROLL

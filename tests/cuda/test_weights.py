@@ -41,6 +41,12 @@ def test_weights_compile_with_every_option():
     assert_compiles(own_kernel(plan(ca.attention_weights, q, q, **options)), spills_allowed=True)
 
 
+def test_key_mass_compiles_with_a_tile_map():
+    q, ids = fake((2, 3000, 4, 128)), fake((2, 3000), "int32")
+    program = plan(ca.key_mass, q, q, mask_mod=lambda b, h, i, j: ids[b, i] == ids[b, j])
+    assert_compiles(own_kernel(program))
+
+
 @pytest.mark.parametrize("arch", ARCHS)
 def test_every_width_fits_every_card(arch):
     for dtype in ("float16", "float32", "float64"):

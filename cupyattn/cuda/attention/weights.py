@@ -18,11 +18,12 @@ from ..summation import sum_last_axis
 from . import params
 from .forward import attend
 from .params import Lengths, Packing
+from .tile_map import classify_tiles, has_map
 
 VALUE_COLUMNS = 32  # the narrowest values that the forward kernels are compiled for
 _CACHED_BYTES = 16 << 20  # of queries, that blocks running together may share through L2
 _MOST_SUMMED_HEADS = 8  # of a pack, so that a thread's two rows are of one head
-_WAVES, _FEWEST_TILES, _MOST_SPLITS = 4, 8, 48
+_WAVES, _FEWEST_TILES, _MOST_SPLITS = 3, 8, 32
 
 
 class WeightsTile(NamedTuple):
@@ -93,7 +94,8 @@ def _launch(program: Program, problem: Problem, result: View, sums: bool) -> Non
 
     # Where the keys make too few blocks for the card, several share the queries of each tile of keys.
     wanted = _WAVES * per_processor * target.processors // (streams * key_tiles)
-    splits = max(min(wanted, queries // (packing.tokens * _FEWEST_TILES), _MOST_SPLITS), 1)
+    most = max(min(2 * wanted, queries // (packing.tokens * _FEWEST_TILES), _MOST_SPLITS), 1)
+    splits = 1 << (most.bit_length() - 1)
     written = result
     if sums and splits > 1:
         written = program.scratch((*result.shape[:2], splits, batch.capacity), result.dtype)
@@ -101,10 +103,12 @@ def _launch(program: Program, problem: Problem, result: View, sums: bool) -> Non
     stream_bytes = max(queries, 1) * packing.heads * problem.q.shape[3] * problem.q.dtype.itemsize
     sections = -(-streams // max(_CACHED_BYTES // stream_bytes, 1))
     section_size = -(-streams // sections)
+    mapped = sums and has_map(problem) and not batch.q_offsets and problem.group % packing.heads == 0
+    tile_map = mapped and classify_tiles(program, problem, packing, tile.keys, Lengths(), lines_are_keys=True)
     kernel = Kernel.of(
         "attention/weights.cu",
         "weigh_keys",
-        **params.macros(problem, tile.rows, tile.keys),
+        **params.macros(problem, tile.rows, tile.keys, mapped),
         SUMS=sums,
         RESULT=result.dtype,
         REMAINDERS=problem.lse_remainder is not None,
@@ -116,13 +120,13 @@ def _launch(program: Program, problem: Problem, result: View, sums: bool) -> Non
         WGMMA_FUNCTIONS=wgmma_functions(problem.q.dtype, tile.warp_keys) if tile.rows == 64 else "",
     )
     values = {
-        "attention": params.values(problem, packing, Lengths()),
+        "attention": params.values(problem, packing, Lengths()) | {"tile_map": tile_map or None},
         "result": params.strided(written),
         "section_size": divisor(section_size),
         "splits": divisor(splits),
         "key_tiles": divisor(key_tiles),
         "streams": streams,
-        "early_blocks": per_processor * target.processors,
+        "early_blocks": 0 if mapped else per_processor * target.processors,
     }
     blocks = sections * section_size * splits * key_tiles
     program.launch(kernel, blocks, tile.threads, values, tile.shared_bytes(problem))
@@ -136,12 +140,13 @@ def choose_tile(problem: Problem, target: Target) -> WeightsTile:
     longest = batch.q_rows - batch.count + 1 if batch.q_offsets else batch.q_rows
     half = widths.itemsize == widths.stored_size == 2
 
-    terms = problem.bias or problem.score_mod or problem.mask or problem.mask_mod
+    arrays = problem.bias or problem.mask
+    terms = arrays or problem.score_mod or problem.mask_mod
     plain = not terms and params.has_vector_rows(problem)  # the others need more registers
 
     def choices() -> Iterator[WeightsTile]:
         if target.arch == 90 and half and widths.dim <= 256 and longest * problem.group > 32:
-            yield WeightsTile(64, 2, 128, 2) if plain else WeightsTile(64, 1, 64, 3)
+            yield WeightsTile(64, 1, 64, 3) if arrays else WeightsTile(64, 2, 128 if plain else 64, 2)
         if half and plain and widths.dim <= 128 and target.arch >= 80:
             yield WeightsTile(16, 4, 32, 5)
         for key_warps in (4, 2, 1):

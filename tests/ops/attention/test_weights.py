@@ -167,6 +167,20 @@ def test_score_and_mask_functions_are_a_bias_and_a_mask(backend):
         backend.call(ca.key_mass, q, k, causal=True, **functions)
 
 
+@pytest.mark.parametrize("heads", [(4, 4), (4, 2)])
+def test_mass_within_documents(backend, heads):
+    """Most tiles are hidden, some are full, and several blocks share each tile of keys."""
+    length = 3000 if backend.on_gpu else 600
+    q, k = (torch.randn(1, length, n, 128, device=backend.device).bfloat16() for n in heads)
+    document = torch.arange(length, device=backend.device) * 7 // length // 2
+    ids = backend(document)
+    mass = backend.call(ca.key_mass, q, k, causal=True, mask_mod=lambda b, h, i, j: ids[i] == ids[j])
+    scores = torch.einsum("bihd,bjhd->bhij", q.double(), k.double().repeat_interleave(4 // heads[1], 2))
+    visible = (document[:, None] == document).tril()
+    exact = (scores / 128**0.5).masked_fill(~visible, -math.inf).softmax(-1).sum(2)
+    assert_relative(mass, exact, CASES["plain"], "key_mass")
+
+
 def test_float8_keys_without_a_table(backend):
     q, k = torch.randn(2, 40, 4, 128).bfloat16(), (8 * torch.randn(2, 90, 2, 128)).to(torch.float8_e4m3fn)
     scales = torch.tensor([0.1, 0.2])
