@@ -13,11 +13,14 @@ nav:
   - Overview: index.md
   - guide.md
   - functions.md
+  - weights.md
   - torch.md
   - transformers.md
   - models.md
+  - regression.md
   - distributed.md
   - migrating.md
+  - compiling.md
   - api.md
   - support.md
   - limits.md
