@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from ..core.tracing import most
 from ..core.views import BYTE, INT64, Buffer, Shape, Upload, View, contiguous_strides
 from .compiler import Kernel
 from .launch import Launch, UploadLaunch
@@ -23,8 +25,13 @@ class Program:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.launches: list[Launch] = []
-        self.scratch_bytes = 0
         self.uploads: list[Upload] = []
+        self._taken = 0  # bytes of scratch
+        self._peaks: list[int] = []  # before some were given back
+
+    @property
+    def scratch_bytes(self) -> int:
+        return most(*self._peaks, self._taken)
 
     def launch(
         self, kernel: Kernel, blocks: int, threads: int, values: Mapping[str, Any], shared_bytes: int = 0
@@ -35,9 +42,17 @@ class Program:
 
     def scratch(self, shape: Shape, dtype: np.dtype = BYTE) -> View:
         """Uninitialised memory from the caller's allocator that lasts for this call."""
-        start = self.scratch_bytes
-        self.scratch_bytes += (math.prod(shape) * dtype.itemsize // 256 + 1) * 256
+        start = self._taken
+        self._taken += (math.prod(shape) * dtype.itemsize // 256 + 1) * 256
         return View("scratch", dtype, shape, contiguous_strides(shape), Buffer(_SCRATCH_SLOT), start)
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """Scratch taken in this block is handed out again after it."""
+        start = self._taken
+        yield
+        self._peaks.append(self._taken)
+        self._taken = start
 
     def upload(self, name: str, values: np.ndarray, slot: int | None = None, shape: Shape = ()) -> View:
         """A copy of host values. Those of an argument, which has a `slot` and a `shape`, are sent afresh."""

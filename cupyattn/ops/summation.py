@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,11 @@ def temporary(call: Call, shape: Shape, dtype: np.dtype) -> View:
     return View("scratch", dtype, shape, contiguous_strides(shape), memory)
 
 
+def step(call: Call) -> contextlib.AbstractContextManager[None]:
+    """Temporaries that are made in this block last only for it."""
+    return contextlib.nullcontext() if call.program is None else call.program.step()
+
+
 def clear(call: Call, target: View) -> View:
     words = target
     if call.program is not None and target.ndim and target.vectorizes(8):  # fewer and wider stores
@@ -33,7 +39,7 @@ def clear(call: Call, target: View) -> View:
     return target
 
 
-def sum_into(call: Call, source: View, target: View) -> None:
+def sum_into(call: Call, source: View, target: View, adds: bool = False) -> None:
     """Sum over the axes along which `target` broadcasts to `source`, in a fixed order. Dtypes may differ."""
     if not call.computes:
         return
@@ -49,7 +55,7 @@ def sum_into(call: Call, source: View, target: View) -> None:
         partial = temporary(call, source.shape[1:], sum_dtype(source.dtype))
         _sum_last_axis(call, source.moveaxis(0, -1), partial)
         source = partial
-    _sum_last_axis(call, source.moveaxis(0, -1), target)
+    _sum_last_axis(call, source.moveaxis(0, -1), target, adds)
 
 
 class AssignOptions(NamedTuple):

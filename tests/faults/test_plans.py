@@ -89,6 +89,28 @@ def test_ten_times_the_size_takes_at_most_ten_times_the_memory(gpu, name):
     assert more_memory <= 10 * memory and 0 < more_launches <= 10 * launches
 
 
+@pytest.mark.parametrize("wrt", ["qkv", "q"])
+@pytest.mark.parametrize(
+    ("queries", "keys"),
+    [
+        ((256, 16, 8, 128), (2048, 8, 128)),
+        ((256, 512, 1, 64), (1, 2048, 1, 64)),
+        ((2048, 8, 128), (256, 16, 8, 128)),
+        ((16, 16, 16, 8, 128), (16, 1, 2048, 8, 128)),
+        ((16, 16, 16, 8, 128), (1, 16, 2048, 8, 128)),
+        ((1, 8192, 32, 256), (1, 256, 1, 256)),
+    ],
+    ids=str,
+)
+def test_a_backward_pass_takes_four_times_its_inputs_at_most(gpu, queries, keys, wrt):
+    given = empty(queries), empty(keys), empty(keys)
+    out, pullback = ca.vjp(ca.attention, *given, wrt=tuple(wrt), causal=True)
+    events = gpu.record(lambda: pullback(out))
+    results = sum(2 * math.prod(e[1]) for e in events if e[0] == "empty")
+    scratch = sum(e[1] for e in events if e[0] == "scratch")
+    assert 0 < results + scratch <= 4 * sum(x.nbytes for x in given) + (64 << 20)
+
+
 def test_a_call_runs_on_the_device_of_its_arrays_and_leaves_the_current_one(gpu):
     current, launched_on = [0], []
 

@@ -8,16 +8,19 @@ from typing import Any
 
 from ...core.arrays import Array
 from ...core.problem import Gradients
-from ...core.views import Shape, View, sum_dtype
+from ...core.tracing import most
+from ...core.views import View, sum_dtype
 from ...cpu.attention import backward as cpu
 from ...cuda.attention import backward as cuda
 from ...runtime.call import Call
 from ...runtime.entry import run
 from ...runtime.registry import Arrays, Autocast, Gradient, Op
-from ..summation import clear, sum_into, temporary
+from ..summation import clear, step, sum_into, temporary
 from .operands import as_seq_heads_dim, unpack
 from .options import AttentionOptions
 from .plan import Attention, Views, plan_attention
+
+_SPARE_BYTES = 32 << 20  # for staged gradients, beyond the size of their arrays
 
 
 def forward(arrays: Arrays, options: AttentionOptions, wrt: tuple[str, ...]) -> tuple[Any, tuple[Array, ...]]:
@@ -88,43 +91,60 @@ def _read_results(call: Call, attention: Attention) -> Views:
 
 
 def _differentiate(call: Call, attention: Attention, rows: Views, wanted: Views) -> None:
-    """Back ends write where the caller's gradients go, or else to temporaries that are then summed."""
+    """Back ends write dQ, dK and dV for each sequence, and add to the other gradients.
+
+    Those of an array that sequences share are written for a few sequences at a time, and added to a total.
+    """
     form, out, lse = attention.form, rows["out"], rows["lse"]
     targets = unpack(wanted)
     if not form.packed:
         targets |= {name: as_seq_heads_dim(targets[name], form.layout) for name in "qkv" if name in targets}
-    sums: list[tuple[View, View]] = []
-
-    def written(name: str, shape: Shape, like: View) -> View:
-        target = targets.get(name)
-        if target and target.dtype == like.dtype and target.size == math.prod(shape):
-            return target
-        view = temporary(call, shape, like.dtype)
-        sums.extend([(view, target)] if target else [])
-        return view
-
-    leading = () if form.packed else attention.sequences
-    d_q = written("q", leading + attention.q.shape[-3:], out)
-    d_k = written("k", leading + attention.k.shape[-3:], out)
-    d_v = written("v", leading + attention.v.shape[-3:], out)
+    count = 1 if form.packed else math.prod(attention.sequences)
+    qkv = {"q": attention.q, "k": attention.k, "v": attention.v}
+    staged = {
+        name: view
+        for name, view in qkv.items()
+        if name not in targets or targets[name].size != count * math.prod(view.shape[-3:])
+    }
     tables = [view.name for view in attention.score_mod.arrays] if attention.score_mod else []
     totals = {
-        name: clear(call, written(name, targets[name].shape, lse))
-        for name in ("bias", "sinks", "alibi_slopes", *tables)
-        if name in targets
+        name: clear(call, view if view.dtype == lse.dtype else temporary(call, view.shape, lse.dtype))
+        for name in (*staged, "bias", "sinks", "alibi_slopes", *tables)
+        if (view := targets.get(name))
     }
     if "d_out" not in rows:
         rows["d_out"] = clear(call, temporary(call, out.shape[-1:], out.dtype)).broadcast_to(out.shape)
     each = {f"d_{n}": totals[n].broadcast_to(view.shape) for n, view in attention.each.items() if n in totals}
-    for problem, part in attention.problems(rows | {"d_q": d_q}, {"d_k": d_k, "d_v": d_v}, each):
-        incoming, outgoing = (part["d_out"], part.get("d_lse")), (part["d_q"], part["d_k"], part["d_v"])
-        d_tables = [*map(totals.get, tables), *[part.get("d_alibi_slopes")] * call.has("alibi_slopes")]
-        gradients = Gradients(
-            problem, *incoming, *outgoing, part.get("d_bias"), totals.get("sinks"), tuple(d_tables)
-        )
-        call.compute(cpu.differentiate, cuda.differentiate, gradients)
-    for source, target in sums:
-        sum_into(call, source, target)
+    keys: Views = {}
+    for name in qkv:
+        if name in targets:
+            (rows if name == "q" else keys)[f"d_{name}"] = totals.get(name, targets[name])
+    for problem, part in attention.problems(rows, keys, each, _most_sequences(attention, [*staged.values()])):
+        with step(call):
+            stages = {name: temporary(call, part[name].shape, out.dtype) for name in staged}
+            incoming = part["d_out"], part.get("d_lse")
+            d_q, d_k, d_v = (stages.get(name) or part[f"d_{name}"] for name in qkv)
+            d_tables = (*map(totals.get, tables), *[part.get("d_alibi_slopes")] * call.has("alibi_slopes"))
+            others = part.get("d_bias"), totals.get("sinks"), d_tables
+            gradients = Gradients(problem, *incoming, d_q, d_k, d_v, *others)
+            call.compute(cpu.differentiate, cuda.differentiate, gradients)
+            for name, stage in stages.items():
+                if name in totals:
+                    sum_into(call, stage, part[f"d_{name}"].without_broadcast(0), adds=True)
+    for name, total in totals.items():
+        if total.dtype != targets[name].dtype:
+            sum_into(call, total, targets[name])
+
+
+def _most_sequences(attention: Attention, staged: list[View]) -> int | None:
+    """That one problem may have, so that its staged gradients take little more room than their arrays."""
+    if not staged or attention.form.packed or (attention.sinks and attention.sinks.ndim > 1):
+        return None
+    # dQ is summed in an accumulator of twice its size.
+    staged = [*staged, *[attention.q] * 2 * any(view is attention.q for view in staged)]
+    room = sum(view.without_broadcast(*range(view.ndim)).size for view in staged)
+    room += _SPARE_BYTES // attention.q.dtype.itemsize
+    return most(room // most(sum(math.prod(view.shape[-3:]) for view in staged), 1), 1)
 
 
 _QKV = "q", "k", "v", "qkv", "kv"

@@ -135,3 +135,16 @@ def one_batch_axis(
         for i in index:
             part = [view.select(0, i) for view in part]
         yield lengths[longest], dict(zip(views, part, strict=True))
+
+
+def in_pieces(
+    batches: Iterator[tuple[int, dict[str, View]]], most: int | None
+) -> Iterator[tuple[int, dict[str, View]]]:
+    """Cuts those of `one_batch_axis` that have more than `most` sequences."""
+    for count, views in batches:
+        if most is None or count <= most:
+            yield count, views
+            continue
+        for piece in range(-(-count // most)):  # so a plan fixes only their number
+            length = min(most, count - piece * most)
+            yield length, {name: view.narrow(0, piece * most, length) for name, view in views.items()}

@@ -18,7 +18,7 @@ from ...cuda.attention import forward as cuda_attention
 from ...runtime.call import Call
 from ..sequences import describe_batch
 from .mods import read_mod
-from .operands import SPARSE_NAMES, leading_shape, one_batch_axis, read_qkv, read_sparse_lists
+from .operands import SPARSE_NAMES, in_pieces, leading_shape, one_batch_axis, read_qkv, read_sparse_lists
 from .options import AttentionOptions
 
 Views = dict[str, View]
@@ -101,8 +101,13 @@ class Attention:
         self.out_axes = self._result_axes(leading, form.layout == "hsd", v.shape[-1:])
         self.lse_axes = self._result_axes(leading, form.layout == "hsd" or form.lse_heads_first, ())
 
-    def problems(self, rows: Views, keys: Views, each: Views) -> Iterator[tuple[Problem, Views]]:
-        """Each with its part of every array. `rows`, such as out and lse, go with q, and `keys` with k."""
+    def problems(
+        self, rows: Views, keys: Views, each: Views, most: int | None = None
+    ) -> Iterator[tuple[Problem, Views]]:
+        """Each with its part of every array. `rows`, such as out and lse, go with q, and `keys` with k.
+
+        A problem has at `most` so many sequences.
+        """
         indexed, shared = self.each | each, {}
         for name, view in ({"q": self.q} | rows).items():
             if self.form.packed:
@@ -114,7 +119,7 @@ class Attention:
                 indexed[name] = view.broadcast_to(self.sequences + view.shape[-3:])
             else:
                 shared[name] = view.expand_dims(0) if self.form.keys == "packed" else view
-        for count, part in one_batch_axis(indexed, self.sequences):
+        for count, part in in_pieces(one_batch_axis(indexed, self.sequences), most):
             part |= shared
             yield self._problem(count, part), part
 

@@ -11,6 +11,7 @@ import torch
 import cupyattn as ca
 from cupyattn.cpu.attention import blocks as attention_blocks
 from cupyattn.ops.attention import gradients as attention_gradients
+from cupyattn.runtime import dispatch
 from tests.support import reference
 from tests.support.cases import SMALL, Case, Inputs, sparse_forms
 from tests.support.gradient_cases import check_gradients, differentiate, training_forms
@@ -135,6 +136,27 @@ def test_leading_axes_broadcast(backend, leading):
     shapes = [a + b for a, b in zip(leading, tails, strict=True)] + [(*leading[1], 1, 5, 9), (4,)]
     arguments = dict(zip(("q", "k", "v", "bias", "sinks"), doubles(backend.device, *shapes), strict=True))
     assert_matches_autograd(backend, ca.attention, broadcasting_reference, arguments, list(arguments))
+
+
+@pytest.mark.parametrize("leading", [((7,), (), ()), ((), (7,), (1,)), ((2, 5), (2, 1), (5,))], ids=str)
+def test_shared_arrays_are_differentiated_for_a_few_sequences_at_a_time(backend, monkeypatch, leading):
+    monkeypatch.setattr(attention_gradients, "_SPARE_BYTES", 5000)
+    monkeypatch.setattr(dispatch, "_plans", {})
+    test_leading_axes_broadcast(backend, leading)
+
+
+def test_those_sequences_keep_their_dropout_and_their_numbers(backend, monkeypatch):
+    def gradients(keys):
+        options = {"dropout": 0.3, "seed": 5, "score_mod": lambda score, b, h, i, j: score * (b + 1)}
+        _, pullback = differentiate(backend, ca.attention, {"q": q, "k": keys, "v": v} | options, ("q", "k"))
+        return pullback(torch.ones_like(q))
+
+    monkeypatch.setattr(dispatch, "_plans", {})
+    q, k, v = doubles(backend.device, (7, 5, 4, 16), (9, 2, 16), (9, 2, 16))
+    monkeypatch.setattr(attention_gradients, "_most_sequences", lambda *_: None)
+    d_q, d_k = gradients(k.repeat(7, 1, 1, 1))
+    monkeypatch.setattr(attention_gradients, "_most_sequences", lambda *_: 3)
+    torch.testing.assert_close(gradients(k), (d_q, d_k.sum(0)), rtol=0, atol=1e-11)
 
 
 @pytest.mark.parametrize("wrt", [("v", "q"), ("k",), ("sinks",), ("bias",)], ids=str)
