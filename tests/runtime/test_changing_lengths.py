@@ -289,6 +289,8 @@ def test_torch_tensors_take_the_same_path(monkeypatch):
         for keys in (330, 331):
             ca.attention(q, k[:, :keys], k[:, :keys], out=out)
         assert gpu.record(call) == gpu.record_fresh(call)
+        with pytest.raises(TypeError, match="v is a lazy negation"):
+            ca.attention(q, k[:, :333], torch._neg_view(k[:, :333]), out=out)
 
 
 def test_threads_share_a_plan_but_not_its_parameters():
