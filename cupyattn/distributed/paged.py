@@ -75,7 +75,7 @@ def sharded_paged_attention(
     """
     reason = "depends on positions, which a rank's part does not have"
     refuse_options("sharded_paged_attention", refused, _BY_POSITION, reason)
-    ranks, return_lse = Ranks(group), flag("return_lse", return_lse)
+    ranks, return_lse = Ranks(group, q), flag("return_lse", return_lse)
     with ranks.sharing_errors() if check else contextlib.nullcontext():
         state = paged_attention(
             q, k_cache, v_cache, page_table, kv_lens, q_offsets=q_offsets, scale=scale, softcap=softcap,

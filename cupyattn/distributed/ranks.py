@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..core.arrays import Array, adopt
+from ..core.arrays import NUMPY, Array, adopt
 from ..ops.summation import assign
 from ..runtime.interop import from_torch, to_torch
 
@@ -60,9 +60,10 @@ class Transfer(NamedTuple):
 
 
 class Ranks:
-    """A process group, as this process sees it."""
+    """A process group, as this process sees it. Messages go by the GPU that `array` is on, if by any."""
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, array: Array) -> None:
+        self.gpu = _gpu_of(array)
         self.rank, self.count = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError("group does not include this process.")
@@ -81,7 +82,8 @@ class Ranks:
             operations += [
                 dist.P2POp(operation, x, peer, self.group, first_tag + i) for i, x in enumerate(buffers)
             ]
-        return Transfer(dist.batch_isend_irecv(operations), sent, received, tensors[0].device)
+        with torch.cuda.device(sent[0].get_device()):  # NCCL sends from the current device
+            return Transfer(dist.batch_isend_irecv(operations), sent, received, tensors[0].device)
 
     def gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, stacked along a new first axis."""
@@ -111,7 +113,9 @@ class Ranks:
 
     def _exchange(self, message: str) -> list[str]:
         padded = bytearray(message.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES))
-        tensor = torch.frombuffer(padded, dtype=torch.uint8).to("cpu" if "cpu" in self.backends else "cuda")
+        tensor = torch.frombuffer(padded, dtype=torch.uint8)
+        if "cpu" not in self.backends:
+            tensor = tensor.cuda(self.gpu)
         return [row.tobytes().decode(errors="replace").rstrip() for row in self.gather(tensor).cpu().numpy()]
 
     def _outgoing(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -122,6 +126,14 @@ class Ranks:
             )
         tensor = tensor.detach().contiguous()
         return tensor.cpu() if backend == "gloo" else tensor  # gloo sends from host memory only
+
+
+def _gpu_of(array: Array) -> int | None:
+    """None for anything that is not on one, so that a rank with bad input can still tell the others."""
+    library, array = adopt(array)
+    if isinstance(array, torch.Tensor):
+        return array.get_device() if array.is_cuda else None
+    return None if library in (None, NUMPY) else array.data.device_id
 
 
 def _describe(value: Any) -> str:

@@ -96,7 +96,7 @@ def ring_attention(
     arrays = {"q": q, "k": k, "v": v, "alibi_slopes": alibi_slopes, "sinks": sinks, "out": out}
     if isinstance(q, torch.Tensor):
         arrays = autocast(ATTENTION, arrays)
-    ranks, check = Ranks(group), flag("check", check)
+    ranks, check = Ranks(group, q), flag("check", check)
     with ranks.sharing_errors() if check else contextlib.nullcontext():
         options = AttentionOptions(
             Form(layout=layout).checked(), scale, softcap, causal, window, return_lse, invariant

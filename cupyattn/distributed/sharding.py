@@ -22,7 +22,7 @@ def shard(x: Array, *, group: Any = None, axis: int | None = None) -> Array:
     axis : int, optional
         The sequence axis: -3 by default, or 0 if `x` has fewer axes. Token ids (B, L) need ``axis=1``.
     """
-    ranks, tensor = Ranks(group), as_tensor("x", x)
+    ranks, tensor = Ranks(group, x), as_tensor("x", x)
     axis = _sequence_axis(tensor, axis)
     if tensor.shape[axis] % ranks.count:
         raise ValueError(
@@ -38,7 +38,7 @@ def unshard(x: Array, *, group: Any = None, axis: int | None = None) -> Array:
 
     Under torch's autograd, `x` gets its part of this rank's gradient, so all ranks should compute one loss.
     """
-    ranks, tensor = Ranks(group), as_tensor("x", x)
+    ranks, tensor = Ranks(group, x), as_tensor("x", x)
     ranks.agree(x=tensor, axis=axis)
     axis = _sequence_axis(tensor, axis)
     parts = list(ranks.gather(tensor))

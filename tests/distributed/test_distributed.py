@@ -11,6 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from cupyattn.distributed.ranks import Ranks
+from tests.support.fake_gpu import fake
 from tests.support.kinds import KINDS
 
 from . import checks
@@ -89,3 +91,14 @@ def test_on_the_host(reports, count, name):
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_two_ranks_on_one_gpu(reports, backend, name):
     assert_passed(reports(name, 2, backend, on_gpu=True))
+
+
+def test_messages_go_by_the_gpu_of_the_arrays(monkeypatch):
+    for name, value in {"get_rank": 0, "get_world_size": 1, "get_backend_config": "cuda:nccl"}.items():
+        monkeypatch.setattr(dist, name, lambda group, value=value: value)
+    used = []
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor, device: used.append(device) or tensor)
+    monkeypatch.setattr(Ranks, "gather", lambda _, tensor: tensor[None])
+    for array in (fake((2, 4), device=3), "no array"):
+        Ranks(None, array).agree(causal=True)
+    assert used == [3, None]
