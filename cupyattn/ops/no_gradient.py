@@ -35,7 +35,7 @@ def refused_when_asked(function: str, parameters: tuple[str, ...]) -> Gradient:
 
 def plan_refusal(call: Call, options: RefusalOptions) -> tuple[View, ...]:
     call.mask("asked")
-    call.reusable = False
+    call.download = True  # a stored plan would skip this check
     if call.computes and call.library.to_numpy(call.objects[call.slots["asked"]]):
         raise RuntimeError(
             f"{options.function} has no gradient, but one was asked of its result, for "

@@ -278,6 +278,13 @@ def test_a_gradient_is_refused_only_when_asked_for(function, compiled):
         run(*inputs)[1].sum().backward()
 
 
+def test_a_gradient_of_zeros_does_not_let_the_next_one_through(backend):
+    q = torch.randn(2, 70, 4, 128, device=backend.device).bfloat16().requires_grad_()
+    ca.key_mass(q, q).backward(torch.zeros(2, 4, 70, device=backend.device))
+    with pytest.raises(RuntimeError, match="key_mass has no gradient"):
+        ca.key_mass(q, q).backward(torch.ones(2, 4, 70, device=backend.device))
+
+
 def test_autocast_leaves_a_cache_alone():
     q, cache = torch.randn(1, 2, 4, 8), torch.randn(3, 4, 2, 8).half()
     with torch.autocast("cpu", torch.bfloat16):
