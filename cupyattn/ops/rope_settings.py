@@ -48,7 +48,8 @@ class Settings:
 
     def __init__(self, scaling: Mapping[str, Any] | None, layer_type: str | None) -> None:
         scaling = scaling or {}
-        scaling = scaling.get("text_config") or scaling
+        if not any(scaling.get(key) for key in _HOLDERS):
+            scaling = scaling.get("text_config") or scaling
         whole = any(key in scaling for key in (*_HOLDERS, "model_type"))  # as in a config.json
         config = _given(scaling) if whole else {}
         given = next((config[key] for key in _HOLDERS if config.get(key)), {}) if whole else scaling

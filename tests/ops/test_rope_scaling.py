@@ -129,6 +129,13 @@ def test_a_layer_with_no_settings_is_not_rotated_and_flat_ones_hold_for_all():
     )
 
 
+def test_a_configs_own_settings_come_before_its_text_models():
+    config = {"rope_parameters": {"rope_theta": 50.0}, "text_config": {"rope_parameters": YARN}}
+    np.testing.assert_array_equal(
+        ca.rotary_table(5, 8, scaling=config, like=HOST), ca.rotary_table(5, 8, base=50, like=HOST)
+    )
+
+
 def test_hunyuans_alpha():
     hunyuan = modeling("hunyuan_v1_dense")
     scaling = {"rope_type": "dynamic", "factor": 1.0, "alpha": 1000.0, "rope_theta": 1e4}
