@@ -14,6 +14,7 @@ from benchmarks.harness.rehearsal import compiling_only, kernels_of
 from benchmarks.harness.workload import OURS, Contenders, Workload
 from benchmarks.report.report import Report, describe_machine, find_commit
 from benchmarks.workloads.groups import GROUPS, Group
+from benchmarks.workloads.ordinary import DRAWN, draw_calls
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -31,11 +32,13 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--peers", nargs="*", metavar="PEER", help="race these instead of those that can win")
     add("--add", nargs="+", metavar="PEER", default=[], help="race these too")
     add("--skip", nargs="+", metavar="PEER", default=[], help="do not race these")
+    add("--seed", type=int, default=0, help="draws the calls of the group drawn; 0 by default")
     add("--quick", action="store_true", help="shorter heating and fewer rounds, so noisier")
     add("--json", type=Path, metavar="FILE", help="write the results here, after every row")
     add("--commit", help="to record with the results, where git cannot tell")
     add("--list", action="store_true", help="list the rows and their contenders, and run nothing")
     args = parser.parse_args(argv)
+    DRAWN[:] = draw_calls(args.seed)
     if args.json and not args.json.parent.is_dir():
         parser.error(f"there is no folder {args.json.parent} for --json")
     if unknown := set(args.groups) - {*names, *(group.title for group in GROUPS)}:

@@ -21,6 +21,7 @@ from benchmarks.workloads.accuracy import Accuracy
 from benchmarks.workloads.attention import Attention, HiddenTiles
 from benchmarks.workloads.caches import Float8, Latent, Replay
 from benchmarks.workloads.key_mass import KeyMass
+from benchmarks.workloads.ordinary import Ordinary, OrdinaryTraining, draw_calls
 from benchmarks.workloads.sparse import BlockSparse, SparseBackward, SparseTraining, VerticalSlash
 from benchmarks.workloads.stand_ins import AttentionStandIn
 from benchmarks.workloads.training import Backward, Training
@@ -68,6 +69,11 @@ ATTENTION = [
     functions.LearnedTable(((64, 64),), **SMALL),
     functions.SpelledOut(((40, 40),), **SMALL, window=7, softcap=1.0),
     SparseTraining(((1024, 1024),), **SMALL),
+    Ordinary(((9, 17),) * 2, **SMALL, padding=True, dropout=0.1),
+    *(
+        OrdinaryTraining(((16, 16),) * 3, **SMALL, **{option: True})
+        for option in ("bias", "padding", "causal")
+    ),
 ]
 REPLAY = Replay(((1, 64), (1, 16)), **SMALL, page_size=16, table_keys=128, earlier=((1, 128),) * 2)
 ELEMENTWISE = [
@@ -103,6 +109,28 @@ def test_wrong_and_missing_contenders_are_reported_and_the_rest_go_on(spoil):
     assert built["wrong"].startswith("failed: ArithmeticError: wrong result")
     assert built["absent"] == "missing: no_such_peer"
     assert isinstance(built[OURS], list)
+
+
+def test_a_seed_draws_the_calls_and_the_worst_are_repeated(capsys):
+    assert draw_calls(1) == draw_calls(1) != draw_calls(2)
+    args = cli.parse(["drawn", "--seed", "7"])
+    group = next(group for group in groups.GROUPS if group.title == "drawn")
+    assert cli.chosen_rows(group, args) == draw_calls(7)
+    results = report.Report(None, {}, "", timing.QUICK)
+    for i, work in enumerate(group.rows):
+        results.add(group, work, {OURS: 1.0, "cuDNN": 1.0 + abs(i - 30)}, {})
+    results.close(group)
+    worst = capsys.readouterr().out.partition("worst rows:\n")[2].splitlines()
+    assert len(worst) == 8 and worst[0].startswith(f"1.000 {group.rows[30].name} |")
+    cli.parse([])
+
+
+def test_dropout_is_timed_though_it_is_not_checked():
+    work = Ordinary(((16, 16),), **SMALL, dropout=0.5)
+    portable = {name: work.contenders()[name] for name in (OURS, "math")}
+    plain = build(dataclasses.replace(work, dropout=0.0), portable)
+    for name, calls in build(work, portable).items():
+        assert (calls[0]() - plain[name][0]()).abs().max() > 0.1
 
 
 def test_a_race_takes_the_median_of_each_contenders_turns():

@@ -97,7 +97,8 @@ class Workload:
         result = run(inputs)
         if result is None and name != OURS:  # a yardstick, which only moves bytes
             return
-        error = ((self.sample(result).double() - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
+        norms = expected.norm(dim=-1).clamp(min=1e-300)  # the gradients of hidden keys are 0
+        error = ((self.sample(result).double() - expected).norm(dim=-1) / norms).max().item()
         if not error <= self.tolerance:
             raise ArithmeticError(f"wrong result, a row is off by {error:.3g} of its norm")
 

@@ -20,6 +20,7 @@ from benchmarks.workloads.groups import GROUPS, Group
 from . import records
 
 _PEER_PACKAGES = ("fa3-fwd", "flashinfer-python", "liger-kernel", "triton")
+_MANY_ROWS, _WORST_ROWS = 20, 8  # a group with more rows repeats so many of its worst
 _VERDICTS = {"mean": "mean", "worst": "worst", "floor": "worst against the floor from 256 MiB"}
 
 
@@ -68,6 +69,14 @@ class Report:
             verdict = f" ({'meets' if summary[key] >= target else 'MISSES'} {target:.2f})" if target else ""
             parts.append(f"{_VERDICTS[key]} {summary[key]:.3f}{verdict}")
         print(f"== {group.title}: {', '.join(parts)}, at {self.seconds:.0f} s", flush=True)
+        if len(summary["rows"]) > _MANY_ROWS:
+            rated = sorted((row for row in summary["rows"] if row["ratio"]), key=lambda row: row["ratio"])
+            print(
+                "== its worst rows:",
+                *(_row_line(group, row) for row in rated[:_WORST_ROWS]),
+                sep="\n",
+                flush=True,
+            )
 
     @property
     def seconds(self) -> float:

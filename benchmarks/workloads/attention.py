@@ -38,6 +38,7 @@ class Attention(Workload):
     table_keys: int = 0  # the page table's capacity, if more than it needs
     dtype: torch.dtype = torch.bfloat16
     invariant: bool = False
+    dropout: float = 0.0
 
     sampled_rows = 12
 
@@ -81,7 +82,8 @@ class Attention(Workload):
     def options(self, x: Inputs) -> dict[str, Any]:
         window = None if self.window is None else (self.window, 0)
         plain = {name: getattr(self, name) for name in ("causal", "softcap", "invariant")}
-        return {**plain, "window": window, "bias": x.bias, "mask": x.mask}
+        dropout = {"dropout": self.dropout, "seed": 0} if self.dropout else {}
+        return {**plain, **dropout, "window": window, "bias": x.bias, "mask": x.mask}
 
     @property
     def visible_pairs(self) -> int:

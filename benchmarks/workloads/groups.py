@@ -43,6 +43,7 @@ from .functions import (
 )
 from .host import Host
 from .key_mass import FORWARD, KeyMass
+from .ordinary import DRAWN, EVERYDAY
 from .sparse import BlockSparse, SparseBackward, SparseTraining, VerticalSlash
 from .stand_ins import NATIVE, AttentionStandIn, MergeStandIn
 from .training import Backward, Training
@@ -221,6 +222,7 @@ ACCURACY = [
 ]
 FIRST_CALL = [FirstCall(subject, cached) for cached in (False, True) for subject in SUBJECTS]
 
+_TORCH = "cuDNN", "FA2", "efficient"
 _FLEX = "Flex", "Flex-FA4"
 _FLASHINFER_PREFILL = "FlashInfer-fa2", "FlashInfer-fa3"
 _DECODERS = (
@@ -250,6 +252,9 @@ GROUPS = [
     Group("training: mma", None, 0.90, ("FA2",), BACKWARD + SHORT_BACKWARD, arch=80),
     Group("training: deterministic", None, 1 / 1.4, (DEFAULT,), invariant(TRAINING)),
     Group("training: sparse", None, 1 / 1.4, (DEFAULT,), invariant(SPARSE_BACKWARD)),
+    Group("everyday", 1.50, 1.00, _TORCH, EVERYDAY),
+    Group("drawn", 1.40, 0.97, _TORCH, DRAWN),
+    Group("drawn: mma", 0.95, None, ("FA2",), DRAWN, arch=80),
     Group("masks", 1.10, 0.95, _FLEX, MASKS),
     Group("masks: as arrays", 0.90, 0.75, _FLEX, [replace(row, mask=True) for row in MASKS]),
     Group("masks: a million tokens", None, 1 / 1.3, (VARLEN,), [MILLION]),

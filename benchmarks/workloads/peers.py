@@ -52,7 +52,7 @@ def sdpa(work: Attention, first: Inputs, backend: SDPBackend) -> Run:
 
 
 def sdpa_heads_first(work: Attention, x: Inputs, backend: SDPBackend) -> torch.Tensor:
-    options = {"is_causal": work.causal, "enable_gqa": work.heads != work.kv_heads}
+    options = {"is_causal": work.causal, "enable_gqa": work.heads != work.kv_heads, "dropout_p": work.dropout}
     with sdpa_kernel(backend):
         return torch.nn.functional.scaled_dot_product_attention(
             *_heads_first(work, x), attn_mask=x.bias if work.bias else x.mask, **options

@@ -107,7 +107,9 @@ def _step(forward: Contender, work: Training, first: Inputs) -> Run:
 
     def run(x: Inputs) -> Sequence[torch.Tensor]:
         x = with_leaves(x)  # a leaf is tied to the stream of its first use, so a capture needs new ones
-        return torch.autograd.grad(attend(x), (x.q, x.k, x.v), x.grad)
+        if work.bias:
+            x.bias = x.bias.detach().requires_grad_()
+        return torch.autograd.grad(attend(x), (x.q, x.k, x.v, *[x.bias] * work.bias), x.grad)[:3]
 
     return run
 
@@ -118,5 +120,9 @@ def with_leaves(x: Inputs) -> Inputs:
 
 def _pieces(gradients: Iterable[torch.Tensor]) -> torch.Tensor:
     """Runs of tokens, as rows to check. A single token's gradient can be zero."""
-    pieces = [piece.flatten() for gradient in gradients for piece in gradient.tensor_split(16)]
+    pieces = [
+        piece.flatten()
+        for gradient in gradients
+        for piece in gradient.tensor_split(min(16, len(gradient) // 4))
+    ]
     return torch.nn.utils.rnn.pad_sequence(pieces, batch_first=True)
