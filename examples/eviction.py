@@ -99,7 +99,8 @@ def main() -> None:
     for name, out in (("heaviest", heaviest), ("newest", newest)):
         error = float(((out - whole) ** 2).sum() / (whole**2).sum()) ** 0.5
         print(f"With the {BUDGET} {name} keys, the next query's output is off by {error:.1%}.")
-    plot(*(x if xp is np else x.get() for x in (mass, kept)), args.plot)
+    mass, kept = (x if xp is np else x.get() for x in (mass, kept))
+    plot(mass, kept, args.plot)
     print(f"The plot is in {args.plot}.")
 
 

@@ -50,7 +50,7 @@ def precompile(function: Callable[..., Any], *args: Any, **options: Any) -> None
     op.planner(call, plain)
 
     phantoms = {name: _phantom(name, x) for name, x in arrays.items()}
-    rehearsal = Rehearsal(call.program and call.program.target)
+    rehearsal = Rehearsal(None if call.program is None else call.program.target)
     if call.program is None:
         rehearsal.plan(op, phantoms, plain, wrt)
     else:
