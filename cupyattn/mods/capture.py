@@ -23,6 +23,12 @@ class Capture:
         self.tape = tape
         self._copies: dict[int, Any] = {}  # by the original's id
 
+    def call(self, function: Any, arguments: list[Any]) -> Any:
+        try:
+            return self.function(function)(*arguments)
+        finally:  # the copies refer back to this, and would hold the arrays until the collector runs
+            self._copies.clear()
+
     def function(self, function: Any) -> Any:
         if type(function) not in _SEARCHED and type(type(function).__call__) is FunctionType:
             function = function.__call__

@@ -34,7 +34,7 @@ def trace(option: str, function: Any, arrays: dict[str, Any], by_keyword: bool =
     if by_keyword and isinstance(function, functools.partial):
         function = _with_named_arrays(tape, function)
     try:
-        result = (function if is_tensor(tape.q) else Capture(tape).function(function))(*arguments)
+        result = function(*arguments) if is_tensor(tape.q) else Capture(tape).call(function, arguments)
     except Exception as error:
         if tape.mistake is error:
             raise
