@@ -41,6 +41,7 @@ class Library:
 
     noun = "NumPy array"
     counts_writes = False
+    several_devices = True  # until a plan finds that there is only GPU 0, to which False is equal in a key
 
     # What plans call, in the libraries that have a GPU. Where possible these are the library's own
     # functions, since each Python frame costs a hundredth of a call.
@@ -108,7 +109,7 @@ class CuPy(Library):
             cupy.cuda.get_current_stream,
             cupy.ndarray,
         )
-        self.address = operator.attrgetter("data.ptr")
+        self.ndarray, self.address = ndarray, operator.attrgetter("data.ptr")
         self.is_current = lambda device: get_device() == device
         self.stream = lambda device: get_stream(device).ptr
         self.empty = lambda shape, strides, dtype: ndarray(shape, dtype)
@@ -119,7 +120,7 @@ class CuPy(Library):
         return Layout(array.dtype, array.shape, strides, array.data.ptr, array.data.device_id)
 
     def signature(self, arrays: dict[str, Array], key: tuple[Hashable, ...]) -> Signature | None:
-        ndarray, addresses = self.cupy.ndarray, []
+        ndarray, addresses = self.ndarray, []
         layouts: Layouts = ()
         for name, array in arrays.items():
             if array is not None:
@@ -241,7 +242,7 @@ class Torch(Library):
                 if array.is_neg() or (not address and array.numel()):
                     return None
                 addresses.append(address)
-                key += name, array.dtype, array.get_device(), address & _LOW_BITS
+                key += name, array.dtype, self.several_devices and array.get_device(), address & _LOW_BITS
         return key, layouts, addresses
 
     def own_dtype(self, dtype: np.dtype) -> Any:

@@ -28,7 +28,9 @@ from .variants import Family, split_numbers
 
 _MAX_PLANS = 4096
 _MAX_PASSING = 1024  # routes of one family that have no plan of their own
-_plans: dict[Hashable, Any] = {}  # a Route for each key, and a Family for each key without its numbers
+# A Route for each key, a Family for each key without its numbers, and the latest call of each op.
+_plans: dict[Hashable, Any] = {}
+_NO_CALL: Any = None, None, None, None
 _misses = 0
 _checking = contextvars.ContextVar("cupyattn.checked", default=False)
 # Set by rehearsal.py, whose arrays have no memory and hence no signature.
@@ -55,17 +57,24 @@ def execute(op: Op, arrays: Arrays, options: Options, library: Library | None) -
     if not signature or _checking.get():
         return _run_without_plans(op, arrays, options)
     key, layouts, addresses = signature
-    try:
-        route = _plans.get(key) or _find_route(key)
-    except TypeError:  # an option that cannot be hashed, such as a dict
-        route = None
-    if route is None:
-        return _plan_and_run(op, arrays, options)[0]
-
-    exact, family, numbers = route
-    if replay := exact.get(layouts):
+    # The layers of a model repeat one call, and comparing with it is quicker than hashing.
+    known, known_layouts, route, replay = _plans.get(op, _NO_CALL)
+    if key != known:
+        try:
+            route = _plans.get(key) or _find_route(key)
+        except TypeError:  # an option that cannot be hashed, such as a dict
+            route = None
+        if route is None:
+            return _plan_and_run(op, arrays, options)[0]
+    elif layouts == known_layouts and replay:
         return replay(arrays, addresses, layouts)
-    variants, everything = family.variants, layouts + numbers
+
+    replay = route.exact.get(layouts)
+    _plans[op] = key, layouts, route, replay
+    if replay:
+        return replay(arrays, addresses, layouts)
+    family = route.family
+    variants, everything = family.variants, layouts + route.numbers
     for variant in variants:
         if (answer := variant.replay(arrays, addresses, everything)) is not NotImplemented:
             if variant is not variants[0]:

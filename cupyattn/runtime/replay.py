@@ -36,6 +36,7 @@ def build_replay(call: Call, result: Result, trace: Trace | None = None) -> Repl
     rules, launches, local = call.separations(), program.launches, threading.local()
     objects = [f"arrays[{name!r}]" for name in call.slots] + [f"r{v.buffer.slot}" for v in call.allocated]
     host = _HostValues(call)
+    library.several_devices = not program.target.only_device
 
     switch = f"if not is_current({device}): return switch_to({device}, replay, arrays, addresses, layouts)"
     body = [

@@ -310,8 +310,8 @@ def test_plans_do_not_pile_up(monkeypatch):
         for columns in range(1, 100):  # the kernel is given 1 / columns, so no plan serves two of them
             x = Arrays()
             ca.rms_norm(x(3, columns), x(columns))
-        route, family = dispatch._plans.values()
-        assert len(route.exact) <= 20 and len(family.variants) <= variants._MAX_VARIANTS
+        (route,) = [route for route in dispatch._plans.values() if type(route) is dispatch.Route]
+        assert len(route.exact) <= 20 and len(route.family.variants) <= variants._MAX_VARIANTS
 
         def count_objects(lengths):
             for n in lengths:

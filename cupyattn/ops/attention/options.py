@@ -47,16 +47,18 @@ class AttentionOptions(NamedTuple):
             and (v_scale is None or positive("v_scale", v_scale) is v_scale)
         ):
             return self
-        return self._replace(
-            scale=None if scale is None else finite("scale", scale),
-            softcap=None if softcap is None else _cap(softcap),
-            causal=flag("causal", causal),
-            window=None if window is None else _window(window),
-            return_lse=flag("return_lse", return_lse),
-            invariant=flag("invariant", invariant),
-            dropout=_dropout_rate(dropout),
-            k_scale=None if k_scale is None else positive("k_scale", k_scale),
-            v_scale=None if v_scale is None else positive("v_scale", v_scale),
+        return AttentionOptions(
+            self.form,
+            None if scale is None else finite("scale", scale),
+            None if softcap is None else _cap(softcap),
+            flag("causal", causal),
+            None if window is None else _window(window),
+            flag("return_lse", return_lse),
+            flag("invariant", invariant),
+            _dropout_rate(dropout),
+            None if k_scale is None else positive("k_scale", k_scale),
+            None if v_scale is None else positive("v_scale", v_scale),
+            *self[10:],
         )
 
     def window_sides(self) -> tuple[int, int]:
@@ -109,12 +111,12 @@ def _dropout_rate(value: Any) -> float:
 
 
 def _window(window: Any) -> Window:
-    if type(window) is tuple and len(window) == 2:
+    if type(window) in (tuple, list) and len(window) == 2:
         left, right = window
         if (left is None or (type(left) is int and left >= 0)) and (
             right is None or (type(right) is int and right >= 0)
         ):
-            return window
+            return tuple(window)
     if isinstance(window, numbers.Integral):
         raise TypeError(
             f"window is {window}, but must be a pair (left, right). For the last {window} keys, "
