@@ -218,6 +218,11 @@ def test_host_rows_change_their_pointers_only_if_they_say_so(work):
     assert len(shapes) == (len(calls) if work.changing else 1)
 
 
+@pytest.mark.parametrize("work", [row for row in groups.HOST_FUNCTIONS if row.kind == "torch"], ids=name_of)
+def test_host_rows_with_functions_pass_them(work):
+    assert tuple(work.ours("cpu")[0].keywords) == work.functions
+
+
 def test_the_error_of_a_rounded_result_is_that_of_bfloat16():
     work = Accuracy(((64, 64),), **SMALL, outliers=True)
     errors = work.errors({OURS: Attention.ours}, *work.input_sets("cpu", count=1))
@@ -256,7 +261,7 @@ def test_flex_attention_is_given_the_same_pattern_with_its_full_blocks_marked(sp
 def test_rows_have_their_own_names_and_a_peer_to_be_rated_against():
     for group in groups.GROUPS:
         assert len({row.name for row in group.rows}) == len(group.rows)
-        assert group.name == "first-call" or all(set(group.peers) & set(r.contenders()) for r in group.rows)
+        assert group.peers == ("limit",) or all(set(group.peers) & set(r.contenders()) for r in group.rows)
 
 
 @pytest.mark.parametrize(

@@ -21,11 +21,14 @@ from benchmarks.harness.workload import OURS, Contenders, Workload
 
 from .attention import Attention
 from .elementwise import MergePair, Rotary, SwiGLU
+from .functions import Masked, Scored
 from .sparse import BlockSparse
 from .training import Backward
 
 SUBJECTS = {
     "prefill": Attention(((16384, 16384),), causal=True),
+    "score function": Scored(((16384, 16384),), table=True),
+    "mask function": Masked(((16384, 16384),), measures=(4096,) * 4),
     "decode": Attention(((1, 4096),) * 64, page_size=16),
     "backward": Backward(((4096, 4096),), causal=True),
     "float32": Attention(((4096, 4096),), causal=True, dtype=torch.float32),
@@ -34,6 +37,8 @@ SUBJECTS = {
     "rotary": Rotary(16384),
     "swiglu": SwiGLU(1024),
 }
+
+_FUNCTION_FACTOR = 1.3  # what a function may cost, over a plain prefill's time to compile
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,13 @@ class FirstCall(Workload):
     ) -> tuple[timing.Results, dict[str, float]]:
         found = _cold_then_cached()[self.cached][self.subject]
         milliseconds, notes = (found, {}) if isinstance(found, str) else (found[0], {"extra MiB": found[1]})
-        return {OURS: milliseconds, "limit": 100.0 if self.cached else 3000.0}, notes
+        return {OURS: milliseconds, "limit": self._limit()}, notes
+
+    def _limit(self) -> float | str:
+        if self.cached or not self.subject.endswith("function"):
+            return 100.0 if self.cached else 3000.0
+        plain = _cold_then_cached()[False]["prefill"]
+        return plain if isinstance(plain, str) else _FUNCTION_FACTOR * plain[0]
 
 
 @functools.cache

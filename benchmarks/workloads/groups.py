@@ -41,7 +41,7 @@ from .functions import (
     prefixes,
     video,
 )
-from .host import Host
+from .host import PLAIN, Host, HostWithFunctions
 from .key_mass import FORWARD, KeyMass
 from .ordinary import DRAWN, EVERYDAY
 from .sparse import BlockSparse, SparseBackward, SparseTraining, VerticalSlash
@@ -214,6 +214,11 @@ HOST = [
     for is_paged in (False, True)
     for kind in ("CuPy", "torch")
 ]
+HOST_FUNCTIONS = [
+    HostWithFunctions(kind, functions=functions)
+    for functions in (("score_mod",), ("mask_mod",), ("score_mod", "mask_mod"))
+    for kind in ("CuPy", "torch")
+]
 ACCURACY = [
     Accuracy(square(1, 4096), 8, 8, dim, causal=causal, outliers=outliers)
     for outliers in (False, True)
@@ -274,6 +279,7 @@ GROUPS = [
     Group("elementwise: against a copy", None, 0.85, ("copy",), COPIES),
     Group("stand-ins", None, 1 / 1.05, (NATIVE,), STAND_INS),
     Group("host", 1.00, 0.95, ("SDPA",), HOST),
+    Group("host: functions", None, 1.00, ("limit",), HOST_FUNCTIONS, beside=(PLAIN,)),
     Group("mma", 0.95, 0.95, ("FA2",), PREFILL, arch=80),
     Group("accuracy", None, 1 / 1.3, ("FA3",), ACCURACY),
     Group("first-call", None, 1.00, ("limit",), FIRST_CALL),

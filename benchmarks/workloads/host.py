@@ -6,6 +6,7 @@ import functools
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -15,6 +16,8 @@ from benchmarks.harness.workload import OURS, Contenders, Inputs, Workload
 
 from .attention import Attention
 
+PLAIN = "plain"
+_FUNCTION_LIMIT = 60.0  # microseconds
 _PER_TURN = 30
 _CALLS = _PER_TURN * (1 + timing.HOST_TURNS * timing.FULL.rounds)
 _PREFILL = Attention(((128, 128),), heads=8, kv_heads=8)
@@ -54,7 +57,9 @@ class Host(Workload):
 
         def bind(tensors: list[torch.Tensor]) -> timing.Call:
             return functools.partial(
-                function, *(map(ca.from_torch, tensors) if self.kind == "CuPy" else tensors)
+                function,
+                *(map(ca.from_torch, tensors) if self.kind == "CuPy" else tensors),
+                **self.options(x),
             )
 
         [x] = work.input_sets(device, 1)
@@ -64,6 +69,9 @@ class Host(Workload):
         return (
             [bind(tensors) for tensors in self._changing_arguments(x)] if self.changing else [call] * _CALLS
         )
+
+    def options(self, x: Inputs) -> dict[str, Any]:
+        return {}
 
     def sdpa(self, device: str = "cuda") -> list[timing.Call]:
         [x] = _PREFILL.input_sets(device, 1)
@@ -84,3 +92,33 @@ class Host(Workload):
                 yield [queries, *(t[i : i + len(x.k_cache)] for t in (k, v)), table, x.kv_lens.clone()]
             else:
                 yield [queries, *(t[None, i : i + length] for t in (k, v))]
+
+
+@dataclass(frozen=True)
+class HostWithFunctions(Host):
+    """Every call traces its functions. These hide and add nothing, so the result is that of a plain call."""
+
+    functions: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}, {' and '.join(self.functions)}"
+
+    def contenders(self) -> Contenders:
+        return {OURS: self.ours, PLAIN: Host(self.kind).ours}
+
+    def measure(
+        self, contenders: Contenders, method: timing.Method
+    ) -> tuple[timing.Results, dict[str, float]]:
+        results, notes = super().measure(contenders, method)
+        return {**results, "limit": _FUNCTION_LIMIT}, notes
+
+    def options(self, x: Inputs) -> dict[str, Any]:
+        length = len(x.k)
+        zeros = x.q.new_zeros(length, dtype=torch.int32), x.q.new_zeros(_PREFILL.heads, 2 * length)
+        document, table = map(ca.from_torch, zeros) if self.kind == "CuPy" else zeros
+        functions = {
+            "score_mod": lambda score, b, h, i, j: score + table[h, i - j + length],
+            "mask_mod": lambda b, h, i, j: (document[i] == document[j]) & (i - j < length),
+        }
+        return {name: functions[name] for name in self.functions}
