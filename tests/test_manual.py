@@ -91,3 +91,11 @@ def test_the_picture_shows_what_the_guide_says():
     ahead = np.arange(12) - (12 - 8 + np.arange(8)[:, None])
     assert np.array_equal(causal, ahead <= 0)
     assert np.array_equal(window, (ahead >= -3) & (ahead <= 1))
+
+
+def test_the_design_page_names_files_that_exist():
+    root = Path(__file__).parents[1]
+    folders = "cupyattn", "kernels_cu", "tests", "tools"
+    files = [path.as_posix() for folder in folders for path in (root / folder).rglob("*.*")]
+    named = re.findall(r"`([\w/]+\.(?:py|cu|cuh))`", (root / "docs/design.md").read_text())
+    assert named and not [name for name in named if not any(file.endswith(f"/{name}") for file in files)]
