@@ -121,7 +121,10 @@ def attention_forward(
     elif samples.numbers is not None:
         _keep_apart(options, samples.numbers, samples.numbers)
 
-    weights = attention_weights(q, k, **options, **scores) if with_weights else None
+    weights = None
+    if with_weights:  # Granite's eager attention gives the weights from before its sinks take their share
+        before_sinks = {"sinks": None} if type(module).__name__.startswith("Granite") else {}
+        weights = attention_weights(q, k, **options, **scores | before_sinks)
     if sinks is None:
         return attention(q, k, v, dropout=dropout, **options, **scores), weights
     # A sink for each query is a second state, whose output is 0.

@@ -241,6 +241,7 @@ def test_the_weights_of_packed_samples_and_beside_a_sink_for_each_query():
 @pytest.mark.parametrize(
     ("name", "verdict"),
     [(name, "agrees") for name in ("AlignTextModel", "ClapTextModel", "SplinterModel", "T5Model")]
+    + [("GraniteSWAModel", "agrees"), ("GitModel", "agrees")]
     + [("BridgeTowerModel", "lacks weights"), ("Gemma4AudioModel", "keeps its own")]
     + [(name, "keeps its own") for name in ("GPTNeoModel", "BarkSemanticModel", "SamVisionModel")],
 )
