@@ -26,6 +26,7 @@ _AT_MOST = {
     r".*(num|n)_(\w+_)?experts": 4,
     r".*(experts_per_tok(en)?|moe_top_?k|top_k_experts|moe_k|selected_experts)": 2,
     r"num_queries": 8,
+    r"linear_num_heads": 4,
     r"n_group|topk_group|first_k_dense_replace": 1,
     r".*lora_rank": 32,
     r".*vocab_size.*": 512,
@@ -71,7 +72,7 @@ def configs(model_class: Any) -> Iterator[Any]:
         raise refusal
 
 
-def build(model_class: Any, config: Any, implementation: str) -> Any:
+def build(model_class: Any, config: Any, implementation: str | None) -> Any:
     """The same weights for each implementation, large enough that a wrong set of keys shows in the output."""
     torch.manual_seed(0)
     model = _construct(model_class, config, implementation).float().eval()
@@ -84,7 +85,7 @@ def build(model_class: Any, config: Any, implementation: str) -> Any:
     return model
 
 
-def _construct(model_class: Any, config: Any, implementation: str) -> Any:
+def _construct(model_class: Any, config: Any, implementation: str | None) -> Any:
     return model_class._from_config(
         copy.deepcopy(config), attn_implementation=implementation, experts_implementation="eager"
     )

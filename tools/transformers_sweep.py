@@ -144,7 +144,7 @@ def compare(name: str, once_built: Callable[[], None] = lambda: None) -> dict[st
         return {"verdict": "not built", "reason": str(error)[:200]}
     once_built()
 
-    def fault(implementation: str, cases: Any, weights: bool = False) -> tuple[str, Any, str] | None:
+    def fault(implementation: str | None, cases: Any, weights: bool = False) -> tuple[str, Any, str] | None:
         case = unpadded
         try:
             model = tiny_models.build(model_class, config, implementation)
@@ -174,7 +174,8 @@ def compare(name: str, once_built: Callable[[], None] = lambda: None) -> dict[st
     verdict, case, reason = ours
     if re.search("attentions.* is missing", reason) and not fault("cupyattn", expected):
         return {"verdict": "lacks weights", "reason": reason}
-    theirs = fault("sdpa", [case]) if model_class._supports_sdpa else None
+    # A model that refuses "sdpa" still uses it by default in those of its parts that take it.
+    theirs = fault("sdpa" if model_class._supports_sdpa else None, [case])
     if theirs and theirs[0] == verdict:
         verdict = "like sdpa"
     elif verdict == "differs" and fault("eager", [case]):  # as when a top-k meets a near tie
