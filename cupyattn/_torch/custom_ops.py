@@ -1,4 +1,4 @@
-"""Every op as a torch custom op. Imported only once torch traces a call, or autocast is on.
+"""Every op as a torch custom op, which is what tracers, modes and tensor subclasses get to see.
 
 The op named "xxx" is ``cupyattn::xxx(tensors, recipe)``, or ``xxx_(tensors, written, recipe)`` if the call
 writes to arguments. recipes.py describes the recipe.
@@ -6,22 +6,21 @@ writes to arguments. recipes.py describes the recipe.
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 
-from ..core.arrays import library_of, torch_library
-from ..core.views import View
+from ..core.arrays import torch_library
 from ..runtime.dispatch import execute, needs_autograd
-from ..runtime.registry import OPS, Arrays, Op, Options, intercepting
-from . import recipes
-from .autocast import autocast
-from .autograd import record
-from .shape_call import dry_run, members
+from ..runtime.registry import OPS, Arrays, Op, Options
+from . import flops, recipes, scalars, seeds
+from .autograd import record_any
+from .shape_call import assemble, describe, dry_run, members
+from .transforms import refuse_tangents, run_transformed
 
 Tensors = Sequence[torch.Tensor]
 
@@ -29,45 +28,63 @@ _NEW_RESULTS = 2  # of an op that writes: torch cannot make one functional if it
 _library = torch.library.Library("cupyattn", "DEF")
 
 
-def divert(op: Op, arrays: Arrays, options: Options) -> Any:
-    """Stands in for `execute`. The compiler traces no further than this."""
-    if isinstance(next(iter(arrays.values())), torch.Tensor):
-        return call_op(op.name, arrays, options)
-    return _untraced(op, arrays, options)
+def before_dispatch() -> bool:
+    """Whether a tracer such as `torch.export` records calls before autograd and `torch.func` see them."""
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
 
 
-@torch.compiler.disable
-def _untraced(op: Op, arrays: Arrays, options: Options) -> Any:
-    return execute(op, arrays, options, library_of(type(next(iter(arrays.values())))))
-
-
-def call_op(op_name: str, arrays: Arrays, options: Options) -> Any:
-    op = OPS[op_name]
-    for name, x in arrays.items():
-        if isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None:
-            raise NotImplementedError(f"{name} has a tangent, but cupyattn has no forward-mode derivatives.")
-    arrays = autocast(op, arrays)
-    if not torch._C._len_torch_dispatch_stack() or intercepting.get():
-        return execute(op, arrays, options, torch_library())
-
-    tensors = {name: x for name, x in arrays.items() if isinstance(x, torch.Tensor)}
-    plain = recipes.read(recipes.write(op, arrays, options, list(tensors)))  # with no symbolic numbers
-    call, result = dry_run(op, plain.constants | tensors, plain.options)
+def run_as_op(op: Op, arrays: Arrays, options: Options) -> Any:
+    with _without_jit_trace():
+        call, result, plain = describe(op, arrays, options)
+    tensors = dict(call.tensors)
     written = {view.name: tensors.pop(view.name) for view in call.written}
+    if written and len(call.new(result)) > _NEW_RESULTS:
+        raise NotImplementedError("Where torch traces a call, out must have an array for every result.")
+    if written and torch._C._is_tracing():
+        raise NotImplementedError(
+            f"{next(iter(written))} is written to, which torch.jit.trace would drop. Use torch.export."
+        )
     for tensor in written.values():
         _fix_offset(tensor)
     recipe = recipes.write(op, plain.constants, plain.options, [*tensors, *written])
-    if not written:
-        new = getattr(torch.ops.cupyattn, op.name)(list(tensors.values()), recipe)
-    elif len(call.new(result)) <= _NEW_RESULTS:
-        new = getattr(torch.ops.cupyattn, f"{op.name}_")(
-            list(tensors.values()), list(written.values()), recipe
-        )
-    else:
-        raise NotImplementedError("Where torch traces a call, out must have an array for every result.")
+    lists = [list(tensors.values()), list(written.values())] if written else [list(tensors.values())]
+    torch_op = getattr(torch.ops.cupyattn, op.name + "_" * bool(written)).default
+    flops.tell_active_counters()
+    with _blaming_subclasses(tensors | written):
+        new = torch_op(*lists, recipe)
+    if "seed" in tensors:
+        seeds.draw_once(torch_op, list(tensors).index("seed"))
     fresh = iter(new)
-    answer = tuple(next(fresh) if view.buffer.slot < 0 else written[view.name] for view in members(result))
-    return answer[0] if isinstance(result, View) else result and answer
+    return assemble(result, [next(fresh) if x.buffer.slot < 0 else written[x.name] for x in members(result)])
+
+
+@contextlib.contextmanager
+def _without_jit_trace() -> Iterator[None]:
+    """Under `torch.jit.trace` the lengths of axes are tensors."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)
+
+
+@contextlib.contextmanager
+def _blaming_subclasses(tensors: Arrays) -> Iterator[None]:
+    """The arguments are checked by now. A subclass that does not know an op may fail in any way."""
+    try:
+        yield
+    except (IndexError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        for name, x in tensors.items():
+            if not torch_library().is_plain_type(type(x)) and not type(x).__module__.startswith(
+                "torch._subclasses"
+            ):
+                raise TypeError(
+                    f"{name} is a {type(x).__name__}, which could not run this call: {error}"
+                ) from error
+        raise
 
 
 def _fix_offset(tensor: torch.Tensor) -> None:
@@ -80,33 +97,53 @@ def _fix_offset(tensor: torch.Tensor) -> None:
             offset.node.shape_env.evaluate_expr(symbol)
 
 
-def _unpack(text: str, tensors: Tensors) -> tuple[Op, Arrays, Options]:
+def _unpack(*arguments: Any) -> tuple[Op, Arrays, Options]:
+    *lists, text = arguments
     recipe = recipes.read(text)
-    return recipe.op, recipe.arrays(tensors), recipe.options
+    return recipe.op, *scalars.put_back(recipe.arrays([x for xs in lists for x in xs]), recipe.options)
 
 
 def _compute(tensors: Tensors, recipe: str) -> list[torch.Tensor]:
-    return list(members(execute(*_unpack(recipe, tensors), torch_library())))
+    bare = [torch_library().bare(x) for x in tensors]  # of a subclass that has handed the op on
+    op, arrays, options = _unpack(bare, recipe)
+    given = {id(x): tensor for x, tensor in zip(bare, tensors, strict=True)}
+    results = [given.get(id(x), x) for x in members(execute(op, arrays, options, torch_library()))]
+    if op.name != "estimate":
+        return results
+    # Where it can read its counts and offsets, it makes less room than a tracer was promised.
+    return [_padded(x, view.shape) for x, view in zip(results, dry_run(op, arrays, options)[1], strict=True)]
 
 
-def _fake(tensors: Tensors, recipe: str) -> list[torch.Tensor]:
-    op, arrays, options = _unpack(recipe, tensors)
+def _padded(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    missing = [n for had, wanted in zip(x.shape, shape, strict=True) for n in (wanted - had, 0)]
+    return torch.nn.functional.pad(x, missing[::-1]) if any(missing) else x
+
+
+def _fake(tensors: Tensors, text: str) -> list[torch.Tensor]:
+    recipe = recipes.read(text)
+    arrays = recipe.arrays(tensors)
     with torch.no_grad():
-        call, result = dry_run(op, arrays, options)
+        call, result = dry_run(recipe.op, arrays, recipe.options)
     leader, dtype_of = arrays[call.leader], torch_library().own_dtype
     return [leader.new_empty(view.shape, dtype=dtype_of(view.dtype)) for view in call.new(result)]
 
 
 def _differentiate(torch_op: Any, *arguments: Any) -> Any:
     """A rule's own calls come back to the ops with gradients off. It refuses a call that writes."""
-    *lists, recipe = arguments
-    op, arrays, options = _unpack(recipe, [x for tensors in lists for x in tensors])
+    recipe = recipes.read(arguments[-1])
+    arrays = recipe.arrays([x for tensors in arguments[:-1] for x in tensors])
+    refuse_tangents(arrays)
     if needs_autograd(arrays):
-        if op.gradient:
-            return list(members(record(op, arrays, options)))
-        dry_run(op, arrays, options)  # refuses, if it reads that tensor
+        if recipe.op.gradient:
+            return list(members(record_any(*_unpack(*arguments))))
+        dry_run(recipe.op, arrays, recipe.options)  # refuses, if it reads that tensor
     with torch._C._AutoDispatchBelowAutograd():
         return torch_op(*arguments)
+
+
+def _transform(tensors: Tensors, recipe: str) -> list[torch.Tensor]:
+    """For a traced program that is run under `torch.func`."""
+    return list(members(run_transformed(*_unpack(tensors, recipe))))
 
 
 def _writing(function: Any, tensors: Tensors, written: Tensors, recipe: str) -> tuple[torch.Tensor, ...]:
@@ -114,20 +151,21 @@ def _writing(function: Any, tensors: Tensors, written: Tensors, recipe: str) -> 
     return *new, *(written[0].new_empty(0) for _ in range(_NEW_RESULTS - len(new)))
 
 
-def _define(name: str, signature: str, compute: Any, fake: Any) -> None:
+def _define(name: str, signature: str, compute: Any, fake: Any, transform: Any) -> None:
     _library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.cupyattn, name).default
     _library.impl(op, compute, "CompositeExplicitAutograd")
     _library.impl(op, functools.partial(_differentiate, op), "Autograd")
+    _library.impl(op, transform, "FuncTorchDynamicLayerFrontMode")
     torch.library.register_fake(op, fake, lib=_library)
 
 
+_KERNELS = _compute, _fake, _transform
 for _name in (*OPS, "call"):  # version 0.1 exported every stand-in as `call`
-    _define(_name, "(Tensor[] tensors, str recipe) -> Tensor[]", _compute, _fake)
+    _define(_name, "(Tensor[] tensors, str recipe) -> Tensor[]", *_KERNELS)
     _define(
         f"{_name}_",
         "(Tensor[] tensors, Tensor(a!)[] written, str recipe) -> (Tensor, Tensor)",
-        *(functools.partial(_writing, function) for function in (_compute, _fake)),
+        *(functools.partial(_writing, function) for function in _KERNELS),
     )
-
-torch.compiler.allow_in_graph(call_op)
+flops.register()

@@ -21,7 +21,7 @@ from ..mods.values import SymbolicValue, Tape
 from ..ops.attention.mods import with_functions
 from ..runtime.entry import run
 from ..runtime.registry import Arrays, Op, Options
-from .custom_ops import call_op
+from .routing import call_op
 
 
 def run_compiled(op: Op, arrays: Arrays, options: Options, score_mod: Any, mask_mod: Any) -> Any:

@@ -12,6 +12,7 @@ from ..core.arrays import Array, Library, torch_library
 from ..core.views import Buffer, Shape, View, contiguous_strides
 from ..runtime.call import Call
 from ..runtime.registry import Arrays, Op, Options, refuse_gradient
+from . import recipes, scalars
 
 
 class ShapeCall(Call):
@@ -22,6 +23,7 @@ class ShapeCall(Call):
     def __init__(self, arrays: Arrays, differentiable: bool) -> None:
         self.tensors = {name: x for name, x in arrays.items() if isinstance(x, torch.Tensor)}
         self.differentiable = differentiable
+        self.read: set[str] = set()
         dtype_of = torch_library().numpy_dtype
         super().__init__(arrays | {name: np.zeros((), dtype_of(name, x)) for name, x in self.tensors.items()})
 
@@ -40,15 +42,34 @@ class ShapeCall(Call):
     def _view(self, name: str, library: Library, array: Array) -> View:
         if name not in self.tensors:
             return super()._view(name, library, array)
-        if not self.differentiable and torch_library().needs_gradient(self.tensors[name]):
+        tensor, leader = self.tensors[name], self.tensors.get(self.leader)
+        if not self.differentiable and torch_library().needs_gradient(tensor):
             refuse_gradient(name)
-        shape = tuple(self.tensors[name].shape)
+        is_host_index = tensor.is_cpu and tensor.dtype in (torch.int32, torch.int64)
+        if leader is not None and tensor.device != leader.device and not is_host_index:
+            error = ValueError if tensor.is_cuda and leader.is_cuda else TypeError
+            raise error(f"{name} is on {tensor.device}, but {self.leader} is on {leader.device}.")
+        self.read.add(name)
+        shape = tuple(tensor.shape)
         return View(name, array.dtype, shape, contiguous_strides(shape), Buffer(self.slots[name]))
 
 
 def dry_run(op: Op, arrays: Arrays, options: Options) -> tuple[ShapeCall, Any]:
     call = ShapeCall(arrays, op.gradient is not None)
     return call, op.planner(call, options)
+
+
+def describe(op: Op, arrays: Arrays, options: Options) -> tuple[ShapeCall, Any, recipes.Recipe]:
+    """`dry_run` of arguments as a tracer has them, and the recipe in which their numbers are plain."""
+    options, numbers = scalars.set_aside(options)
+    tensors = {name: x for name, x in arrays.items() if isinstance(x, torch.Tensor)} | numbers
+    recipe = recipes.read(recipes.write(op, arrays | numbers, options, list(tensors)))
+    return *dry_run(op, recipe.constants | tensors, recipe.options), recipe
+
+
+def assemble(result: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    """The tensors in the form of a planner's result: one, a tuple or None."""
+    return tensors[0] if isinstance(result, View | torch.Tensor) else result and tuple(tensors)
 
 
 def members(result: Any) -> Sequence[Any]:

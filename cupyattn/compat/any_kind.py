@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array, adopt
+from ..core.arrays import Array, adopt, is_tensor
+from ..core.environment import loaded
 
 
 def as_array(name: str, array: Any) -> Array:
     """An array that can be sliced. Other CUDA arrays become CuPy's."""
-    if hasattr(array, "grad_fn") or isinstance(array, np.ndarray):  # which torch's compiler can trace
+    if is_tensor(array) or isinstance(array, np.ndarray):  # which torch's compiler can trace
         return array
     library, array = adopt(array)
     if library is None:
@@ -22,15 +22,13 @@ def as_array(name: str, array: Any) -> Array:
 
 
 def namespace(array: Array) -> Any:
-    return sys.modules[
-        "torch" if hasattr(array, "grad_fn") else "numpy" if isinstance(array, np.ndarray) else "cupy"
-    ]
+    return loaded.torch if is_tensor(array) else np if isinstance(array, np.ndarray) else loaded.cupy
 
 
 def beside(like: Array, function: str, *arguments: Any, **options: Any) -> Array:
     """Calls a function that makes an array, such as "arange", for the kind and the device of `like`."""
     library = namespace(like)
-    if hasattr(like, "grad_fn"):
+    if is_tensor(like):
         return getattr(library, function)(*arguments, **options, device=like.device)
     with contextlib.nullcontext() if library is np else like.device:
         return getattr(library, function)(*arguments, **options)
@@ -50,4 +48,4 @@ def indices_beside(like: Array, name: str, values: Any, *axes: str) -> Array:
 
 
 def cast(array: Array, dtype: Any) -> Array:
-    return array.to(dtype) if hasattr(array, "grad_fn") else array.astype(dtype, copy=False)
+    return array.to(dtype) if is_tensor(array) else array.astype(dtype, copy=False)

@@ -89,7 +89,7 @@ def attend_cache(
     if getattr(cache_seqlens, "ndim", 1) == 0 and not isinstance(cache_seqlens, np.integer):
         cache_seqlens = as_array("cache_seqlens", cache_seqlens)  # one length for all, which is not read back
         cache_seqlens = namespace(cache_seqlens).broadcast_to(cache_seqlens, (count,))
-    elif isinstance(cache_seqlens, int | np.integer):
+    elif isinstance(cache_seqlens, (int, np.integer)):
         if not 0 <= int(cache_seqlens) <= room - appended:
             raise IndexError(f"cache_seqlens is {cache_seqlens}, but must be from 0 to {room - appended}.")
         used, cache_seqlens = int(cache_seqlens) + appended, None

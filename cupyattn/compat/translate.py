@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import operator
 import re
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array, adopt
+from ..core.arrays import Array, adopt, is_proxy
+from ..core.environment import loaded
 from ..ops.attention.mods import run_with_functions
 from ..ops.attention.operands import SPARSE_NAMES
 from ..ops.attention.options import number_or_array
@@ -43,8 +43,8 @@ def run_as(
 
     A gradient that cannot be given is refused in the backward pass. `written` are the arrays with results.
     """
-    compiler = sys.modules.get("torch.compiler")
-    if compiler is None or not compiler.is_dynamo_compiling() or not _lacks_gradient(op, arrays):
+    torch = loaded.torch
+    if torch is None or not torch.compiler.is_dynamo_compiling() or not _lacks_gradient(op, arrays):
         try:
             if mask_mod is not None:
                 return run_with_functions(op, dict(arrays), options, None, mask_mod)
@@ -128,6 +128,8 @@ def shape_of(name: str, array: Array, *axes: str) -> tuple[int, ...]:
     """The shape of an argument that is about to be sliced, which must have these axes."""
     if not hasattr(array, "shape"):
         array = as_array(name, array)
+    if not isinstance(array.shape, tuple) and is_proxy(array):
+        raise TypeError(f"{name} has no shape under torch.fx.symbolic_trace. Use torch.export.")
     if len(array.shape) != len(axes):
         raise ValueError(f"{name} has shape {tuple(array.shape)}, but needs the axes ({', '.join(axes)}).")
     return array.shape
@@ -135,7 +137,7 @@ def shape_of(name: str, array: Array, *axes: str) -> tuple[int, ...]:
 
 def as_indices(name: str, values: Any) -> Any:
     """A list as a NumPy array, so that it has a shape. Anything else stays as it is."""
-    if not isinstance(values, list | tuple):
+    if not isinstance(values, (list, tuple)):
         return values
     try:
         array = np.array(values)

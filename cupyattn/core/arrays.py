@@ -8,14 +8,13 @@ from __future__ import annotations
 import contextvars
 import functools
 import operator
-import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import devices, foreign
-from .environment import import_cupy
+from .environment import import_cupy, loaded
 from .tracing import Layouts
 from .views import BFLOAT16, BOOL, BYTE, FLOAT8, FLOATS, INT32, INT64, VECTOR_BYTES, Shape
 
@@ -172,7 +171,7 @@ class Torch(Library):
     counts_writes = True
 
     def __init__(self) -> None:
-        self.torch = torch = sys.modules["torch"]
+        self.torch = torch = loaded.torch
         self.dtypes = {d: getattr(torch, d.name) for d in (*FLOATS, FLOAT8, INT32, INT64, BOOL, BYTE)}
         self.address = torch.Tensor.data_ptr
         # What may have a say in a call.
@@ -180,7 +179,9 @@ class Torch(Library):
             torch._C._len_torch_dispatch_stack,
             torch._C._is_any_autocast_enabled,
         )
-        self.forward_ad = torch.autograd.forward_ad
+        self.transforms, self.traces = torch._C._are_functorch_transforms_active, torch._C._is_tracing
+        self.forward_ad, self.modes = torch.autograd.forward_ad, torch.utils._python_dispatch
+        self.plain_types = {torch.Tensor, torch.nn.Parameter}  # that `is_plain_type` has passed
         if hasattr(torch._C, "_cuda_getDevice"):
             self._bind_cuda(torch._C)
 
@@ -198,6 +199,46 @@ class Torch(Library):
         self.borrow = lambda nbytes, stream: (allocate(nbytes, stream), None)
         self.give_back = native._cuda_cudaCachingAllocator_raw_delete
 
+    def is_plain_type(self, kind: type) -> bool:
+        """Whether a class of tensors leaves the meaning of every op as it is."""
+        native = self.torch._C
+        if kind not in self.plain_types and (
+            getattr(kind, "__torch_function__", None) is native._disabled_torch_function_impl
+            and getattr(kind, "__torch_dispatch__", None) is native._disabled_torch_dispatch_impl
+        ):
+            self.plain_types.add(kind)
+        return kind in self.plain_types
+
+    def is_plain(self, tensor: Array) -> bool:
+        """Whether the values are those in its memory."""
+        if not self.is_plain_type(type(tensor)) or not (tensor.is_cuda or tensor.is_cpu):
+            return False
+        try:
+            has_memory = tensor.data_ptr() and not self.torch._is_functional_tensor(tensor)
+        except RuntimeError:
+            return False
+        return bool(has_memory or not tensor.numel()) and not (tensor.is_neg() or tensor.is_nested)
+
+    def all_plain(self, arrays: dict[str, Any]) -> bool:
+        return all(
+            self.is_plain(x) for x in arrays.values() if x is not None and hasattr(x, "__torch_function__")
+        )
+
+    def bare(self, tensor: Array) -> Array:
+        """A subclass as a plain tensor, if it has memory of its own."""
+        if self.is_plain_type(type(tensor)):
+            return tensor
+        with self.torch._C._DisableTorchDispatch(), self.torch._C.DisableTorchFunction():
+            try:
+                has_memory = tensor.untyped_storage().data_ptr() or not tensor.numel()
+            except RuntimeError:
+                has_memory = False
+            return self.torch.Tensor._make_subclass(self.torch.Tensor, tensor) if has_memory else tensor
+
+    def check_type(self, name: str, tensor: Array) -> None:
+        if not self.is_plain_type(type(tensor)):
+            raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a plain tensor here.")
+
     def numpy_dtype(self, name: str, tensor: Array) -> np.dtype:
         try:
             return np.dtype(str(tensor.dtype).removeprefix("torch."))
@@ -205,6 +246,7 @@ class Torch(Library):
             raise TypeError(f"{name} has dtype {tensor.dtype}, which cupyattn cannot read.") from None
 
     def layout(self, name: str, array: Array) -> Layout:
+        self.check_type(name, array)
         if array.layout != self.torch.strided or array.is_nested or not (array.is_cuda or array.is_cpu):
             raise TypeError(
                 f"{name} must be a plain strided tensor on a CPU or a CUDA device, "
@@ -223,11 +265,11 @@ class Torch(Library):
         return strides
 
     def signature(self, arrays: dict[str, Array], key: tuple[Hashable, ...]) -> Signature | None:
-        tensor, addresses = self.torch.Tensor, []
+        plain, addresses = self.plain_types, []
         layouts: Layouts = ()
         for name, array in arrays.items():
             if array is not None:
-                if not isinstance(array, tensor) or not array.is_cuda:
+                if type(array) not in plain or not array.is_cuda:
                     if not addresses or not (other := _describe(name, array, addresses)):
                         return None
                     key, layouts = key + other[0], layouts + other[1]
@@ -281,14 +323,24 @@ cupy_library, torch_library = functools.cache(CuPy), functools.cache(Torch)
 def _find_library(kind: type) -> Library | None:
     if issubclass(kind, np.ndarray):
         return NUMPY
-    if sys.modules.get("torch") and issubclass(kind, sys.modules["torch"].Tensor):
+    if loaded.torch is not None and issubclass(kind, loaded.torch.Tensor):
         return torch_library()
-    if sys.modules.get("cupy") and issubclass(kind, sys.modules["cupy"].ndarray):
+    if loaded.cupy is not None and issubclass(kind, loaded.cupy.ndarray):
         return cupy_library()
     return None
 
 
 library_of: Callable[[type], Library | None] = functools.cache(_find_library)
+
+
+def is_tensor(value: Any) -> bool:
+    """Unlike `library_of`, torch's compiler can trace this."""
+    return loaded.torch is not None and isinstance(value, loaded.torch.Tensor)
+
+
+def is_proxy(value: Any) -> bool:
+    """Whether it stands for a tensor under `torch.fx.symbolic_trace`, with no shape and no dtype."""
+    return loaded.torch is not None and isinstance(value, loaded.torch.fx.Proxy)
 
 
 def adopt(array: Any) -> tuple[Library | None, Array]:

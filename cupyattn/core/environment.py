@@ -18,6 +18,20 @@ _BUILDS = ("cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x")
 _lock = threading.RLock()
 
 
+class _Loaded:
+    """Modules that something else has imported, or None. Code that torch may compile asks this.
+
+    On `sys.modules` the compiler visits every member, which wakes CuPy's lazy modules, and crashes it.
+    """
+
+    torch: Any = None
+    cupy: Any = None
+
+
+loaded = _Loaded()
+loaded.__dict__ = sys.modules
+
+
 def import_cupy() -> Any:
     if not sys.modules.get("cupy"):
         with _lock:

@@ -153,8 +153,8 @@ def _merged_shape(outs: View, offsets: View | None) -> Shape:
 
 
 def _with_out(arrays: dict[str, Array], out: Sequence[Array]) -> dict[str, Array]:
-    if not isinstance(out, tuple | list) or len(out) != 2:
-        got = f"has {len(out)} members" if isinstance(out, tuple | list) else f"is {type(out).__name__}"
+    if not isinstance(out, (tuple, list)) or len(out) != 2:
+        got = f"has {len(out)} members" if isinstance(out, (tuple, list)) else f"is {type(out).__name__}"
         raise TypeError(f"out must be a pair of arrays, (out, lse), but {got}.")
     arrays["out[0]"], arrays["out[1]"] = out
     return arrays

@@ -84,8 +84,8 @@ def rms_norm(
         return run(RMS_NORM, {"x": x, "weight": weight, "out": out}, options)
     arrays = {"x": x, "weight": weight, "residual": residual}
     if out is not None:
-        if not isinstance(out, tuple | list) or len(out) != 2:
-            got = f"has {len(out)} members" if isinstance(out, tuple | list) else f"is {type(out).__name__}"
+        if not isinstance(out, (tuple, list)) or len(out) != 2:
+            got = f"has {len(out)} members" if isinstance(out, (tuple, list)) else f"is {type(out).__name__}"
             raise TypeError(f"With residual, out must be a pair of arrays, such as (x, residual), but {got}.")
         arrays["out[0]"], arrays["out[1]"] = out
     return run(RESIDUAL_NORM, arrays, options)

@@ -12,11 +12,11 @@ import contextlib
 import contextvars
 import functools
 import logging
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from ..core.arrays import Library, adopt, library_of
+from ..core.environment import loaded
 from ..core.foreign import end_loans, loans
 from ..core.tracing import Layouts
 from ..core.views import View
@@ -129,7 +129,7 @@ def _run_without_plans(op: Op, arrays: Arrays, options: Options) -> Any:
 def needs_autograd(arrays: Arrays) -> bool:
     for array in arrays.values():
         if getattr(array, "requires_grad", False):
-            return "torch" in sys.modules and sys.modules["torch"].is_grad_enabled()
+            return loaded.torch is not None and loaded.torch.is_grad_enabled()
     return False
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from ..core.arrays import Array
+from ..core.environment import loaded
 from .entry import run
 from .registry import Arrays, Intercepted, Op, Options, intercepting, parameter_of, refuse_out
 from .snapshot import Versions, keep, snapshot
@@ -83,7 +83,7 @@ def vjp(
     >>> pullback(np.ones(2))
     (array([1.5, 2. ]), array([ 0., 40.]))
     """
-    if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+    if (torch := loaded.torch) is not None and torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(vjp)(function, *args, wrt=wrt, **options)
     op, arrays, plain, names = differentiated_call(function, args, wrt, options)
     label = function.__qualname__

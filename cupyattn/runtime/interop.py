@@ -38,7 +38,7 @@ def from_torch(tensor: Array) -> Array:
     library, _ = adopt(tensor)
     if library is None or library.noun != "torch tensor":
         raise TypeError(f"tensor must be a torch tensor, but is {type(tensor).__name__}.")
-    layout = library.layout("tensor", tensor)
+    layout = library.layout("tensor", torch_library().bare(tensor))
     if library.needs_gradient(tensor):
         raise ValueError("tensor requires a gradient, which an array cannot carry. Pass tensor.detach().")
     if tensor.is_conj():

@@ -372,7 +372,7 @@ def sparse_attention(
     >>> ca.sparse_attention(0 * v, v, v, keys_0_and_5, causal=True).ravel()
     array([0. , 0. , 0. , 0. , 0. , 2.5, 2.5, 2.5])
     """
-    if not isinstance(index, tuple | list) or len(index) != 4 or any(part is None for part in index):
+    if not isinstance(index, (tuple, list)) or len(index) != 4 or any(part is None for part in index):
         raise TypeError(f"index must be a SparseIndex of four arrays, but is {type(index).__name__}.")
     if q_offsets is None and kv_offsets is not None:
         raise ValueError("kv_offsets was given without q_offsets, but a ragged batch needs both.")

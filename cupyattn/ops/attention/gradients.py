@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import sys
 from typing import Any
 
 from ...core.arrays import Array
+from ...core.environment import loaded
 from ...core.problem import Gradients
 from ...core.tracing import most
 from ...core.views import View, sum_dtype
@@ -46,7 +46,7 @@ def backward(
 
     Without a remainder it may be the state of more keys than these, and then this is their share.
     """
-    torch = sys.modules.get("torch")
+    torch = loaded.torch
     repeats = (
         options.invariant or options.deterministic or (torch and torch.are_deterministic_algorithms_enabled())
     )

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import struct
-import sys
 from typing import Any
 
 import numpy as np
 
+from ...core.arrays import is_proxy
+from ...core.environment import loaded
 from ...core.problem import Mod
 from ...core.views import BOOL, FLOAT8, FLOAT64, FLOATS, View
 from ...mods.graph import Builder, Graph, parse
@@ -25,8 +26,7 @@ _DTYPES = (*FLOATS, FLOAT8, BOOL, *(np.dtype(f"{kind}{size}") for kind in "iu" f
 
 def run_with_functions(op: Op, arrays: Arrays, options: Options, score_mod: Any, mask_mod: Any) -> Any:
     """As `run`, for an op whose options have the fields `score_mod` and `mask_mod`."""
-    compiler = sys.modules.get("torch.compiler")
-    if compiler is not None and compiler.is_dynamo_compiling():
+    if (torch := loaded.torch) is not None and torch.compiler.is_dynamo_compiling():
         from ..._torch.mods import run_compiled
 
         return run_compiled(op, arrays, options, score_mod, mask_mod)
@@ -35,6 +35,11 @@ def run_with_functions(op: Op, arrays: Arrays, options: Options, score_mod: Any,
 
 def with_functions(arrays: Arrays, options: Options, score_mod: Any, mask_mod: Any) -> Options:
     """The options with the functions' graphs. What the functions read is added to `arrays`."""
+    if is_proxy(next(iter(arrays.values()))):
+        raise TypeError(
+            f"{'mask_mod' if score_mod is None else 'score_mod'} is a function, for which "
+            "torch.fx.symbolic_trace lacks the dtypes. Use torch.export, or torch.fx.wrap around the call."
+        )
     return options._replace(
         score_mod=None if score_mod is None else trace("score_mod", score_mod, arrays, intercepting.get()),
         mask_mod=None if mask_mod is None else trace("mask_mod", mask_mod, arrays),

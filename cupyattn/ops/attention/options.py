@@ -6,7 +6,7 @@ import numbers
 import os
 from typing import Any, NamedTuple
 
-from ...core.arrays import Array
+from ...core.arrays import Array, is_proxy, is_tensor
 from ...core.checks import finite, flag, positive
 from ...core.problem import MAX_LENGTH
 from ...runtime.registry import Arrays
@@ -82,7 +82,7 @@ def number_or_array(arrays: Arrays, name: str, value: Any) -> Any:
 
 def one_seed(seed: Any, q: Array) -> Array:
     """An int64, as an int or an array. Torch draws it on the device, under `manual_seed` and in graphs."""
-    if hasattr(q, "grad_fn"):
+    if is_tensor(q) or is_proxy(q):
         import torch
 
         if seed is None:

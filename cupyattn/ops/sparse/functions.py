@@ -113,7 +113,9 @@ def vertical_slash_index(
     """
     if q_offsets is None and kv_offsets is not None:
         raise ValueError("kv_offsets was given without q_offsets, but a ragged batch needs both.")
-    q, k = (x.detach() if getattr(x, "requires_grad", False) else x for x in (q, k))  # it has no gradient
+    q, k = (
+        x.detach() if getattr(x, "requires_grad", False) is not False else x for x in (q, k)
+    )  # it has no gradient
     arrays = {"q": q, "k": k, "v": k, "q_offsets": q_offsets, "kv_offsets": kv_offsets}
     if not isinstance(verticals, _ONE_VALUE):
         arrays["verticals"], verticals = verticals, None

@@ -53,7 +53,7 @@ def gpu_first(arrays: dict[str, Any]) -> dict[str, Any]:
     """A call's first array decides where it runs. Of index arguments, any may be the one on a GPU."""
     leader: dict[str, Any] = {}
     for name, array in arrays.items():
-        if isinstance(array, np.ndarray) or getattr(array, "is_cpu", False):
+        if isinstance(array, np.ndarray) or getattr(array, "is_cpu", False) is True:
             leader = leader or {name: array}
         elif hasattr(array, "__dlpack_device__"):
             return {name: array, **arrays}
@@ -146,7 +146,10 @@ def read_lines(call: Call, *names: str) -> list[View]:
     views = [expect_axes(call.indices(name), "batch", "heads", "lines") for name in names]
     shared = [next((v.shape[axis] for v in views if v.shape[axis] != 1), 1) for axis in (0, 1)]
     for view in views:
-        length(f"the number of {view.name}", view.shape[2])
+        if view.shape[2] >= MAX_LENGTH:
+            raise ValueError(
+                f"the number of {view.name} is {view.shape[2]}, but must be from 0 to 2**30 - 1."
+            )
     return [view.broadcast_to((*shared, view.shape[2]), "(batch, heads, lines)") for view in views]
 
 

@@ -7,7 +7,7 @@ import operator
 
 from cupyattn.compat.any_kind import as_array, namespace
 from cupyattn.compat.translate import as_indices, run_as, shape_of
-from cupyattn.core.arrays import Array
+from cupyattn.core.arrays import Array, is_tensor
 from cupyattn.ops.attention.gradients import ATTENTION
 from cupyattn.ops.attention.options import AttentionOptions
 from cupyattn.ops.sequences import Form
@@ -76,7 +76,7 @@ def _by_head(name: str, array: Array, count: int, pool: Array) -> Array:
 def _viewed(array: Array, shape: tuple[int, ...]) -> Array:
     """None if it would take a copy."""
     try:
-        if hasattr(array, "grad_fn"):
+        if is_tensor(array):
             return array.view(shape)
     except RuntimeError:
         return None
