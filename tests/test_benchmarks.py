@@ -21,6 +21,7 @@ from benchmarks.workloads.accuracy import Accuracy
 from benchmarks.workloads.attention import Attention, HiddenTiles
 from benchmarks.workloads.caches import Float8, Latent, Replay
 from benchmarks.workloads.key_mass import KeyMass
+from benchmarks.workloads.models import UNPATCHED, ModelStep
 from benchmarks.workloads.ordinary import Ordinary, OrdinaryTraining, draw_calls
 from benchmarks.workloads.sparse import BlockSparse, SparseBackward, SparseTraining, VerticalSlash
 from benchmarks.workloads.stand_ins import AttentionStandIn
@@ -131,6 +132,13 @@ def test_dropout_is_timed_though_it_is_not_checked():
     plain = build(dataclasses.replace(work, dropout=0.0), portable)
     for name, calls in build(work, portable).items():
         assert (calls[0]() - plain[name][0]()).abs().max() > 0.1
+
+
+def test_a_model_takes_the_same_steps_with_the_patch_and_without():
+    work = ModelStep(2, 16, 2, 16, 1, causal=True)
+    built = build(work, work.contenders())
+    ours, theirs = (built[name][0]() for name in (OURS, UNPATCHED))
+    assert 0 < (ours - theirs).norm() < 0.01 * theirs.norm()
 
 
 def test_a_race_takes_the_median_of_each_contenders_turns():

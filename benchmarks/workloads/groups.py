@@ -43,6 +43,7 @@ from .functions import (
 )
 from .host import PLAIN, Host, HostWithFunctions
 from .key_mass import FORWARD, KeyMass
+from .models import UNPATCHED, ModelStep
 from .ordinary import DRAWN, EVERYDAY
 from .sparse import BlockSparse, SparseBackward, SparseTraining, VerticalSlash
 from .stand_ins import NATIVE, AttentionStandIn, MergeStandIn
@@ -208,6 +209,11 @@ STAND_INS = [
     AttentionStandIn(((1, 4096),) * 64, page_size=1, function="token_attn"),
     MergeStandIn(2048),
 ]
+MODELS = [
+    ModelStep(128, 197, 12, 64, 12),
+    ModelStep(16, 1024, 12, 64, 12, causal=True),
+    ModelStep(2, 8192, 16, 128, 4, causal=True),
+]
 HOST = [
     Host(kind, is_paged, changing)
     for changing in (False, True)
@@ -278,6 +284,7 @@ GROUPS = [
     Group("elementwise", 1.02, 0.97, ("FlashInfer", "Liger"), ELEMENTWISE),
     Group("elementwise: against a copy", None, 0.85, ("copy",), COPIES),
     Group("stand-ins", None, 1 / 1.05, (NATIVE,), STAND_INS),
+    Group("patch", None, 1.00, (UNPATCHED,), MODELS),
     Group("host", 1.00, 0.95, ("SDPA",), HOST),
     Group("host: functions", None, 1.00, ("limit",), HOST_FUNCTIONS, beside=(PLAIN,)),
     Group("mma", 0.95, 0.95, ("FA2",), PREFILL, arch=80),

@@ -7,8 +7,18 @@ from typing import TYPE_CHECKING
 
 from . import colossalai, flash_attn, flash_attn_interface, flashinfer, vllm_flash_attn
 from .importing import install
+from .sdpa import patch_sdpa, scaled_dot_product_attention
 
-__all__ = ["colossalai", "flash_attn", "flash_attn_interface", "flashinfer", "install", "vllm_flash_attn"]
+__all__ = [
+    "colossalai",
+    "flash_attn",
+    "flash_attn_interface",
+    "flashinfer",
+    "install",
+    "patch_sdpa",
+    "scaled_dot_product_attention",
+    "vllm_flash_attn",
+]
 
 if TYPE_CHECKING:
     from . import transformers as transformers

@@ -1,0 +1,126 @@
+"""The stand-in for torch's attention against torch's own in float64, and the patch."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+from torch.nn.attention import bias
+
+from cupyattn.compat import patch_sdpa, scaled_dot_product_attention
+
+TORCHS = functional.scaled_dot_product_attention
+
+
+def torchs(q, k, v, mask=None, causal=False, **options):
+    """Torch refuses a mask beside `is_causal`, or one with fewer than two axes."""
+    shown = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool)
+    shown = shown.tril() if causal else shown
+    if mask is not None:
+        shown = mask & shown if mask.dtype == torch.bool else mask.where(shown, -torch.inf)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        return TORCHS(q, k, v, shown, **options)
+
+
+def with_gradients(out, leaves):
+    return out, *torch.autograd.grad(out.sin().sum(), leaves)
+
+
+@settings(max_examples=120)
+@given(st.data(), st.booleans(), st.booleans(), st.sampled_from([None, 0.7]))
+def test_any_call_is_torchs(data, causal, gqa, scale):
+    def broadcast(shape, least=0):
+        kept = shape[data.draw(st.integers(0, len(shape) - least)) :]
+        return tuple(data.draw(st.sampled_from([n, n, 1])) for n in kept)
+
+    queries, keys = data.draw(st.integers(1, 5)), data.draw(st.integers(1, 5))
+    leading = tuple(data.draw(st.lists(st.integers(1, 3), max_size=3)))
+    if gqa:
+        axes = [(*broadcast(leading), data.draw(st.sampled_from(n))) for n in ([6], [1, 2, 6], [2, 3])]
+    else:
+        axes = [broadcast(leading) for _ in "qkv"]
+    rows = (queries, 4), (keys, 4), (keys, 3)
+    leaves = [
+        torch.randn(*a, *b, dtype=torch.float64, requires_grad=True) for a, b in zip(axes, rows, strict=True)
+    ]
+    scores = (*torch.broadcast_shapes(axes[0], (*axes[1][:-1], 1) if gqa else axes[1]), queries, keys)
+    mask = data.draw(st.sampled_from([None, torch.bool, torch.float64]))
+    if mask is not None:
+        values = torch.randn(broadcast(scores), dtype=torch.float64)
+        mask = values > -0.5 if mask == torch.bool else values.requires_grad_()
+    actual = scaled_dot_product_attention(*leaves, mask, 0.0, causal, scale, gqa)
+    expected = torchs(*leaves, mask, causal, scale=scale, enable_gqa=gqa)
+    leaves += [mask] if mask is not None and mask.requires_grad else []
+    torch.testing.assert_close(with_gradients(actual, leaves), with_gradients(expected, leaves))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(70, 200), (200, 70)])
+def test_every_kind_of_array_counts_from_the_top_left(kind, queries, keys):
+    q, k, v = (torch.randn(2, h, n, 64).bfloat16() for h, n in ((4, queries), (2, keys), (2, keys)))
+    actual = scaled_dot_product_attention(kind(3 * q), kind(k), kind(v), is_causal=True, enable_gqa=True)
+    expected = torchs((3 * q).double(), k.double(), v.double(), causal=True, enable_gqa=True)
+    assert (kind.tensor(actual).cpu().double() - expected).norm() < 0.01 * expected.norm()
+
+
+def test_torchs_causal_biases():
+    q, k = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 7, 8)
+    for make, diagonal in ((bias.causal_upper_left, 0), (bias.causal_lower_right, 4)):
+        expected = torchs(q, k, k, torch.ones(3, 7, dtype=torch.bool).tril(diagonal))
+        torch.testing.assert_close(scaled_dot_product_attention(q, k, k, make(3, 7)), expected)
+
+
+def test_jagged_tensors():
+    rows = torch.randn(9, 2, 8, requires_grad=True)
+    x = torch.nested.nested_tensor_from_jagged(rows, torch.tensor([0, 2, 9])).transpose(1, 2)
+    actual = scaled_dot_product_attention(x, x, x, is_causal=True).transpose(1, 2).values()
+    each = [torchs(*[part.transpose(0, 1)] * 3, causal=True).transpose(0, 1) for part in rows.split([2, 7])]
+    torch.testing.assert_close(with_gradients(actual, rows), with_gradients(torch.cat(each), rows))
+
+
+def test_dropout_follows_torchs_seed():
+    def weights(rate, seed):
+        torch.manual_seed(seed)
+        return scaled_dot_product_attention(torch.zeros(64, 1), torch.zeros(64, 1), torch.eye(64), None, rate)
+
+    assert torch.equal(weights(0.75, 1), weights(0.75, 1))
+    assert not torch.equal(weights(0.75, 1), weights(0.75, 2))
+    assert weights(0.75, 1).unique().tolist() == [0, 1 / 16]
+    assert not weights(1.0, 1).any()
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"key": torch.zeros(2, 5, 8)}, ValueError, "key has 2 heads.*enable_gqa=True"),
+        ({"value": torch.zeros(3, 5, 8), "enable_gqa": True}, ValueError, "value has 3 heads.*divisor"),
+        ({"value": torch.zeros(4, 6, 8), "is_causal": True}, ValueError, "value"),
+        ({"key": torch.zeros(4, 5, 8).double()}, TypeError, "key has dtype float64.*query"),
+        ({"query": torch.zeros(8)}, ValueError, "query has shape"),
+        ({"query": [[0.0]]}, TypeError, "query must be"),
+        ({"attn_mask": torch.zeros(3, 4)}, ValueError, "attn_mask has shape"),
+        ({"attn_mask": torch.zeros(3, 3), "is_causal": True}, ValueError, "attn_mask has shape"),
+        ({"attn_mask": torch.ones(3, 5, dtype=torch.int64)}, TypeError, "attn_mask has dtype"),
+        ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
+        ({"is_causal": "yes"}, TypeError, "is_causal"),
+    ],
+)
+def test_errors_have_torchs_names(change, error, message):
+    arguments = {"query": torch.zeros(4, 3, 8), "key": torch.zeros(4, 5, 8), "value": torch.zeros(4, 5, 8)}
+    with pytest.raises(error, match=message):
+        scaled_dot_product_attention(**arguments | change)
+
+
+def state():
+    return functional.scaled_dot_product_attention, torch.backends.mha.get_fastpath_enabled()
+
+
+def test_the_patch_holds_until_its_last_use_ends():
+    first, second = patch_sdpa(), patch_sdpa()
+    first.close()
+    first.close()
+    assert state() == (scaled_dot_product_attention, False)
+    second.close()
+    assert state() == (TORCHS, True)
+    with pytest.raises(KeyError), patch_sdpa():
+        raise KeyError
+    assert state() == (TORCHS, True)
