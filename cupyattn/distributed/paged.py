@@ -12,7 +12,7 @@ from ..core.checks import flag
 from ..ops.attention.functions import paged_attention
 from ..ops.merge import merge_states
 from .ranks import Ranks, as_tensor, write
-from .refusals import refuse_options
+from .refusals import refuse_options, refuse_tracers, sendable
 
 _BY_POSITION = "alibi_slopes", "bias", "score_mod", "mask", "mask_mod", "causal", "window", "dropout", "seed"
 
@@ -75,14 +75,16 @@ def sharded_paged_attention(
     """
     reason = "depends on positions, which a rank's part does not have"
     refuse_options("sharded_paged_attention", refused, _BY_POSITION, reason)
+    refuse_tracers("sharded_paged_attention", "q", q)
     ranks, return_lse = Ranks(group, q), flag("return_lse", return_lse)
     with ranks.sharing_errors() if check else contextlib.nullcontext():
+        q, k_cache, v_cache = sendable("q", q), sendable("k_cache", k_cache), sendable("v_cache", v_cache)
         state = paged_attention(
             q, k_cache, v_cache, page_table, kv_lens, q_offsets=q_offsets, scale=scale, softcap=softcap,
             sinks=sinks if ranks.rank == 0 else None, k_scale=k_scale, v_scale=v_scale, invariant=invariant,
             return_lse=True, out=out,
         )  # fmt: skip
-    own_out, own_lse = (as_tensor("out", x) for x in state)
+    own_out, own_lse = (as_tensor("out", sendable("out", x)) for x in state)
     if check:
         ranks.agree(q=as_tensor("q", q), out=own_out, scale=scale, softcap=softcap)
     write(state, merge_states(ranks.gather(own_out), ranks.gather(own_lse)))

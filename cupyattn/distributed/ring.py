@@ -28,7 +28,7 @@ from ..runtime.entry import run
 from ..runtime.gradients import differentiable, run_backward
 from ..runtime.registry import Arrays, Gradient, Intercepted, Op, intercepting
 from .ranks import Ranks, as_tensor, write
-from .refusals import refuse_options
+from .refusals import refuse_options, refuse_tracers, sendable
 
 Block = tuple[Arrays, AttentionOptions]
 
@@ -93,11 +93,13 @@ def ring_attention(
         For this rank's queries; `lse` with ``return_lse=True``.
     """
     refuse_options("ring_attention", refused, _REFUSED, "is not supported")
+    refuse_tracers("ring_attention", "q", q)
     arrays = {"q": q, "k": k, "v": v, "alibi_slopes": alibi_slopes, "sinks": sinks, "out": out}
-    if isinstance(q, torch.Tensor):
-        arrays = autocast(ATTENTION, arrays)
     ranks, check = Ranks(group, q), flag("check", check)
     with ranks.sharing_errors() if check else contextlib.nullcontext():
+        arrays = {name: sendable(name, x) for name, x in arrays.items()}
+        if isinstance(q, torch.Tensor):
+            arrays = autocast(ATTENTION, arrays)
         options = AttentionOptions(
             Form(layout=layout).checked(), scale, softcap, causal, window, return_lse, invariant
         )
@@ -186,6 +188,7 @@ def _ring_backward(
     arrays: Arrays, ring: Any, wrt: tuple[str, ...], state: tuple[Array, ...], *incoming: Array
 ) -> tuple[Array, ...]:
     """Given the state of all the keys, attention's own rule gives each block's share of the gradients."""
+    incoming = tuple(sendable("the gradient", x) for x in incoming)
     shared = ("k", "v", "q", *[name for name in wrt if name not in ("q", "k", "v", "sinks")])
     names = (*shared, "sinks") if "sinks" in wrt else shared
 

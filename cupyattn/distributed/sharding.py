@@ -9,6 +9,7 @@ import torch
 
 from ..core.arrays import Array
 from .ranks import Ranks, as_tensor, like
+from .refusals import refuse_tracers, sendable
 
 
 def shard(x: Array, *, group: Any = None, axis: int | None = None) -> Array:
@@ -33,12 +34,14 @@ def shard(x: Array, *, group: Any = None, axis: int | None = None) -> Array:
     return like(x, dealt.select(axis + 1, ranks.rank))
 
 
+@torch.compiler.disable
 def unshard(x: Array, *, group: Any = None, axis: int | None = None) -> Array:
     """The whole sequence, on every rank, from each rank's part. It undoes `shard`, and has its parameters.
 
     Under torch's autograd, `x` gets its part of this rank's gradient, so all ranks should compute one loss.
     """
-    ranks, tensor = Ranks(group, x), as_tensor("x", x)
+    refuse_tracers("unshard", "x", x)
+    ranks, tensor = Ranks(group, x), as_tensor("x", sendable("x", x))
     ranks.agree(x=tensor, axis=axis)
     axis = _sequence_axis(tensor, axis)
     parts = list(ranks.gather(tensor))
