@@ -15,6 +15,8 @@ from tests.support import functions, reference
 from tests.support.gradient_cases import differentiate
 from tests.support.kinds import KINDS
 
+from . import dtensors
+
 
 def random(kind, *shapes, dtype=None):
     """The same on every rank."""
@@ -313,6 +315,9 @@ ON_HOST = {
     **case(transfers_are_under_way_during_attention, HOST[:1]),
     **case(blocks_are_dropped_once_used, HOST[1:]),
     **case(under_autocast, HOST[1:]),
+    **case(dtensors.every_function, HOST[1:]),
+    **case(dtensors.shards_stay_where_they_are, HOST[1:]),
+    **case(dtensors.ways_to_run_a_ring, HOST[1:]),
     **case(a_rank_that_hangs_or_dies, HOST[:1]),
 }
 ON_GPU = {
