@@ -94,8 +94,7 @@ def test_the_picture_shows_what_the_guide_says():
 
 
 def test_the_design_page_names_files_that_exist():
-    root = Path(__file__).parents[1]
     folders = "cupyattn", "kernels_cu", "tests", "tools"
-    files = [path.as_posix() for folder in folders for path in (root / folder).rglob("*.*")]
-    named = re.findall(r"`([\w/]+\.(?:py|cu|cuh))`", (root / "docs/design.md").read_text())
+    files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.*")]
+    named = re.findall(r"`([\w/]+\.(?:py|cu|cuh))`", (ROOT / "docs/design.md").read_text())
     assert named and not [name for name in named if not any(file.endswith(f"/{name}") for file in files)]
