@@ -73,9 +73,12 @@ class _Samples:
                     0, label.index(rows)
                 )
         if "positions" in folded and self.mapped & {"cos", "sin"}:
-            rows, positions = self.shapes["cos"][0], torch.as_tensor(folded["positions"], device=self.device)
-            first = (rows * self._arange(self.count)).reshape(-1, *[1] * len(self.leading))
-            folded["positions"] = torch.where((positions >= 0) & (positions < rows), positions + first, -1)
+            length, positions = (
+                self.shapes["cos"][0],
+                torch.as_tensor(folded["positions"], device=self.device),
+            )
+            first = (length * self._arange(self.count)).reshape(-1, *[1] * len(self.leading))
+            folded["positions"] = torch.where((positions >= 0) & (positions < length), positions + first, -1)
             folded |= {name: self._each(name).flatten(0, 1) for name in ("cos", "sin")}
         if "asked" in folded:
             folded["asked"] = folded["asked"].any()
@@ -149,7 +152,7 @@ class _Samples:
             for name, label in self.labels.items()
             if (letter := _rows(label))
         }
-        folded = {}
+        folded: Arrays = {}
         for name, letter in OFFSETS.items():
             source = "q_offsets" if name == "kv_offsets" and name not in self.shapes and "U" in rows else name
             if source not in self.shapes:

@@ -62,11 +62,11 @@ def run_as_op(op: Op, arrays: Arrays, options: Options) -> Any:
 def _without_jit_trace() -> Iterator[None]:
     """Under `torch.jit.trace` the lengths of axes are tensors."""
     state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

@@ -63,7 +63,8 @@ def _count(*arguments: Any, out_val: Any = None) -> int:
 def _pairs(attention: Attention, arrays: Arrays) -> int:
     """Of a query and a key, over all heads. Packed sequences of unknown lengths count as equally long."""
     batch, sequences = attention.batch, attention.sequences
-    queries, keys = batch.q_rows, batch.capacity
+    queries: Any = batch.q_rows
+    keys: Any = batch.capacity
     offsets = [view and _values(arrays[view.name]) for view in (batch.q_offsets, batch.kv_offsets)]
     if batch.q_offsets:
         queries = queries / max(batch.count, 1) if offsets[0] is None else np.diff(offsets[0])

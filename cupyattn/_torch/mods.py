@@ -97,12 +97,12 @@ class _Example(FakeTensor):
         return self.to(getattr(torch, dtype_name(dtype)))
 
 
-class _SymbolicTensor(SymbolicValue, torch.Tensor):  # type: ignore[misc]
+class _SymbolicTensor(SymbolicValue, torch.Tensor):  # type: ignore[misc, override]
     """The compiler turns NumPy's functions into some that take nothing but tensors."""
 
     def __new__(cls, tape: Tape, place: int) -> Any:
         return torch.Tensor._make_wrapper_subclass(cls, ())
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return cls.__torch_function__(function, types, args, kwargs)

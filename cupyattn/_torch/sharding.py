@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,9 @@ def run_sharded(op: Op, arrays: Arrays, options: Options) -> Any:
 class _Ranks:
     """How one call is divided."""
 
-    def __init__(self, op: Op, arrays: Arrays, options: Options, read: set[str], results: list[View]) -> None:
+    def __init__(
+        self, op: Op, arrays: Arrays, options: Options, read: set[str], results: Sequence[View]
+    ) -> None:
         self.dt = dt = sys.modules["torch.distributed.tensor"]
         spread = {name: x for name, x in arrays.items() if isinstance(x, dt.DTensor)}
         first = next(iter(spread))
@@ -76,7 +78,7 @@ class _Ranks:
                 return split
         return None
 
-    def _possible(self, split: Split, results: list[View]) -> bool:
+    def _possible(self, split: Split, results: Sequence[View]) -> bool:
         if self.shapes.keys() & {"verticals", "slashes"} and "q" in self.shapes:
             return False  # the counts size the index, which must be alike on all ranks
         if not self.is_backward and any(split not in self._meanings(x.name, x.shape) for x in results):

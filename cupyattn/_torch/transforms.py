@@ -94,7 +94,7 @@ def _grad(interpreter: Any, op: Op, arrays: Arrays, options: Options) -> Any:
         refuse_tangents(own)
     if op.gradient and needs_autograd(own):
         with enable_single_level_autograd_function():
-            return _AtLevel.apply(interpreter, *node_arguments(op, snapshot(own), options))
+            return _AtLevel.apply(interpreter, *node_arguments(op, snapshot(own), options))  # type: ignore[attr-defined]
     call, shapes, _ = describe(op, own, options)  # refuses a gradient that the op does not have
     with interpreter.lower():
         result = run(op, _map(lambda x: _functorch._unwrap_for_grad(x, level), own), options)
@@ -160,4 +160,4 @@ class _Once(torch.autograd.Function):
     def backward(ctx: Any, *incoming: torch.Tensor) -> None:
         raise NotImplementedError(f"{NO_SECOND_DERIVATIVES}.")
 
-    jvp = backward  # type: ignore[assignment]
+    jvp = backward

@@ -107,14 +107,14 @@ def attention_forward(
     if position_bias is not None:
         options["bias"] = options["bias"] + position_bias if "bias" in options else position_bias
 
-    scores = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    scores: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
     with_weights = output_attentions or _weights_are_collected()
     q_offsets = samples.offsets if cu_seq_lens_q is None else cu_seq_lens_q
-    kv_offsets = q_offsets if cu_seq_lens_q is None or cu_seq_lens_k is None else cu_seq_lens_k
+    kv_offsets: Any = q_offsets if cu_seq_lens_q is None or cu_seq_lens_k is None else cu_seq_lens_k
     by_rule = all(name in ("causal", "window") for name in options)
     if q_offsets is not None and by_rule and sinks is None and not with_weights:
-        tokens = (x.flatten(0, 1) for x in (q, k, v))
-        out = varlen_attention(*tokens, q_offsets, kv_offsets, dropout=dropout, **options, **scores)
+        tokens = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        out = varlen_attention(*tokens, q_offsets, kv_offsets, dropout=dropout, **options | scores)
         return out.unflatten(0, (batch, q_len)), None
     if q_offsets is not None:
         _keep_apart(options, sample_numbers(q_offsets, q), sample_numbers(kv_offsets, k))
@@ -123,7 +123,7 @@ def attention_forward(
 
     weights = None
     if with_weights:  # Granite's eager attention gives the weights from before its sinks take their share
-        before_sinks = {"sinks": None} if type(module).__name__.startswith("Granite") else {}
+        before_sinks: dict[str, Any] = {"sinks": None} if type(module).__name__.startswith("Granite") else {}
         weights = attention_weights(q, k, **options, **scores | before_sinks)
     if sinks is None:
         return attention(q, k, v, dropout=dropout, **options, **scores), weights

@@ -119,7 +119,8 @@ class CuPy(Library):
         return Layout(array.dtype, array.shape, strides, array.data.ptr, array.data.device_id)
 
     def signature(self, arrays: dict[str, Array], key: tuple[Hashable, ...]) -> Signature | None:
-        ndarray, addresses = self.ndarray, []
+        ndarray = self.ndarray
+        addresses: list[Any] = []
         layouts: Layouts = ()
         for name, array in arrays.items():
             if array is not None:
@@ -265,7 +266,8 @@ class Torch(Library):
         return strides
 
     def signature(self, arrays: dict[str, Array], key: tuple[Hashable, ...]) -> Signature | None:
-        plain, addresses = self.plain_types, []
+        plain = self.plain_types
+        addresses: list[Any] = []
         layouts: Layouts = ()
         for name, array in arrays.items():
             if array is not None:
@@ -351,7 +353,7 @@ def adopt(array: Any) -> tuple[Library | None, Array]:
     return library, array
 
 
-def _describe(name: str, value: Any, addresses: list[Any]) -> tuple[tuple[Hashable, ...], Layouts] | None:
+def _describe(name: str, value: Any, addresses: list[Any]) -> tuple[tuple[Any, ...], Layouts] | None:
     """An argument's part of the key and the layouts, if it is not one of the call's usual device arrays.
 
     An int stands for its own address: see `Call.word`. In place of an address, host values give an array.

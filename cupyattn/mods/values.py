@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -30,9 +30,11 @@ def _type_of_dtype(dtype: Any) -> str | None:
     return type_of(dtype_name(dtype))
 
 
-@functools.cache
-def is_array_type(kind: type) -> bool:
+def _is_array_type(kind: type) -> bool:
     return hasattr(kind, "__dlpack_device__") and not issubclass(kind, np.generic | SymbolicValue)
+
+
+is_array_type: Callable[[type], bool] = functools.cache(_is_array_type)
 
 
 class Tape:

@@ -86,6 +86,7 @@ def vjp(
     if (torch := loaded.torch) is not None and torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(vjp)(function, *args, wrt=wrt, **options)
     op, arrays, plain, names = differentiated_call(function, args, wrt, options)
+    assert op.gradient is not None
     label = function.__qualname__
     result, saved = run_forward(op, arrays, plain, names)
     read = {name: x for name, x in arrays.items() if parameter_of(name) not in op.gradient.unread}

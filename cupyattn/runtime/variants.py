@@ -66,7 +66,8 @@ class Family:
 
 def split_numbers(options: tuple) -> tuple[tuple, tuple[float, ...]]:
     """The record with a type in place of each int or float, also in tuples inside it, and those numbers."""
-    skeleton, numbers = list(options), ()
+    skeleton = list(options)
+    numbers: tuple[float, ...] = ()
     for place, value in enumerate(options):
         if value is None or (kind := type(value)) is bool or kind is str:
             continue

@@ -125,8 +125,8 @@ def _differentiate(call: Call, attention: Attention, rows: Views, wanted: Views)
             incoming = part["d_out"], part.get("d_lse")
             d_q, d_k, d_v = (stages.get(name) or part[f"d_{name}"] for name in qkv)
             d_tables = (*map(totals.get, tables), *[part.get("d_alibi_slopes")] * call.has("alibi_slopes"))
-            others = part.get("d_bias"), totals.get("sinks"), d_tables
-            gradients = Gradients(problem, *incoming, d_q, d_k, d_v, *others)
+            d_bias, d_sinks = part.get("d_bias"), totals.get("sinks")
+            gradients = Gradients(problem, *incoming, d_q, d_k, d_v, d_bias, d_sinks, d_tables)
             call.compute(cpu.differentiate, cuda.differentiate, gradients)
             for name, stage in stages.items():
                 if name in totals:

@@ -29,7 +29,9 @@ class RotaryEmbedding(torch.nn.Module):
         self.register_buffer("scale", None if scale_base is None else self._decay(device), persistent=False)
         self._seq_len_cached = 0
         self._cos_cached: Any = None
-        self._sin_cached = self._cos_k_cached = self._sin_k_cached = self._cos_cached
+        self._sin_cached: Any = None
+        self._cos_k_cached: Any = None
+        self._sin_k_cached: Any = None
 
     def _compute_inv_freq(self, device: Any = None) -> torch.Tensor:
         return self.base ** -(torch.arange(0, self.dim, 2, device=device).float() / self.dim)
