@@ -41,7 +41,9 @@ class _Samples:
         self.arrays, self.options, self.mapped = dict(arrays), options, mapped
         self.count, self.device = arrays[min(mapped)].shape[0], next(iter(arrays.values())).device
         self.wrt = getattr(options, "wrt", ())
-        one = {name: x[0] if name in mapped else x for name, x in arrays.items()}
+        one = {
+            name: x.new_empty(()).expand(x.shape[1:]) if name in mapped else x for name, x in arrays.items()
+        }
         axes = axes_of(op, one, options)
         if axes is None:
             raise NotImplementedError(f"{min(mapped)} is mapped, but torch.vmap cannot map {op.name}.")

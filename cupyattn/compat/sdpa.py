@@ -7,7 +7,7 @@ import math
 import threading
 from typing import Any
 
-from ..core.arrays import Array, is_proxy
+from ..core.arrays import Array, is_proxy, is_tensor
 from ..core.checks import finite, flag
 from ..ops.attention.gradients import ATTENTION
 from ..ops.attention.options import NO_DROPOUT, AttentionOptions, one_seed
@@ -15,7 +15,8 @@ from ..ops.sequences import Form
 from .any_kind import as_array, namespace
 from .translate import run_as
 
-_HEADS_FIRST, _RAGGED = Form("dense", layout="hsd"), Form("packed", packed=True)
+_HEADS_FIRST, _TOKENS_FIRST = Form("dense", layout="hsd"), Form("dense")
+_RAGGED = Form("packed", packed=True)
 _NAMES = {"q": "query", "k": "key", "v": "value", "bias": "attn_mask", "mask": "attn_mask"}
 
 
@@ -106,7 +107,22 @@ def _dense(
             options["window"] = None, queries - keys
     if mask is not None:
         arrays["mask" if str(mask.dtype).endswith("bool") else "bias"] = mask
-    return _attend(_HEADS_FIRST, arrays, options)
+    if not _tokens_lie_first(q, k, v):
+        return _attend(_HEADS_FIRST, arrays, options)
+    arrays |= {name: arrays[name].transpose(1, 2) for name in "qkv"}
+    return _attend(_TOKENS_FIRST, arrays, options).transpose(1, 2)
+
+
+def _tokens_lie_first(q: Array, k: Array, v: Array) -> bool:
+    """Torch's result has the query's order in memory, so a model merges the heads with no copy.
+
+    Shapes that disagree go the other way, so that the error shows them as the caller has them.
+    """
+    if not (is_tensor(q) and is_tensor(k) and is_tensor(v) and q.ndim == k.ndim == v.ndim == 4):
+        return False
+    (batch, _, _, dim), keys, values = q.shape, k.shape, v.shape
+    agree = batch == keys[0] == values[0] and dim == keys[3] and keys[2] == values[2]
+    return agree and 0 < q.stride(1) < q.stride(2)
 
 
 def _match_heads(q: Array, k: Array, v: Array, gqa: bool) -> tuple[Array, Array, Array]:

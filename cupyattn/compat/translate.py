@@ -81,9 +81,15 @@ def number(name: str, value: Any) -> Any:
     return as_array(name, value).item() if not isinstance(value, np.generic) else value.item()
 
 
+def _is_unknown(value: Any) -> bool:
+    """Whether it is a NumPy scalar under torch's compiler. The op reads that each time it runs."""
+    compiling = loaded.torch is not None and loaded.torch.compiler.is_dynamo_compiling()
+    return compiling and isinstance(value, np.ndarray) and value.ndim == 0
+
+
 def score_options(softmax_scale: Any, softcap: Any, causal: Any, window_size: Any) -> dict[str, Any]:
     """Fields of `AttentionOptions`. Upstream turns the cap off with 0, and opens a side with -1."""
-    if softmax_scale is not None and type(softmax_scale) is not float:
+    if softmax_scale is not None and type(softmax_scale) is not float and not _is_unknown(softmax_scale):
         softmax_scale = number("softmax_scale", softmax_scale)
     if type(softcap) is not float:
         softcap = number("softcap", softcap)

@@ -61,12 +61,14 @@ def test_a_torch_that_is_too_old_is_named(monkeypatch):
 
 
 def test_options_may_be_numpy_scalars_that_change():
-    def model(x, scale, left, eps):
+    def model(x, scale, left, share):
         out = ca.attention(x, x, x, scale=scale, window=(left, 0), softcap=1 / np.sqrt(0.25))
-        return ca.rms_norm(out, x[0, 0], eps=eps)
+        out = out + ca.attention(x, x, x, dropout=share, seed=left)
+        out = out + flash_attn.flash_attn_func(*[x[None]] * 3, softmax_scale=scale)[0]
+        return ca.rms_norm(out, x[0, 0], eps=share)
 
     x, graph = torch.randn(9, 2, 8, requires_grad=True), compiled(model)
-    for numbers in ((1 / 16, 3, 0.5), (0.5, 1, 0.25)):
+    for numbers in ((1 / 16, 3, 0.5), (0.5, 1, 0.0)):
         actual = graph(x, np.float64(numbers[0]), np.int64(numbers[1]), np.float32(numbers[2]))
         results = [(y, *torch.autograd.grad(y.sin().sum(), x)) for y in (actual, model(x, *numbers))]
         torch.testing.assert_close(*results)

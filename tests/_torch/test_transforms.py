@@ -71,6 +71,13 @@ def test_dropout_follows_the_randomness_of_the_map(torch_kind):
         torch.testing.assert_close(gradient[..., 0, 0], out.sum((2, 3)))
 
 
+def test_there_may_be_no_samples():
+    x = torch.zeros(0, 2, 5, 4, 8)
+    assert (
+        torch.vmap(torch.func.grad(lambda x: ca.attention(x, x, ca.swiglu(x, x)).sum()))(x).shape == x.shape
+    )
+
+
 def test_a_jacobian_is_that_of_the_formula():
     def formula(q, k, v, bias):
         return (q @ k.T / 2 + bias).softmax(-1) @ v

@@ -62,6 +62,17 @@ def test_every_kind_of_array_counts_from_the_top_left(kind, queries, keys):
     assert (kind.tensor(actual).cpu().double() - expected).norm() < 0.01 * expected.norm()
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_result_lies_in_memory_as_the_query_does(causal):
+    q, k = (torch.randn(2, n, heads, 8, requires_grad=True).transpose(1, 2) for n, heads in ((3, 4), (5, 2)))
+    mask = torch.randn(4, 3, 5, requires_grad=True)
+    expected = with_gradients(torchs(q, k, k, mask, causal, enable_gqa=True), [q, k, mask])
+    for query in (q, q.contiguous()):
+        out = scaled_dot_product_attention(query, k, k, mask, is_causal=causal, enable_gqa=True)
+        assert out.stride() == query.stride()
+        torch.testing.assert_close(with_gradients(out, [q, k, mask]), expected)
+
+
 def test_torchs_causal_biases():
     q, k = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 7, 8)
     for make, diagonal in ((bias.causal_upper_left, 0), (bias.causal_lower_right, 4)):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ...core.arrays import Array
 from ...runtime.entry import run
 from ...runtime.gradients import differentiable
@@ -395,15 +397,17 @@ def _attend(
         arrays.update(alibi_slopes=alibi_slopes, bias=bias, mask=mask, sinks=sinks)
     if out is not None:
         arrays["out"] = out
-    if dropout:
+    if isinstance(dropout, np.ndarray) or dropout:  # to torch's compiler, a NumPy scalar of unknown value
         arrays["seed"] = one_seed(seed, arrays["q"])
+    else:
+        dropout = NO_DROPOUT
     if k_scale is not None or v_scale is not None:
         k_scale, v_scale = (
             number_or_array(arrays, "k_scale", k_scale),
             number_or_array(arrays, "v_scale", v_scale),
         )
     options = AttentionOptions(
-        form, scale, softcap, causal, window, return_lse, invariant, dropout or NO_DROPOUT, k_scale, v_scale
+        form, scale, softcap, causal, window, return_lse, invariant, dropout, k_scale, v_scale
     )
     if score_mod is None and mask_mod is None:
         return run(ATTENTION, arrays, options)
