@@ -107,6 +107,15 @@ def test_a_mask_is_that_of_its_arguments_as_they_were():
     assert [(mask == 0).sum(-1).flatten().tolist() for mask in masks] == [[1, 2, 3, 4], [1, 2, 1, 2]]
 
 
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_model_on_the_meta_device(padded):
+    inputs = batch("left", "meta", 8)
+    logits = (
+        build("llama").to("meta")(inputs["input_ids"], inputs["attention_mask"] if padded else None).logits
+    )
+    assert logits.is_meta and logits.shape[:2] == (3, 8)
+
+
 def test_a_detached_mask_shares_an_edit():
     mask = causal_mask()
     twin = mask.detach()
