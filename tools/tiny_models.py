@@ -132,6 +132,8 @@ def _resize(part: Settings, widths: dict[int, int]) -> None:
         part["head_dim"] = part["hidden_size"] // heads
     if part.get("num_key_value_heads", 0) is None:
         part["num_key_value_heads"] = part.get("num_attention_heads")
+    if "speaking_rate" in part:  # VITS, whose random weights would make it speak at great length
+        part.update(speaking_rate=1000.0, upsample_initial_channel=32)
     if "depth_coefficient" in part:  # EfficientNet
         part.update(depth_coefficient=0.2, image_size=64)
     if type(part.get("image_size")) is type(part.get("patch_size")) is int and "depths" not in part:

@@ -186,11 +186,15 @@ def compare(name: str, once_built: Callable[[], None] = lambda: None) -> dict[st
 def compare_within_limits(name: str, seconds: int, gigabytes: int) -> dict[str, Any]:
     """The limit is on CPU time, so that a busy machine changes no verdict."""
 
+    def once_built() -> None:
+        resource.setrlimit(resource.RLIMIT_CPU, (5 * seconds, 5 * seconds))  # it runs several times more
+        sender.send({"verdict": "crashes", "reason": "its process died, or went over the limits"})
+
     def child() -> None:
-        resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_CPU, (seconds, 5 * seconds))
         resource.setrlimit(resource.RLIMIT_DATA, (gigabytes << 30, gigabytes << 30))
-        if_it_dies = {"verdict": "crashes", "reason": "its process died, or went over the limits"}
-        sender.send(compare(name, lambda: sender.send(if_it_dies)))
+        sender.send(compare(name, once_built))
 
     receiver, sender = multiprocessing.Pipe(duplex=False)
     gc.freeze()  # or the child's collector would copy all of the parent's pages
@@ -227,7 +231,7 @@ def main() -> int:
     parser.add_argument("pattern", nargs="?", default=".*", help="a regular expression for class names")
     parser.add_argument("--file", type=Path, default=Path("build/transformers_sweep.jsonl"))
     parser.add_argument("--again", nargs="+", default=[], choices=VERDICTS, help="verdicts to rerun")
-    parser.add_argument("--seconds", type=int, default=30, help="CPU time for each class")
+    parser.add_argument("--seconds", type=int, default=30, help="CPU time to build and run each class")
     parser.add_argument("--gigabytes", type=int, default=6, help="memory for each class")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
