@@ -3,7 +3,8 @@
 //
 // A block keeps one tile of keys, and streams tiles of queries past it. So each sum is made by one block, in
 // a fixed order. ROW_WARPS warps split the rows of a tile, and KEY_WARPS its keys. With WGMMA, the four row
-// warps are a warpgroup. One block's exponentials overlap the products of the others on its multiprocessor.
+// warps are a warpgroup. Warpgroups that start together stay in step, and leave the tensor cores and the
+// exponential units idle by turns. So with STAGGERED the second one weighs each tile a round late.
 #include "attention/shared/score.cuh"
 #include "common/products.cuh"
 #if WGMMA
@@ -13,6 +14,8 @@
 
 constexpr int ROW_WARPS = TILE_ROWS / 16, WARPS = ROW_WARPS * KEY_WARPS, THREADS = 32 * WARPS;
 constexpr int WARP_KEYS = KEYS / KEY_WARPS;
+constexpr bool STAGGERED = SUMS && WGMMA && KEY_WARPS == 2;
+constexpr int LSE_STAGES = STAGGERED ? 4 : 2;
 constexpr bool PREPARES_QUERIES = FLOAT8 && sizeof(T) == 2;
 using Factor = Choose<PREPARES_QUERIES, f16, T>;    // the type of the products
 using Sum = Choose<sizeof(T) == 2, float, double>;  // a million rows would cost float32 its last bits
@@ -39,7 +42,7 @@ union Shared {
   struct {
     KeyTile keys;
     QueryTile queries[2];
-    RowLse lses[2][TILE_ROWS];
+    RowLse lses[LSE_STAGES][TILE_ROWS];
     float query_scales[16];
   } in;
   Sum sums[SUMS ? 8 * ROW_WARPS : 1][KEYS + 8];  // the padding spreads the rows over the banks
@@ -133,11 +136,10 @@ DEVICE void publish_lse(RowLse row, int warp, RowLse* rows) {
 }
 
 // Turns a warp's scores into weights. With SUMS, the rows past the last query get 0.
-DEVICE void normalize(const AttentionParams& p, const Work& work, int first_row, const RowLse* lses,
-                      Scores& s) {
+DEVICE void normalize(const AttentionParams& p, int tokens, int first_row, const RowLse* lses, Scores& s) {
   constexpr Real LARGE = 512;  // past this, the rounding of lse * log2(e) would show in the weights
   const RowLse rows[2] = {lses[first_row + s.row(0)], lses[first_row + s.row(1)]};
-  const int row_count = SUMS ? work.tokens * p.packing.heads.value : TILE_ROWS;
+  const int row_count = SUMS ? tokens * p.packing.heads.value : TILE_ROWS;
   const bool unusual = fmax(fabs(rows[0].lse), fabs(rows[1].lse)) > LARGE || first_row + 16 > row_count;
   Real factor = p.softmax_scale_log2, shifts[2] = {rows[0].lse * Real(LOG2_E), rows[1].lse * Real(LOG2_E)};
   if (sizeof(T) > 2 || __builtin_expect(__any_sync(ALL_LANES, unusual), false)) {
@@ -266,19 +268,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   UNROLL
   for (int i = 0; i < Scores::PER_ROW; i++) sums[i] = start;
 
-  for (int stage = 0; at.tile >= first_tile; at = ahead, stage ^= 1) {
+  Scores scores[1];
+  auto add_weights = [&](int tokens, u32 round) {
+    normalize(p, tokens, first_row, shared.in.lses[round % LSE_STAGES], scores[0]);
+    UNROLL
+    for (int i = 0; i < Scores::PER_ROW; i++) sums[i] += scores[0].at(0, i) + scores[0].at(1, i);
+  };
+  const bool late = STAGGERED && own_keys;
+  int held_tokens = 0;  // of the tile whose scores wait for the next round
+  u32 round = 0;
+  for (; at.tile >= first_tile; at = ahead, round++) {
     ahead = TILE_MAP ? line.next(at, first_tile, own_tiles) : TileCursor{at.tile - step};
     const Work work = describe(at.tile);
-    QueryTile& queries = shared.in.queries[stage];
-    Scores scores[1];
+    QueryTile& queries = shared.in.queries[round % 2];
     Real scales[2];
-    auto look_ahead = [&] {
-      if (ahead.tile < first_tile) return;
-      next_lse = read_lse(p, describe(ahead.tile), warp);
-      if (multiplies) load_queries(p, describe(ahead.tile), warp, shared.in.queries[stage ^ 1]);
-    };
 
-    publish_lse(next_lse, warp, shared.in.lses[stage]);
+    publish_lse(next_lse, warp, shared.in.lses[round % LSE_STAGES]);
 #if WGMMA
     publish_copies();
 #else
@@ -286,33 +291,39 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 #endif
     __syncthreads();
     if (FLOAT8 && multiplies) find_scales(p, work, warp, queries, shared.in.query_scales, scales);
+    if (ahead.tile >= first_tile) {
+      next_lse = read_lse(p, describe(ahead.tile), warp);
+      if (multiplies) load_queries(p, describe(ahead.tile), warp, shared.in.queries[(round + 1) % 2]);
+    }
+    if (STAGGERED && uniform(held_tokens)) add_weights(held_tokens, round - 1);
+    held_tokens = 0;
     if (uniform(meets(work, seeing_own))) {
 #if WGMMA
       issue_transposed(scores[0], queries, shared.in.keys, 0, own_keys);
-      look_ahead();
       await_product<0>(scores[0]);
 #else
-      look_ahead();
       scores[0].clear();
       multiply_transposed<Factor>(scores, queries, first_row, shared.in.keys, own_keys);
 #endif
       UNROLL
       for (int i = 0; i < WARP_KEYS / 2 * FLOAT8; i++) scores[0].values[i] *= scales[i / 2 % 2];
       score(p, work, work.unmasked, first_row, scores[0], ConsecutiveKeys{first_key}, at.is_full());
+    } else if constexpr (SUMS) {
+      continue;
     } else {
-      look_ahead();
       UNROLL
       for (int i = 0; i < WARP_KEYS / 2; i++) scores[0].values[i] = -INF;
-      if (SUMS) continue;
     }
-    normalize(p, work, first_row, shared.in.lses[stage], scores[0]);
-    if constexpr (SUMS) {
-      UNROLL
-      for (int i = 0; i < Scores::PER_ROW; i++) sums[i] += scores[0].at(0, i) + scores[0].at(1, i);
-    } else {
+    if constexpr (!SUMS) {
+      normalize(p, work.tokens, first_row, shared.in.lses[round % LSE_STAGES], scores[0]);
       store_weights(params, work, first_row, first_key, scores[0]);
+    } else if (late) {
+      held_tokens = work.tokens;
+    } else {
+      add_weights(work.tokens, round);
     }
   }
+  if (STAGGERED && held_tokens) add_weights(held_tokens, round - 1);
 
   if constexpr (SUMS) {
     __syncthreads();

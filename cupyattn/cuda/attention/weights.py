@@ -48,7 +48,7 @@ class WeightsTile(NamedTuple):
 
         operands = tile_bytes(self.keys, problem.k) + 2 * tile_bytes(self.rows, problem.q)
         sums = self.rows // 2 * (self.keys + 8) * (4 if problem.q.dtype.itemsize == 2 else 8)
-        return max(operands, sums) + 2048
+        return max(operands, sums) + (3072 if self.rows == 64 else 2048)  # and the stages of the lse
 
     def blocks_per_processor(self, problem: Problem, target: Target) -> int:
         return min((target.shared_bytes + 1024) // (self.shared_bytes(problem) + 1024), self.most_blocks)
