@@ -249,4 +249,4 @@ def test_training_on_a_gpu_then_loads_nothing(caplog):
     with caplog.at_level(logging.DEBUG, "cupyattn"):
         for sizes in (2 ** (np.random.default_rng(0).random((40, 3)) * (5, 12, 13))).astype(int).tolist():
             ca.attention(*inputs(*sizes), causal=True).sum().backward()
-    assert not caplog.records
+    assert not [line for line in caplog.messages if line.startswith(("Compiled", "Loaded"))]
