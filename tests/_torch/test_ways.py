@@ -3,6 +3,7 @@
 import ast
 import builtins
 import inspect
+import random
 import re
 
 import pytest
@@ -51,6 +52,8 @@ def test_way(title, torch_kind):
     errors = {call: error for column, error in TABLE[title].items() for call in calls.COLUMNS[column]}
     errors |= dict.fromkeys(refuses, TypeError)
     right = [call for call, error in errors.items() if not error]
+    if torch_kind.on_gpu:  # so that parallel workers compile different kernels, instead of waiting for one
+        random.Random(title).shuffle(right)
     for members in [right] if together else [[call] for call in right]:
         try:
             way(Model.of(members, torch_kind.device))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from ...core.arrays import Array
 from ...runtime.entry import run
@@ -397,7 +397,7 @@ def _attend(
         arrays.update(alibi_slopes=alibi_slopes, bias=bias, mask=mask, sinks=sinks)
     if out is not None:
         arrays["out"] = out
-    if isinstance(dropout, np.ndarray) or dropout:  # to torch's compiler, a NumPy scalar of unknown value
+    if type(dropout) is ndarray or dropout:  # to torch's compiler, a NumPy scalar is one of unknown value
         arrays["seed"] = one_seed(seed, arrays["q"])
     else:
         dropout = NO_DROPOUT
