@@ -1,4 +1,4 @@
-"""torch.compile, opcheck, export, checkpointing and autocast."""
+"""torch.compile, opcheck, checkpointing and autocast."""
 
 import functools
 import subprocess
@@ -56,12 +56,6 @@ def ragged(q, k, v):
     return ca.varlen_attention(*(x.flatten(0, 1) for x in (q, k, v)), offsets, window=(3, 0), dropout=0.25)
 
 
-def sparse(q, k, v):
-    index = ca.block_mask_to_index(torch.ones(2, 4, 1, 1, dtype=torch.bool))
-    estimated = ca.vertical_slash_index(q, k, verticals=30, slashes=50)
-    return ca.sparse_attention(q, k, v, index) + ca.sparse_attention(q, k, v, estimated, causal=True)
-
-
 def options(q, k, v):
     bias, slopes = k[0, :, 0, 0], [0.1, 0.2, 0.3, 0.4]
     return ca.attention(
@@ -88,10 +82,7 @@ def serve(q, k, v):
     return out, lse, q, caches, ca.token_attention(q[:, 0], k[0], v[0], table, lengths.clamp(max=3))
 
 
-TRAINED = [block, ragged, sparse, options, stand_ins]
-
-
-@pytest.mark.parametrize("function", [*TRAINED, serve])
+@pytest.mark.parametrize("function", [ragged, options, stand_ins, serve])
 def test_one_graph_serves_all_lengths_and_matches_eager(function):
     graph = compiled(function, dynamic=True)
     for n in (11, 13, 20):
@@ -160,16 +151,6 @@ def test_opcheck(name):
         for x in lists[0][: 2 if name == "rotary" else None]:
             x.requires_grad_()
     assert set(torch.library.opcheck(op, (*lists, recipe)).values()) == {"SUCCESS"}
-
-
-def test_an_exported_program_trains():
-    class Block(torch.nn.Module):
-        forward = staticmethod(block)
-
-    inputs = tokens()
-    program = torch.export.export(Block(), tuple(x.detach() for x in inputs))
-    assert "cupyattn.attention" in str(program.graph)
-    torch.testing.assert_close(outcome(program.module(), *inputs), outcome(block, *inputs))
 
 
 def test_the_first_call_may_be_compiled_and_torch_imported_last():

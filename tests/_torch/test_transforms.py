@@ -1,9 +1,12 @@
-"""`torch.vmap` and `torch.func`, beyond the table of test_ways.py."""
+"""`torch.vmap`, `torch.func` and one rank's part of a DTensor, beyond the table of test_ways.py."""
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import cupyattn as ca
 from tests.support.kinds import kind_params
@@ -69,6 +72,21 @@ def test_dropout_follows_the_randomness_of_the_map(torch_kind):
         assert torch.equal(out[0], out[2]) == (randomness == "same")
         assert not torch.equal(out[0, 0], out[0, 1])
         torch.testing.assert_close(gradient[..., 0, 0], out.sum((2, 3)))
+
+
+@on_torch
+def test_a_rank_drops_the_weights_that_its_part_of_the_whole_call_does(torch_kind):
+    """The last of four ranks, which has the later sequences and heads, and needs no transfer."""
+    x = calls.pool(torch_kind.device)["q"].requires_grad_()
+    whole, own = ca.attention(x, x, x, dropout=0.5, seed=7), (slice(1, 2), slice(None), slice(2, 4))
+    dist.init_process_group("fake", store=FakeStore(), rank=3, world_size=4)
+    try:
+        mesh = DeviceMesh(torch_kind.device, [[0, 1], [2, 3]])
+        part = DTensor.from_local(x[own], mesh, [Shard(0), Shard(2)], run_check=False)
+        actual = ca.attention(part, part, part, dropout=0.5, seed=7).to_local()
+        assert_agree(*([y, *torch.autograd.grad(y.sin().sum(), x)] for y in (actual, whole[own])))
+    finally:
+        dist.destroy_process_group()
 
 
 def test_there_may_be_no_samples():
