@@ -21,19 +21,19 @@ def refuse_options(function: str, options: dict[str, Any], known: tuple[str, ...
             raise ValueError(f"{function} was given {name}, which {reason}.")
 
 
-def refuse_tracers(function: str, name: str, array: Array) -> None:
-    """They would not see the transfers, or not wait for them."""
+def refuse_tracers(function: str, name: str, array: Array, transforms: bool = True) -> None:
+    """They would not see the transfers, or not wait for them. `transforms` refuses `torch.func` as well."""
     library = torch_library()
     if (
-        library.transforms()
+        (transforms and library.transforms())
         or library.traces()
         or get_proxy_mode()
         or is_proxy(array)
         or isinstance(array, FakeTensor)
     ):
         raise NotImplementedError(
-            f"{name} is being traced or transformed by torch, but {function} runs only eagerly and under "
-            "autograd. torch.compile without fullgraph=True leaves it out of the graph."
+            f"{name} is being traced or transformed by torch, which cannot follow the transfers of "
+            f"{function}. torch.compile without fullgraph=True leaves it out of the graph."
         )
 
 

@@ -14,7 +14,7 @@ import torch
 
 from .._torch.autocast import autocast
 from .._torch.autograd import record
-from ..core.arrays import Array, adopt
+from ..core.arrays import Array, adopt, torch_library
 from ..core.checks import flag
 from ..core.problem import MAX_LENGTH
 from ..ops.attention.gradients import ATTENTION
@@ -29,6 +29,7 @@ from ..runtime.gradients import differentiable, run_backward
 from ..runtime.registry import Arrays, Gradient, Intercepted, Op, intercepting
 from .ranks import Ranks, as_tensor, write
 from .refusals import refuse_options, refuse_tracers, sendable
+from .transforms import run_transformed
 
 Block = tuple[Arrays, AttentionOptions]
 
@@ -93,11 +94,13 @@ def ring_attention(
         For this rank's queries; `lse` with ``return_lse=True``.
     """
     refuse_options("ring_attention", refused, _REFUSED, "is not supported")
-    refuse_tracers("ring_attention", "q", q)
+    transformed = torch_library().transforms()
+    refuse_tracers("ring_attention", "q", q, transforms=False)
     arrays = {"q": q, "k": k, "v": v, "alibi_slopes": alibi_slopes, "sinks": sinks, "out": out}
     ranks, check = Ranks(group, q), flag("check", check)
     with ranks.sharing_errors() if check else contextlib.nullcontext():
-        arrays = {name: sendable(name, x) for name, x in arrays.items()}
+        if not transformed:
+            arrays = {name: sendable(name, x) for name, x in arrays.items()}
         if isinstance(q, torch.Tensor):
             arrays = autocast(ATTENTION, arrays)
         options = AttentionOptions(
@@ -106,6 +109,9 @@ def ring_attention(
         ring = _Ring(ranks, check, with_functions(arrays, options.checked(), score_mod, mask_mod))
     if intercepting.get():  # by vjp
         raise Intercepted(_RING, arrays, ring)
+    if transformed:
+        state = run_transformed(_RING, arrays, ring)
+        return state if ring.options.return_lse else state[0]
     if needs_autograd(arrays):
         return record(_RING, arrays, ring)
     return _ring_forward(arrays, ring)[0]

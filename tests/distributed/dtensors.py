@@ -74,18 +74,27 @@ def shards_stay_where_they_are(kind, group):
 
 
 def ways_to_run_a_ring(kind, group):
-    model = Model(lambda tensors: [ring_attention(**tensors, causal=True)], list("qkv"), list("qkv"), "cpu")
+    def ring(*names):
+        def function(tensors):
+            options = calls.functions(tensors.pop("learned"), document) if "learned" in names else {}
+            return list(ring_attention(**tensors, **options, causal=True, return_lse=True))
+
+        return Model(lambda tensors: function(dict(tensors)), list(names), list(names), "cpu")
+
+    document = torch.randint(2, (2, 9 * dist.get_world_size()))
+    plain, learning = ring(*"qkv"), ring(*"qkv", "sinks", "learned")
     for way in (ways.hooked, ways.dispatch_modes, ways.subclasses, ways.collective, ways.negated):
-        way(model)
-    for way in (
-        ways.exported,
-        ways.jit_traced,
-        ways.made_fx,
-        ways.without_memory,
-        ways.func_grad,
-        ways.mapped,
-    ):
+        way(plain)
+    ways.func_grad(plain)
+    ways.mapped(plain)
+    gradients = ways.with_gradients(learning)
+    assert_agree(gradients(learning.inputs(train=False)), learning.outcome())
+    for way in (ways.exported, ways.jit_traced, ways.made_fx, ways.without_memory, ways.functionalized):
         with pytest.raises(NotImplementedError, match="q is being traced"):
-            way(model)
+            way(plain)
+    with pytest.raises(NotImplementedError, match="second derivatives"):
+        ways.second_order(plain)
+    with pytest.raises(NotImplementedError, match="score_mod is beyond"):
+        ways.mapped(learning)
     with pytest.raises(TypeError, match=r"q must be a plain.*Wrapper"):
-        ways.wrappers(model)
+        ways.wrappers(plain)
