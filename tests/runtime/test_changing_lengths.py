@@ -249,15 +249,6 @@ def test_tensor_maps_are_touched_only_where_they_change():
             assert gpu.driver_calls == expected
 
 
-class OnGpu(torch.Tensor):
-    """A host tensor that says it is on GPU 0."""
-
-    is_cuda = True
-
-    def get_device(self):
-        return 0
-
-
 def test_torch_tensors_take_the_same_path(monkeypatch):
     borrowed, returned = [], []
     native = SimpleNamespace(
@@ -274,7 +265,9 @@ def test_torch_tensors_take_the_same_path(monkeypatch):
     monkeypatch.setattr(pytest.importorskip("cupy").cuda.runtime, "getDevice", lambda: 0)
     for module in (arrays, entry):
         monkeypatch.setattr(module, "library_of", lambda kind: library)
-    q, k, out = (torch.zeros(2, n, 4, 64).half().as_subclass(OnGpu) for n in (1, 400, 1))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)  # host tensors say that they are on GPU 0
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: 0)
+    q, k, out = (torch.zeros(2, n, 4, 64).half() for n in (1, 400, 1))
     with FakeGpu() as gpu:
         for keys in range(300, 320):
             result, lse = ca.attention(q, k[:, :keys], k[:, :keys], out=out, return_lse=True)
@@ -289,8 +282,8 @@ def test_torch_tensors_take_the_same_path(monkeypatch):
         for keys in (330, 331):
             ca.attention(q, k[:, :keys], k[:, :keys], out=out)
         assert gpu.record(call) == gpu.record_fresh(call)
-        with pytest.raises(TypeError, match="v is a lazy negation"):
-            ca.attention(q, k[:, :333], torch._neg_view(k[:, :333]), out=out)
+    # A lazy negation has the layout and the address of its base, but must not find its plan.
+    assert library.signature({"v": k}, ()) and not library.signature({"v": torch._neg_view(k)}, ())
 
 
 def test_threads_share_a_plan_but_not_its_parameters():
