@@ -21,7 +21,7 @@ from ..mods.values import SymbolicValue, Tape
 from ..ops.attention.mods import with_functions
 from ..runtime.entry import run
 from ..runtime.registry import Arrays, Op, Options
-from .routing import call_op
+from .routing import call_op, rebuilt
 
 
 def run_compiled(op: Op, arrays: Arrays, options: Options, score_mod: Any, mask_mod: Any) -> Any:
@@ -35,7 +35,7 @@ def run_compiled(op: Op, arrays: Arrays, options: Options, score_mod: Any, mask_
         if function is not None:
             values = arguments(option, q)
             results[option] = values[0], function(*values)
-    return call_traced(op.name, arrays, options, results)
+    return call_traced(op.name, arrays, rebuilt(options), results)
 
 
 @torch.compiler.disable

@@ -26,8 +26,13 @@ def divert(op: Op, arrays: Arrays, options: Options) -> Any:
     if not isinstance(next(iter(arrays.values())), torch.Tensor):
         return _untraced(op, arrays, options)
     if torch.compiler.is_dynamo_compiling():
-        return call_op(op.name, arrays, options)
+        return call_op(op.name, arrays, rebuilt(options))
     return _route(op, arrays, options)
+
+
+def rebuilt(options: Options) -> Options:
+    """Torch 2.9 cannot put a record that `_replace` made into its graph."""
+    return type(options)(*options)
 
 
 @torch.compiler.disable
