@@ -57,10 +57,12 @@ _FLOAT = {
     **{name: name + "({0})" for name in ("exp", "exp2", "log", "log2", "log1p", "rsqrt", "tanh", "floor")},
     "sigmoid": "divide(Real(1), 1 + exp(-{0}))",
 }
-# One special-function instruction each, which is accurate enough beside 16-bit inputs.
+# The special-function unit's forms, which are accurate enough beside 16-bit inputs.
 _APPROXIMATE = {
     **{"div": "multiply_rounded({0}, reciprocal({1}))", "tanh": "fast_tanh({0})"},
     **{"exp": "pow2({0} * Real(LOG2_E))", "exp2": "pow2({0})", "log": "__logf({0})", "log2": "__log2f({0})"},
+    **{"sin": "__sinf(within_a_turn({0}))", "cos": "__cosf(within_a_turn({0}))"},
+    **{"pow": "fast_power({0}, {1})", "log1p": "fast_log1p({0})"},
     "sigmoid": "reciprocal(1 + pow2({0} * Real(-LOG2_E)))",
 }
 

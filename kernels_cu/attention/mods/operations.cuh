@@ -107,6 +107,18 @@ DEVICE float fast_tanh(float x) {
   return x;
 }
 
+// The library's forms of these three take tens of instructions, and a kernel has a copy for each score.
+DEVICE float within_a_turn(float angle) {
+  const float turns = rint(angle * 0.15915494f);
+  return fma(turns, 1.7484555e-7f, fma(turns, -6.2831855f, angle));  // 2 pi, in two parts
+}
+DEVICE float fast_log1p(float x) { return fabs(x) < 0x1p-8f ? fma(-0.5f * x, x, x) : __logf(1 + x); }
+DEVICE float fast_power(float base, float exponent) {
+  const float size = exponent == 0 || base == 1 ? 1 : pow2(exponent * __log2f(fabs(base)));
+  const float rest = fma(floor(0.5f * exponent), -2.0f, exponent);
+  return base < 0 && rest != 0 ? (rest == 1 ? -size : NOT_A_NUMBER) : size;
+}
+
 // An index along an axis of a captured array. One that is out of range is bad, and is replaced by 0.
 struct CheckedIndex {
   int value;
