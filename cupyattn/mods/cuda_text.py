@@ -12,7 +12,7 @@ import numpy as np
 
 from ..core.problem import Mod
 from ..core.views import FLOAT64, View
-from .analysis import ancestors, before_steps
+from .analysis import ancestors, before_steps, pair_inputs
 from .graph import TO_FLOAT16, Node
 
 TYPES = {"bool": "bool", "int": "int", "long": "i64", "float": "Real"}
@@ -87,10 +87,10 @@ class Captured:
             place = len(self.strides)
             self.lengths.append(length)
             self.strides.append(stride)
-            narrow = (
-                "int" if -(2**31) <= stride < 2**31 else "i64"
-            )  # one instruction, where 64 bits take three
-            texts.append((f"p.captured.lengths[{place}]", f"{narrow}(p.captured.strides[{place}])"))
+            step = f"p.captured.strides[{place}]"
+            if 0 <= stride < 2**32:  # one instruction, where 64 bits take three
+                step = f"reinterpret_cast<const u32&>({step})"
+            texts.append((f"p.captured.lengths[{place}]", step))
         if len(self.addresses) > MAX_ADDRESSES or len(self.strides) > MAX_AXES:
             raise ValueError(
                 f"score_mod and mask_mod read too much. On a GPU the limits are {MAX_ADDRESSES} arrays and "
@@ -118,7 +118,7 @@ class Writer:
         self.numbers = [captured.add(view)[0] for view in mod.numbers]
         self.loads = mod.graph.find("load")
         self.exact = before_steps(mod.graph.nodes)
-        self.nan_if_bad: set[int] = set()  # loads that give NaN for a bad index
+        self.inputs = pair_inputs(nodes)
 
     def statements(self, places: Iterable[int]) -> str:
         """Define the variables of these nodes."""
@@ -135,7 +135,7 @@ class Writer:
     def indices(self, place: int, names: Sequence[str]) -> str:
         axes = self.arrays[_index(self.nodes[place])][1]
         return "".join(
-            f"const CheckedIndex n{place}_{axis}({name}, {length}); "
+            f"const CheckedIndex<{self._each_pair(place)}> n{place}_{axis}({name}, {length}); "
             for axis, (name, (length, _)) in enumerate(zip(names, axes, strict=True))
         )
 
@@ -146,8 +146,9 @@ class Writer:
 
     def address(self, place: int, start: str, axes: Sequence[tuple[str, str]]) -> str:
         """Indices that come earlier in the graph vary less, so their part of the sum can be hoisted."""
-        order = sorted(range(len(axes)), key=lambda axis: self.nodes[place].args[axis])
-        return start + "".join(f" + i64(n{place}_{axis}.value) * {axes[axis][1]}" for axis in order)
+        for axis in sorted(range(len(axes)), key=lambda axis: self.nodes[place].args[axis]):
+            start = f"n{place}_{axis}.step({start}, {axes[axis][1]})"
+        return start
 
     def expression(self, place: int, names: Sequence[str]) -> str:
         """The node's value, given the names of its operands."""
@@ -164,6 +165,11 @@ class Writer:
                 return fused
         rules = _ANY_TYPE | {"float": _FLOAT, "bool": {}}.get(kind, _INTEGER)
         return rules[op].format(*names, U="u64" if kind == "long" else "u32")
+
+    def _each_pair(self, load: int) -> int:
+        """An empty array counts too, since it has no entry 0 to read in place of a bad one."""
+        inputs = self.inputs[load]
+        return int("score" in inputs or len(inputs) > 1 or self.views[_index(self.nodes[load])].size == 0)
 
     def _fused(self, node: Node) -> str | None:
         signs = "", "-" if node.op == "sub" else ""
@@ -189,15 +195,11 @@ class Writer:
         view = self.views[_index(node)]
         if view.dtype.name not in _ITEMS:
             raise TypeError(f"{view.name} has dtype {view.dtype}, which a function cannot read on a GPU.")
-        if view.size == 0:  # every index is bad, and there is no entry 0 to read instead
-            item = "0"
-        else:
-            item = (
-                f"read_global<{_ITEMS[view.dtype.name]}>({self.address(place, *self.arrays[_index(node)])})"
-            )
-            item = f"widen({item})" if node.type == "float" else item
-        item = f"{TYPES[node.type]}({item})"
-        return f"{self.bad([place])} ? Real(NOT_A_NUMBER) : {item}" if place in self.nan_if_bad else item
+        address = self.address(place, *self.arrays[_index(node)])
+        item = (
+            f"read_entry<{_ITEMS[view.dtype.name]}, {self._each_pair(place)}>({address}, {self.bad([place])})"
+        )
+        return f"{TYPES[node.type]}({f'widen({item})' if node.type == 'float' else item})"
 
     def _cast(self, place: int, node: Node, name: str) -> str:
         if self.nodes[node.args[0]].type == "float" and node.type in ("int", "long"):

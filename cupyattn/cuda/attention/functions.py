@@ -32,8 +32,6 @@ class Functions:
             nodes, slopes = derivatives(mod.graph, targets)
             self.slopes = dict(zip(targets, slopes, strict=True))
             self.score = Writer(mod, nodes, problem.q.dtype, self.captured)
-            # That spares most functions a test for each score.
-            self.score.nan_if_bad = analysis.spreading_nan(nodes, self.result) & set(self.score.loads)
         if mod := problem.mask_mod:
             self.mask = Writer(mod, mod.graph.nodes, problem.q.dtype, self.captured)
 
@@ -41,7 +39,9 @@ class Functions:
         """Those of attention/shared/rules.cuh."""
         score, mask = "return score; ", "return {true, false}; "
         if writer := self.score:
-            bad = writer.bad(place for place in writer.loads if place not in writer.nan_if_bad)
+            # A bad load of a float gives NaN, which spares most functions a test for each score.
+            spreading = analysis.spreading_nan(writer.nodes, self.result)
+            bad = writer.bad(place for place in writer.loads if place not in spreading)
             score = writer.statements([*writer.loads, self.result])
             score += f"return {bad} ? NOT_A_NUMBER : n{self.result}; "
         if writer := self.mask:

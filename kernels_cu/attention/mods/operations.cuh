@@ -119,21 +119,53 @@ DEVICE float fast_power(float base, float exponent) {
   return base < 0 && rest != 0 ? (rest == 1 ? -size : NOT_A_NUMBER) : size;
 }
 
-// An index along an axis of a captured array. One that is out of range is bad, and is replaced by 0.
+// An index along an axis of a captured array. One that is out of range is bad, and is not followed.
+//
+// A load that differs for each pair is written in PTX, at half the instructions. The others are not, because
+// the compiler shares no asm statement among the pairs of a query or of a key.
+template <bool EACH_PAIR>
 struct CheckedIndex {
-  int value;
+  u32 value;
   bool bad;
 
   DEVICE CheckedIndex(int index, int length) {
-    const u32 from_start = min(u32(index), u32(index) + length);  // a negative one counts from the end
-    bad = from_start >= length, value = bad ? 0 : from_start;
+    value = index < 0 ? u32(index) + length : index;
+    if (EACH_PAIR) asm("min.u32 %0, %1, %2;" : "=r"(value) : "r"(index), "r"(u32(index) + length));
+    bad = value >= length;
+    if (!EACH_PAIR && bad) value = 0;
   }
   DEVICE CheckedIndex(i64 index, int length)
       : CheckedIndex(index == int(index) ? int(index) : length, length) {}
+
+  DEVICE char* step(char* address, i64 stride) const { return address + value * stride; }
+  DEVICE char* step(char* address, u32 stride) const {
+    if (!EACH_PAIR) return address + u64(value) * stride;
+    asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(value), "r"(stride));
+    return address;
+  }
 };
 
-template <class Item>
-DEVICE Item read_global(const char* address) {
-  __builtin_assume(__isGlobal(address));
-  return *reinterpret_cast<const Item*>(address);
+// A bad entry of a float type is NaN.
+template <class Item, bool EACH_PAIR>
+DEVICE Item read_entry(const char* address, bool bad) {
+  using Bits =
+      Choose<sizeof(Item) == 8, u64, Choose<sizeof(Item) == 4, u32, Choose<sizeof(Item) == 2, u16, u8>>>;
+  Choose<sizeof(Item) == 8, u64, u32> bits = Bits(~0ull);
+#define READ(TYPE, REGISTER)                                                             \
+  asm("{ .reg .pred good; setp.eq.b32 good, %2, 0; @good ld.global." TYPE " %0, [%1]; }" \
+      : REGISTER(bits)                                                                   \
+      : "l"(address), "r"(int(bad)))
+  if constexpr (!EACH_PAIR) {
+    __builtin_assume(__isGlobal(address));
+    const Bits loaded = *reinterpret_cast<const Bits*>(address);
+    bits = bad ? bits : loaded;
+  }
+  if constexpr (EACH_PAIR && sizeof(Item) == 1) READ("u8", "+r");
+  if constexpr (EACH_PAIR && sizeof(Item) == 2) READ("u16", "+r");
+  if constexpr (EACH_PAIR && sizeof(Item) == 4) READ("b32", "+r");
+  if constexpr (EACH_PAIR && sizeof(Item) == 8) READ("b64", "+l");
+#undef READ
+  Item item;
+  memcpy(&item, &bits, sizeof(item));
+  return item;
 }
