@@ -55,9 +55,6 @@ class Float8(Attention):
     def options(self, x: Inputs) -> dict[str, Any]:
         return {**super().options(x), "k_scale": x.k_scale, "v_scale": x.v_scale}
 
-    def contenders(self) -> Contenders:
-        return {OURS: type(self).ours, "floor": type(self).floor}
-
     def inputs(self, draw: Draw, first: Inputs | None) -> Inputs:
         x = super().inputs(draw, first)
         steps = torch.arange(self.kv_heads, device=draw.device) % 3

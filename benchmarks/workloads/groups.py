@@ -47,7 +47,7 @@ from .models import UNPATCHED, ModelStep
 from .ordinary import DRAWN, EVERYDAY
 from .sparse import BlockSparse, SparseBackward, SparseTraining, VerticalSlash
 from .stand_ins import NATIVE, AttentionStandIn, MergeStandIn
-from .training import Backward, Training
+from .training import Backward, Training, TrainingStep
 
 
 class Group(NamedTuple):
@@ -110,6 +110,12 @@ UNEVEN = [
 ]
 PAGED = [paged(square(4, 4096)), paged(((2048, 16384),) * 4)]
 MIXED = [paged(((2048, 8192),) + ((1, 4096),) * 64), paged(((4, 4096),) * 32)]
+SERVING = [
+    Float8(((2048, 16384),), causal=True, page_size=16),
+    replace(paged(((2048, 16384),)), page_size=1),
+    *(paged((lengths,)) for lengths in ((128, 98304), (256, 98304), (32, 32768))),
+]
+CHUNKS = [paged(((q, 1024 * k),)) for q in (1, 4, 16, 32, 64, 128, 256, 384, 512) for k in (1, 4, 32, 128)]
 SPARSE = [BlockSparse(square(1, 32768)), Attention(square(1, 16384), window=1023)]
 GENERAL = [
     *(Attention(square(4, 4096), 16, 16, *dims, causal=True) for dims in ([80], [96], [192, 128])),
@@ -130,6 +136,20 @@ TRAINING, BACKWARD = (
     ]
     for kind in (Training, Backward)
 )
+FA4 = [
+    row
+    for kind in (Attention, TrainingStep)
+    for row in (
+        kind(square(4, 4096), 32, 32, 64, causal=True),
+        kind(square(4, 4096), 16, 16),
+        kind(square(4, 4096), 8, 8, 256, causal=True),
+        kind(square(1, 16384), 16, 16, causal=True),
+        kind(square(16, 1024), 16, 16, causal=True),
+        kind(square(2, 8192), causal=True),
+        kind(_RAGGED, causal=True),
+        kind(square(1, 16384), window=1023),
+    )
+]
 SHORT_BACKWARD = [Backward(square(16, 1024), 2048 // dim, 2048 // dim, dim, causal=True) for dim in (64, 128)]
 SPARSE_BACKWARD = [SparseBackward(square(1, 16384), share=share) for share in (0.06, 0.24, 0.96)]
 MASKS = [
@@ -253,6 +273,8 @@ GROUPS = [
     Group("uneven", None, 0.95, ("whole-tiles",), UNEVEN),
     Group("paged", 0.97, 0.94, ("FA3", *_FLASHINFER_PREFILL), PAGED),
     Group("mixed", 1.05, 1.00, ("FA3", "FA3-split", *_FLASHINFER_PREFILL), MIXED),
+    Group("serving", 0.95, 0.85, ("FA3", "FA3-split"), SERVING),
+    Group("serving: chunks", None, None, ("FA3", "FA3-split"), CHUNKS),
     Group("sparse", 1.20, 1.00, ("Flex",), SPARSE),
     Group("sparse: long context", None, 7.0, ("FA3",), [VerticalSlash(square(1, 131072))], beside=("index",)),
     Group("general", 1.05, 0.90, ("FA3", "cuDNN"), GENERAL),
@@ -260,6 +282,7 @@ GROUPS = [
     Group("general: hidden tiles", None, 3.0, (ALL_TRUE,), [HiddenTiles(square(4, 4096), 16, 16)]),
     Group("wide", 1.50, 1.30, ("efficient", "math"), WIDE),
     Group("training", 1.00, 0.92, ("cuDNN", "FA2"), TRAINING),
+    Group("fa4", 1.08, 1.00, ("FA4",), FA4),
     Group("training: mma", None, 0.90, ("FA2",), BACKWARD + SHORT_BACKWARD, arch=80),
     Group("training: deterministic", None, 1 / 1.4, (DEFAULT,), invariant(TRAINING)),
     Group("training: sparse", None, 1 / 1.4, (DEFAULT,), invariant(SPARSE_BACKWARD)),

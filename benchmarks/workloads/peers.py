@@ -37,6 +37,8 @@ def for_attention(work: Attention) -> dict[str, Contender]:
     if work.uniform and not work.softcap and not windowed and (square or not work.causal):
         names = _WIDE_BACKENDS.get(work.dtype, SDPA_BACKENDS)
         peers |= {name: functools.partial(sdpa, backend=SDPA_BACKENDS[name]) for name in names}
+    if not additive and not work.page_size and not work.dropout and work.dtype.itemsize == 2:
+        peers["FA4"] = flash_attention_4
     if work.uniform and square and windowed:
         peers["Flex"] = flex
     if work.page_size and not windowed and decodes:
@@ -67,6 +69,18 @@ def flash_attention_3(work: Attention, first: Inputs, splits: int) -> Run:
         return lambda x: fa3.flash_attn_func(*work.batched(x.q, x.k, x.v), **options)
     longest = max(work.q_lens), max(work.kv_lens)
     return lambda x: fa3.flash_attn_varlen_func(x.q, x.k, x.v, x.q_offsets, x.kv_offsets, *longest, **options)
+
+
+def flash_attention_4(work: Attention, first: Inputs) -> Run:
+    from flash_attn import cute
+
+    window = (None, None) if work.window is None else (work.window, 0)
+    options = {"causal": work.causal, "softcap": work.softcap or 0.0, "window_size": window}
+    if work.uniform:
+        return lambda x: cute.flash_attn_func(*work.batched(x.q, x.k, x.v), **options)[0]
+    options |= {"cu_seqlens_q": first.q_offsets, "cu_seqlens_k": first.kv_offsets}
+    options |= {"max_seqlen_q": max(work.q_lens), "max_seqlen_k": max(work.kv_lens)}
+    return lambda x: cute.flash_attn_varlen_func(x.q, x.k, x.v, **options)[0]
 
 
 def flex(work: Attention, first: Inputs, blocks: torch.Tensor | None = None) -> Run:

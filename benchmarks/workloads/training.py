@@ -1,4 +1,4 @@
-"""Attention's gradients, on a uniform batch."""
+"""Attention's gradients, on a uniform or a packed batch."""
 
 from __future__ import annotations
 
@@ -32,33 +32,39 @@ class Training(Attention):
 
     def contenders(self) -> Contenders:
         forwards = super().contenders()
-        names = (OURS, DEFAULT, *peers.SDPA_BACKENDS, *peers.FLEX_BACKENDS)
+        names = (OURS, DEFAULT, "FA4", *peers.SDPA_BACKENDS, *peers.FLEX_BACKENDS)
         return {name: functools.partial(_step, forwards[name]) for name in names if name in forwards}
 
     def inputs(self, draw: Draw, first: Inputs | None) -> Inputs:
         x = super().inputs(draw, first)
-        [x.grad] = self.batched(draw.normal(len(x.q), self.heads, self.dim_v or self.dim, dtype=self.dtype))
+        grad = draw.normal(len(x.q), self.heads, self.dim_v or self.dim, dtype=self.dtype)
+        x.grad = self.batched(grad)[0] if self.uniform else grad
         return x
 
     def sample(self, result: Sequence[torch.Tensor]) -> torch.Tensor:
-        dq, dk, dv = (gradient.reshape(len(self.lengths), -1, *gradient.shape[-2:]) for gradient in result)
+        dq, dk, dv = self._by_sequence(*result)
         return _pieces(
             part
             for b, heads, kv_head in self._sampled_groups()
-            for part in (dq[b][:, heads], dk[b, :, kv_head], dv[b, :, kv_head])
+            for part in (dq[b][:, heads], dk[b][:, kv_head], dv[b][:, kv_head])
         )
 
     def reference(self, inputs: Inputs, contender: str) -> torch.Tensor:
-        q, k, v = self.batched(inputs.q, inputs.k, inputs.v)
-        rows, gradients = torch.arange(q.shape[1], device=q.device), []
+        q, k, v = self._by_sequence(inputs.q, inputs.k, inputs.v)
+        grads, gradients = inputs.grad.flatten(0, -3).split(self.q_lens), []
         for b, heads, kv_head in self._sampled_groups():
-            parts = q[b][:, heads], k[b, :, kv_head], v[b, :, kv_head]
+            rows = torch.arange(self.q_lens[b], device=inputs.q.device)
+            parts = q[b][:, heads], k[b][:, kv_head], v[b][:, kv_head]
             queries, *kv = (part.detach().double().requires_grad_() for part in parts)
             for i, head in enumerate(heads):
                 out = self.attend(inputs, contender, b, head, rows, queries[:, i], *kv)
-                out.backward(inputs.grad[b, :, head].double())
+                out.backward(grads[b][:, head].double())
             gradients += [leaf.grad for leaf in (queries, *kv)]
         return _pieces(gradients)
+
+    def _by_sequence(self, *qkv: torch.Tensor) -> list[Sequence[torch.Tensor]]:
+        lengths = self.q_lens, self.kv_lens, self.kv_lens
+        return [x.flatten(0, -3).split(own) for x, own in zip(qkv, lengths, strict=True)]
 
     def _sampled_groups(self) -> Iterator[tuple[int, list[int], int]]:
         """A sequence, the query heads of a KV head, and that KV head: the first and the last."""
@@ -112,6 +118,15 @@ def _step(forward: Contender, work: Training, first: Inputs) -> Run:
         return torch.autograd.grad(attend(x), (x.q, x.k, x.v, *[x.bias] * work.bias), x.grad)[:3]
 
     return run
+
+
+@dataclass(frozen=True)
+class TrainingStep(Training):
+    """For a group that has the forward pass as a row too."""
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}, training"
 
 
 def with_leaves(x: Inputs) -> Inputs:
