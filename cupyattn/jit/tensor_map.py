@@ -1,4 +1,4 @@
-"""Describes tiles of a 16-bit array to Hopper's copy engine (TMA)."""
+"""Describes tiles of an array to Hopper's copy engine (TMA)."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..core.views import VECTOR_BYTES, Shape, View
 from . import driver
 
-PANEL = 64  # the columns of one copy: 128 bytes, the width of the swizzle
+PANEL = 64  # the 16-bit columns of one copy: 128 bytes, the width of the swizzle
 _UINT16, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _FILL_ZERO = 1, 0, 3, 2, 0
 
 
@@ -20,13 +20,13 @@ class TensorMap(NamedTuple):
     box: Shape
 
     def sizes(self) -> Shape:
-        """The lengths, then the outer strides in bytes, each from the innermost axis."""
+        """The lengths, then the outer strides in bytes, each from the innermost axis. A column is 16 bits."""
         view = self.view
         byte_strides = [
             stride * view.dtype.itemsize if length > 1 else VECTOR_BYTES
             for length, stride in zip(view.shape[:-1], view.strides, strict=False)
         ]
-        return (*view.shape[::-1], *byte_strides[::-1])
+        return (view.shape[-1] * view.dtype.itemsize // 2, *view.shape[-2::-1], *byte_strides[::-1])
 
 
 class EncodedMap:

@@ -20,15 +20,15 @@ struct Float8Operands {
           .widen_to(pairs[i]);
       largest = max(largest, __float_as_int(fmaxf(fabsf(pairs[i][0]), fabsf(pairs[i][1]))));
     }
-    const int exponent = min(127 + 14 + 127 - (warp_max(largest) >> 23), 253);
-    const float scale = __int_as_float(exponent << 23);
+    float inverse;
+    const float scale = scale_for_float16(__int_as_float(warp_max(largest)), inverse);
     __syncwarp();
     UNROLL
     for (int i = 0; i < PANELS; i++) {
       reinterpret_cast<u32*>(tile.bytes + i * tile.PANEL_BYTES + swizzled(row, lane / 4))[lane % 4] =
           narrow_pair<f16>(pairs[i][0] * scale, pairs[i][1] * scale);
     }
-    return __int_as_float((254 - exponent) << 23);
+    return inverse;
   }
 
   // In A B a thread gets two neighbouring columns of B, which reorder_columns() makes up for.

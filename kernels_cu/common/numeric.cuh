@@ -47,6 +47,13 @@ DEVICE u32 widen_float8_pair(u16 pair) {
 }
 DEVICE float widen(e4m3 x) { return widen(f16{u16(widen_float8_pair(x.bits))}); }
 
+// The power of two that brings `largest`, which is not negative, near the top of float16's range.
+DEVICE float scale_for_float16(float largest, float& inverse) {
+  const int exponent = min(127 + 14 + 127 - (__float_as_int(largest) >> 23), 253);
+  inverse = __int_as_float((254 - exponent) << 23);
+  return __int_as_float(exponent << 23);
+}
+
 // Two 16-bit values in one register, rounded to nearest.
 template <class T>
 DEVICE u32 narrow_pair(float low, float high) {

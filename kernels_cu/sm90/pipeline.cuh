@@ -114,6 +114,7 @@ class Pipeline {
     barriers.emptied[slot].wait(phase ^ 1);
     return items[slot];
   }
+  DEVICE Item& acquired() { return items[slot]; }
   DEVICE Barrier& filled() { return barriers.filled[slot]; }
 
   // A consumer waits for an item and then releases it. It may arrive also for consumers that skip the item.

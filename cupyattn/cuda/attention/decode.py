@@ -11,7 +11,7 @@ from ...jit.compiler import Kernel
 from ...jit.program import Program
 from ...jit.structs import divisor
 from ...jit.target import Target
-from . import params, tiles
+from . import params, prefill_sm90, tiles
 from .params import Lengths, Packing
 
 DECODE_ROWS = 64  # a sequence with no more rows per KV head is bound by memory
@@ -22,7 +22,8 @@ _LEVELS, _FAN_IN = 2, 32  # as in attention/forward/partial_states.cuh
 def divide_batch(problem: Problem, target: Target) -> list[Lengths]:
     """A packed batch that may mix long and short sequences gets a launch for each kind, in that order."""
     short = Lengths(longest=_most_queries(problem))
-    if problem.batch.q_offsets and not takes(problem, target, Lengths()) and takes(problem, target, short):
+    mixed = problem.batch.q_offsets and problem.batch.count > 1
+    if mixed and not takes(problem, target, Lengths()) and takes(problem, target, short):
         return [Lengths(shortest=short.longest + 1), short]
     return [Lengths()]
 
@@ -33,9 +34,13 @@ def takes(problem: Problem, target: Target, lengths: Lengths) -> bool:
     self_attention = batch.q_offsets and batch.kv_offsets is batch.q_offsets
     if problem.invariant or problem.sparse or self_attention or lengths.shortest > 1:
         return False
-    packed, rows = batch.q_offsets is not None, problem.q.shape[0] * batch.q_rows * problem.q.shape[2]
-    sizes = batch.count * packed, batch.q_rows, _most_queries(problem), rows, batch.capacity
-    suits = lengths != Lengths() or computed(_suits, *sizes, target.processors)
+    count, rows = (
+        batch.count if batch.q_offsets else 0,
+        problem.q.shape[0] * batch.q_rows * problem.q.shape[2],
+    )
+    suits = lengths != Lengths() or computed(_all_short, count, batch.q_rows, _most_queries(problem))
+    if not suits and not prefill_sm90.splits_keys(problem, target):
+        suits = computed(_needs_split_keys, batch.q_rows, rows, batch.capacity, target.processors)
     return bool(suits) and _choose_tile(problem, target, lengths) is not None
 
 
@@ -43,13 +48,14 @@ def _most_queries(problem: Problem) -> int:
     return max(DECODE_ROWS // problem.group, 1)
 
 
-def _suits(packed_count: int, q_rows: int, short: int, rows: int, capacity: int, processors: int) -> bool:
-    """Whether all sequences are short, or a prefill has too few tiles for the card and keys enough to split.
+def _all_short(packed_count: int, q_rows: int, short: int) -> bool:
+    """In a packed batch this is wrong if some sequences have no query, which costs only speed."""
+    return q_rows < packed_count + short if packed_count else q_rows <= short
 
-    In a packed batch the former is wrong if some sequences have no query, which costs only speed.
-    """
-    all_short = q_rows < packed_count + short if packed_count else q_rows <= short
-    return all_short or (rows <= 32 * processors and capacity >= 1024 and capacity >= 4 * q_rows)
+
+def _needs_split_keys(q_rows: int, rows: int, capacity: int, processors: int) -> bool:
+    """Whether a prefill has too few tiles of queries to occupy the card, and keys enough to split."""
+    return rows <= 32 * processors and capacity >= max(1024, 4 * q_rows)
 
 
 def _choose_tile(problem: Problem, target: Target, lengths: Lengths) -> tiles.WarpTile | None:

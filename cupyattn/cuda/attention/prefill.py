@@ -6,10 +6,10 @@ import math
 from typing import Any
 
 from ...core.problem import MAX_LENGTH, Problem
-from ...core.tracing import least
+from ...core.tracing import least, most
 from ...core.views import INT64
 from ...jit.program import Program
-from . import params
+from . import params, split_keys
 from .params import Lengths, Packing
 from .tile_map import classify_tiles, has_map
 
@@ -29,6 +29,7 @@ def schedule(
     lengths: Lengths,
     tile_keys: int,
     resident_blocks: int,
+    splits: bool = False,
 ) -> tuple[int, dict[str, Any]]:
     """The number of blocks, and the parameters that both kernels have."""
     widths = params.widths(problem)
@@ -36,9 +37,16 @@ def schedule(
     if max_tiles >= MAX_LENGTH:
         raise ValueError(f"q has shape {problem.q.shape}, which makes {max_tiles} tiles; the limit is 2**30.")
     varies = tiles_vary(problem)
+    slots, states = 0, None
+    if splits:
+        slots, states = split_keys.allocate(program, problem, packing.heads * packing.tokens, resident_blocks)
+        max_tiles = most(max_tiles, slots)
+    counts = splits or (varies and max_tiles > resident_blocks)
     tile_schedule = {
-        "counter": program.scratch((1,), INT64) if varies and max_tiles > resident_blocks else None,
+        "counter": program.scratch((1,), INT64) if counts else None,
         "max_tiles": max_tiles,
+        "split_states": states,
+        "slots": slots,
         "cached_keys": CACHED_BYTES // ((widths.dim + widths.value_dim) * widths.stored_size)
         if varies
         else 0,

@@ -19,7 +19,7 @@ def takes(problem: Problem, target: Target, lengths: Lengths) -> bool:
 def choose_tile(problem: Problem, target: Target) -> tiles.WarpTile:
     if problem.invariant and prefill_sm90.takes_dtype(problem, target):
         # Another layout of the same call runs there. The same keys to a tile give the same bits.
-        return tiles.WarpTile(64, prefill_sm90.choose_tile(problem).keys, 4)
+        return tiles.WarpTile(64, prefill_sm90.choose_tile(problem, target.processors).keys, 4)
     return tiles.prefill_tile(
         params.widths(problem), target, bool(problem.sparse), params.may_be_latent(problem)
     )
@@ -35,6 +35,7 @@ def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
         "prefill_sm80",
         **params.macros(problem, tile.rows, tile.keys, has_map(problem)),
         **tile.macros(widths, target),
+        SPLIT_KEYS=False,
     )
     blocks, values = schedule(
         program, problem, packing, lengths, tile.keys, per_processor * target.processors

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 
 from ...core.problem import SPARSE_BLOCK, Problem
-from ...core.views import View
+from ...core.tracing import computed
+from ...core.views import FLOAT16, View
 from ...jit.compiler import Kernel
 from ...jit.program import Program
 from ...jit.target import Target
 from ...jit.tensor_map import PANEL, TensorMap, mappable
 from ...jit.wgmma import wgmma_functions
-from . import params, tiles
+from . import params, split_keys, tiles
 from .params import Lengths, Packing
 from .prefill import MAX_PACKED_HEADS, packed_heads, schedule, tiles_vary
 from .tile_map import differs_by_head, has_map
@@ -26,25 +27,42 @@ def takes(problem: Problem, target: Target, lengths: Lengths) -> bool:
 def takes_dtype(problem: Problem, target: Target) -> bool:
     """Whether it takes the problem's dtypes and head dims, whatever their layout."""
     widths = params.widths(problem)
-    return target.arch == 90 and widths.itemsize == widths.stored_size == 2 and widths.widest <= 256
+    if widths.stored_size == 1 and (problem.sparse or problem.invariant):  # mma.sync sums in another order
+        return False
+    return target.arch == 90 and widths.itemsize == 2 and widths.widest <= 256
 
 
-def choose_tile(problem: Problem) -> tiles.HopperTile:
+def splits_keys(problem: Problem, target: Target) -> bool:
+    """Whether it would take the problem and split its keys, in tiles that are at least half full."""
+    if not takes(problem, target, Lengths()):
+        return False
+    batch, packing = (
+        problem.batch,
+        Packing.of(problem, choose_tile(problem, target.processors).rows, packed_heads(problem)),
+    )
+    longest = batch.q_rows - (batch.count - 1 if batch.q_offsets else 0)
+    return _splits(problem, packing, target.processors) and 2 * longest >= packing.tokens
+
+
+def choose_tile(problem: Problem, processors: int) -> tiles.HopperTile:
     batch = problem.batch
     rows = batch.q_rows * packed_heads(problem) // (max(batch.count, 1) if batch.q_offsets else 1)
     arrays = [view for view in (problem.bias, problem.mask) if view]
     staged = tuple(view.dtype.itemsize for view in arrays) * all(view.vectorizes() for view in arrays)
     entries = None if not arrays else () if problem.sparse else staged
-    rows = 0 if problem.score_mod else rows  # three consumers have no registers to spare for it
+    if problem.score_mod or problem.q.size < 128 * processors * problem.q.shape[3]:
+        rows = 0  # three consumers have no registers for a function, and would leave blocks idle
     return tiles.hopper_tile(params.widths(problem), rows, params.source(problem), entries, problem.invariant)
 
 
 def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
     q, k, v = _mapped(problem)
-    widths, tile = params.widths(problem), choose_tile(problem)
+    widths, tile = params.widths(problem), choose_tile(problem, program.target.processors)
     shared_bytes, processors = tile.shared_bytes(widths), program.target.processors
-    paired = _paired_packing(problem, tile.rows, processors)
-    packing = paired or Packing.of(problem, tile.rows, packed_heads(problem))
+    packing = Packing.of(problem, tile.rows, packed_heads(problem))
+    splits = _splits(problem, packing, processors)
+    paired = _paired_packing(problem, packing, processors, splits)
+    packing = paired or packing
     kernel = Kernel.of(
         "attention/forward/prefill_sm90.cu",
         "prefill_sm90",
@@ -52,13 +70,16 @@ def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
         STAGES=tile.stages,
         Q_IN_REGISTERS=tile.q_in_registers,
         PAIRED=paired is not None,
+        SPLIT_KEYS=splits,
         STAGED_OUTPUT=tile.stages_output(widths),
         STAGED_ENTRIES=bool(tile.staged_entries),
         SHARED_BYTES=shared_bytes,
-        WGMMA_FUNCTIONS=wgmma_functions(q.dtype, tile.keys, widths.value_dim),
+        WGMMA_FUNCTIONS=wgmma_functions(
+            FLOAT16 if widths.stored_size == 1 else q.dtype, tile.keys, widths.value_dim
+        ),
     )
     box_keys = _box_keys(problem, tile.keys // 2 if paired else tile.keys)
-    blocks, values = schedule(program, problem, packing, lengths, tile.keys, processors)
+    blocks, values = schedule(program, problem, packing, lengths, tile.keys, processors, splits)
     values |= {
         "q_map": TensorMap(q, (1, 64 // packing.heads, packing.heads, PANEL)),
         "k_map": TensorMap(k, (1, box_keys or 1, 1, PANEL)),
@@ -66,6 +87,13 @@ def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
         "box_keys": box_keys,
     }
     program.launch(kernel, blocks, tile.threads, values, shared_bytes)
+    if splits:
+        split_keys.merge(program, problem, packing, blocks, values["schedule"]["split_states"])
+
+
+def _splits(problem: Problem, packing: Packing, blocks: int) -> bool:
+    """The producer of three consumers has no registers for it."""
+    return packing.heads * packing.tokens == 128 and split_keys.may_pay(problem, packing, blocks)
 
 
 def _mapped(problem: Problem) -> tuple[View, View, View]:
@@ -76,20 +104,26 @@ def _mapped(problem: Problem) -> tuple[View, View, View]:
     )
 
 
-def _paired_packing(problem: Problem, rows: int, blocks: int) -> Packing | None:
+def _paired_packing(problem: Problem, packing: Packing, blocks: int, splits: bool) -> Packing | None:
     """One with which tiles 2i and 2i + 1 always meet the very same keys, if there are enough to gain."""
     batch, group = problem.batch, problem.group
     if problem.sparse or (has_map(problem) and differs_by_head(problem)) or blocks % 2:
         return None
-    packing = Packing.of(problem, rows, packed_heads(problem))
-    if params.most_token_tiles(problem, packing) * packing.packs <= blocks:
+    if not splits and params.most_token_tiles(problem, packing) * packing.packs <= blocks:
         return None
     if not tiles_vary(problem) and -(-batch.q_rows // packing.tokens) * packing.packs_per_kv_head % 2 == 0:
         return packing
-    if group % 2 == 0 and batch.q_rows >= PAIRED_QUERIES * (batch.count if batch.q_offsets else 1):
-        # The same queries, with the other half of the heads.
-        return Packing.of(problem, rows, math.gcd(group // 2, MAX_PACKED_HEADS))
-    return None
+    if group % 2:
+        return None
+    # The same queries, with the other half of the heads.
+    halved = Packing.of(problem, packing.heads * packing.tokens, math.gcd(group // 2, MAX_PACKED_HEADS))
+    sequences = batch.count if batch.q_offsets else 1
+    return halved if computed(_fill_tiles, batch.q_rows, sequences, halved.tokens) else None
+
+
+def _fill_tiles(q_rows: int, sequences: int, tokens: int) -> bool:
+    """Whether tiles of as many tokens leave few more rows empty than tiles of half as many."""
+    return q_rows >= PAIRED_QUERIES * sequences or (sequences == 1 and -q_rows % tokens < tokens // 2)
 
 
 def _box_keys(problem: Problem, tile_keys: int) -> int:

@@ -143,9 +143,13 @@ def hopper_tile(
         return HopperTile(128, 64, 2)
     if source == "SPARSE":
         return HopperTile(128, 64 if widths.widest > 128 else 128, 3)
+    float8 = widths.stored_size == 1
     if widths.widest > 64:
-        return HopperTile(128, 128 if widths.value_dim <= 128 else 96, 2)
-    if rows >= 2048 and source == "CONTIGUOUS":  # a third consumer keeps the exponential unit busier
+        stages = 3 if float8 and widths.widest <= 128 else 2  # one is being widened
+        return HopperTile(128, 128 if widths.value_dim <= 128 else 96, stages)
+    if (
+        rows >= 2048 and source == "CONTIGUOUS" and not float8
+    ):  # a third consumer keeps the exponential unit busier
         return HopperTile(192, 96, 4)
     return HopperTile(128, 96 if invariant else 128, 4, q_in_registers=True)
 

@@ -59,6 +59,7 @@ class Epilogue {
   T* rows[2];  // if staged, the first is row lane % 16 and the other unused; null if they do not exist
 
  public:
+  Epilogue() = default;
   DEVICE Epilogue(const AttentionParams& p, const Work& work, int first_row, const OnlineSoftmax& softmax) {
     RowStats row_stats[2] = {softmax.stats(0), softmax.stats(1)};
     const bool bad = work.bad >> (LISTS > 1 ? first_row / SPARSE_BLOCK : 0) & 1;

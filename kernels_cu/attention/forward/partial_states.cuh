@@ -46,38 +46,49 @@ DEVICE void absorb_rows(MergedPiece& merged, const StateRow* rows, int count, in
   merged.absorb(maxima, columns);
 }
 
-// Merges `count` states that lie `stride` rows apart into `destination`, or if that is null into the result.
-// It is fastest when `count` is at most FEW.
+constexpr int PIECES = VALUE_DIM / PIECE;  // of a row
+
+DEVICE int count_pieces(const AttentionParams& p, const Work& work) {
+  return work.tokens * p.packing.heads.value * PIECES;
+}
+
+// Merges one piece of `count` states that lie `stride` rows apart into `destination`, or if that is null into
+// the result. It is fastest when `count` is at most FEW, and otherwise reads MANY at a time.
+template <int FEW, int MANY = 64 / sizeof(Real)>
+DEVICE void merge_piece(const AttentionParams& p, const Work& work, const StateRow* states, int count,
+                        int stride, StateRow* destination, u32 piece) {
+  const int r = piece / PIECES, column = piece % PIECES * PIECE;
+  MergedPiece merged;
+  merged.log2_base = p.softmax_scale_log2;
+  if (count <= FEW) {
+    absorb_rows<FEW>(merged, states + r, count, stride, column);
+  } else {
+    NO_UNROLL
+    for (int first = 0; first < count; first += MANY)
+      absorb_rows<MANY>(merged, states + first * stride + r, count - first, stride, column);
+  }
+  const Real* sums = merged.values;
+  const RowStats stats = {merged.max_lse, sums[PIECE]};
+  if (destination) {
+    reinterpret_cast<Piece&>(destination[r].sums[column]) = {sums[0], sums[1], sums[2], sums[3]};
+    if (column == 0) destination[r].stats = stats;
+    return;
+  }
+  const Row row(p, work, r);
+  if (!row.exists) return;
+  const Real factor = finish_row(p, work, row, stats, column == 0);
+  const Real out[PIECE] = {sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor};
+  store_columns(p, row.in<T>(p.out, work), column, Vector<T, PIECE>::narrowed(out));
+}
+
+// A block merges all the pieces.
 template <int FEW>
 DEVICE void merge_rows(const AttentionParams& p, const Work& work, const StateRow* states, int count,
                        int stride, StateRow* destination) {
-  constexpr int PIECES = VALUE_DIM / PIECE, MANY = 64 / sizeof(Real);
-  const int pieces = work.tokens * p.packing.heads.value * PIECES;
+  const int pieces = count_pieces(p, work);
   NO_UNROLL
-  for (u32 piece = threadIdx.x; piece < pieces; piece += blockDim.x) {
-    const int r = piece / PIECES, column = piece % PIECES * PIECE;
-    MergedPiece merged;
-    merged.log2_base = p.softmax_scale_log2;
-    if (count <= FEW) {
-      absorb_rows<FEW>(merged, states + r, count, stride, column);
-    } else {
-      NO_UNROLL
-      for (int first = 0; first < count; first += MANY)
-        absorb_rows<MANY>(merged, states + first * stride + r, count - first, stride, column);
-    }
-    const Real* sums = merged.values;
-    const RowStats stats = {merged.max_lse, sums[PIECE]};
-    if (destination) {
-      reinterpret_cast<Piece&>(destination[r].sums[column]) = {sums[0], sums[1], sums[2], sums[3]};
-      if (column == 0) destination[r].stats = stats;
-      continue;
-    }
-    const Row row(p, work, r);
-    if (!row.exists) continue;
-    const Real factor = finish_row(p, work, row, stats, column == 0);
-    const Real out[PIECE] = {sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor};
-    store_columns(p, row.in<T>(p.out, work), column, Vector<T, PIECE>::narrowed(out));
-  }
+  for (u32 piece = threadIdx.x; piece < pieces; piece += blockDim.x)
+    merge_piece<FEW>(p, work, states, count, stride, destination, piece);
 }
 
 // This block's place among those that split the keys: it is number `own` of `splits`. Their partial states

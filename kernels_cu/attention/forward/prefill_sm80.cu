@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     if (warp_id() == 0) {
       TileScheduler& scheduler = shared.scheduler_lanes[lane_id()];
       scheduler.fetch_next(params.schedule);
-      scheduler.describe(p, params.schedule, shared.work);
+      if (scheduler.describe(p, params.schedule, shared.work)) scheduler.check_pages(p, shared.work);
     }
     __syncthreads();
     if (uniform(work.tokens) == 0) return;

@@ -7,6 +7,8 @@
 #include "attention/forward/producer_sm90.cuh"
 #include "sm90/wgmma.cuh"
 
+using Factor = Choose<FLOAT8, f16, T>;  // the type of the products
+
 // A consumer's end of the K or V pipeline, which skips the tiles that are for the other consumer alone.
 // Despite skipping, it cannot mistake an earlier phase for the one that it waits for: the consumers
 // alternate, and each waits for its tiles only after it has passed the ping-pong barrier.
@@ -44,10 +46,11 @@ class ConsumerPipeline {
 // A consumer's queries, which wgmma reads from registers if there are enough. That spares shared memory a
 // third of the traffic of Q K^T.
 class Queries {
-  const QueryTile& tile;
+  QueryTile& tile;
   Barrier &filled, &emptied;
   u32 round = 0;
   LeftOperand<DIM> registers;
+  float factors[2];  // of the products with float8 keys, for the thread's rows
 
  public:
   DEVICE Queries(Shared& shared, int consumer)
@@ -55,8 +58,15 @@ class Queries {
         filled(shared.queries_filled[consumer]),
         emptied(shared.queries_emptied[consumer]) {}
 
-  DEVICE void fetch() {
+  // The warpgroup must meet at a barrier before its next product.
+  DEVICE void fetch(const AttentionParams& p, const Work& work) {
+    const float key_scale =
+        FLOAT8 && p.k_scales && work.sequence >= 0 ? p.k_scales(work.sequence, work.kv_head) : 1;
     filled.wait(round++ % 2);
+    factors[0] = factors[1] = 1;
+    if constexpr (!SAME<Factor, T>)
+      convert_to_float16(tile, threadIdx.x / 32 % 4 * 16, factors), publish_stores(), __syncwarp();
+    factors[0] *= key_scale, factors[1] *= key_scale;
     if constexpr (Q_IN_REGISTERS) {
       UNROLL
       for (int step = 0; step < DIM / 16; step++) {
@@ -73,12 +83,18 @@ class Queries {
     }
   }
 
+  DEVICE void apply_scales(Accumulator<KEYS>& products) const {
+    UNROLL
+    for (int i = 0; i < KEYS / 2 && FLOAT8; i++) products.values[i] *= factors[i / 2 % 2];
+  }
+
   // Called after each product: frees the tile as soon as no later one will read it.
   DEVICE void used(bool first, bool last) { emptied.arrive(1, Q_IN_REGISTERS ? first : last); }
 };
 
 // `warp` counts from the first consumer's first warp.
-DEVICE void run_consumer(const AttentionParams& p, Shared& shared, int warp) {
+DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
+  const AttentionParams& p = params.attention;
   const int consumer = warp / 4, first_row = 16 * warp;
   Pipeline works(shared.works, shared.work_barriers);
   Queries queries(shared, consumer);
@@ -108,7 +124,7 @@ DEVICE void run_consumer(const AttentionParams& p, Shared& shared, int warp) {
     if (SOURCE == SPARSE) shared_tiles = uniform(next.shared_tiles);
     if (__any_sync(ALL_LANES, next.tokens == 0)) return false;
     request_entries(at);
-    queries.fetch();
+    queries.fetch(p, next);
     return true;
   };
   auto issue_qk = [&] { queries.issue_product(scores, keys.wait(at.tile < shared_tiles)); };
@@ -120,6 +136,7 @@ DEVICE void run_consumer(const AttentionParams& p, Shared& shared, int warp) {
       keys.release();
     } else {
       keys.release();
+      queries.apply_scales(scores);
       score(p, *work, unmasked, first_row, scores, ConsecutiveKeys{at.tile * KEYS}, at.is_full(), entries());
     }
     if (STAGED_ENTRIES && at.tile > first_tile) request_entries(work->next(at));
@@ -132,7 +149,7 @@ DEVICE void run_consumer(const AttentionParams& p, Shared& shared, int warp) {
     drop();
     return rescale;
   };
-  auto keep_weights = [&] { weights.narrow_from<T>(scores), weights_shared = at.tile < shared_tiles; };
+  auto keep_weights = [&] { weights.narrow_from<Factor>(scores), weights_shared = at.tile < shared_tiles; };
   // The assembler moves a wait to the top of its basic block, ahead of the exponentials, which then cannot
   // overlap P V. At the head dims where that matters, a barrier test that always passes ends the basic block.
   auto finish_softmax_first = [&] {
@@ -140,7 +157,12 @@ DEVICE void run_consumer(const AttentionParams& p, Shared& shared, int warp) {
   };
   auto await_pv = [&] { await_product<0>(sums), values.release(); };
   auto close = [&] {
+#if SPLIT_KEYS
+    const SplitEpilogue<STAGED_OUTPUT> epilogue(p, params.schedule.split_states, works.current(),
+                                                shared.splits[works.index()], first_row, softmax);
+#else
     const Epilogue<STAGED_OUTPUT> epilogue(p, works.current(), first_row, softmax);
+#endif
     __syncwarp();
     works.release();
     return epilogue;
@@ -184,7 +206,7 @@ DEVICE void run_consumer(const AttentionParams& p, Shared& shared, int warp) {
 // A producer that looks keys up needs more registers. The consumers can spare them unless their matrices are
 // large.
 constexpr int MATRIX_REGISTERS = VALUE_DIM / 2 + KEYS / 2 + KEYS / 4 + Q_IN_REGISTERS * DIM / 4;
-constexpr bool LARGE_PRODUCER = SOURCE != CONTIGUOUS && MATRIX_REGISTERS <= 170;
+constexpr bool LARGE_PRODUCER = (SOURCE != CONTIGUOUS || FLOAT8 || SPLIT_KEYS) && MATRIX_REGISTERS <= 170;
 constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : LARGE_PRODUCER ? 224 : 232;
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : LARGE_PRODUCER ? 56 : 40;
 
@@ -209,7 +231,7 @@ extern "C" __global__ void CLUSTER __launch_bounds__(128 * (CONSUMERS + 1), 1)
   } else {
     grow_registers_to<CONSUMER_REGISTERS>();
     await_prior_kernel();
-    run_consumer(params.attention, shared, warp - 4);
+    run_consumer(params, shared, warp - 4);
     if (PAIRED) sync_cluster();  // until here the other block arrives on this one's barriers
   }
 }

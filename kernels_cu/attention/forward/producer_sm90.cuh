@@ -10,10 +10,11 @@
 #include "attention/forward/staged_entries.cuh"
 #endif
 #include "sm90/tma.cuh"
+#include "sm90/widening.cuh"
 
 constexpr int CONSUMERS = TILE_ROWS / 64;  // consumer warpgroups, each with 64 rows
 constexpr int WORK_SLOTS = 4;
-static_assert(SOURCE != SPARSE || (CONSUMERS == 2 && STAGES >= 2));
+static_assert(SOURCE != SPARSE || (CONSUMERS == 2 && STAGES >= 2 && !FLOAT8 && !SPLIT_KEYS));
 
 struct HopperParams {
   TensorMap q_map, k_map, v_map;
@@ -63,10 +64,12 @@ struct Shared {
 #endif
   ListedKeys listed_keys[SOURCE == SPARSE ? STAGES : 1];  // one for each stage of `keys`
   Work works[WORK_SLOTS];
+  Split splits[WORK_SLOTS];
   Barrier queries_filled[CONSUMERS], queries_emptied[CONSUMERS];
   PipelineBarriers<STAGES> key_barriers, value_barriers;
   PipelineBarriers<WORK_SLOTS> work_barriers;
   Barrier work_wanted;
+  Barrier landed[2][STAGES];  // float8 K and V, which are yet to be widened
   ClusterMailbox mailbox;
 
   DEVICE void init() {
@@ -76,6 +79,8 @@ struct Shared {
     key_barriers.init(4 * CONSUMERS << PAIRED), value_barriers.init(4 * CONSUMERS << PAIRED);
     work_barriers.init(4 * CONSUMERS + 3);
     work_wanted.init(1);
+    UNROLL
+    for (int i = 0; i < 2 * STAGES && FLOAT8; i++) landed[i / STAGES][i % STAGES].init(1);
     if (PAIRED) mailbox.init();
     publish_barriers();
   }
@@ -92,6 +97,7 @@ DEVICE void schedule_work(const HopperParams& params, Shared& shared) {
   TileScheduler scheduler;
   // Where shapes alone decide the first tile, it is worked out before the PDL wait.
   if (!TileScheduler::equal_sequences(params.attention) || SOURCE == SPARSE || TILE_MAP) await_prior_kernel();
+  scheduler.splitter.plan(params.attention, params.schedule.split_states, params.schedule.slots);
   for (u32 round = 0;; round++) {
     if (PAIRED && params.schedule.counter && round > 0) {  // the first block fetches for both
       if (blockIdx.x % 2 == 0)
@@ -100,12 +106,16 @@ DEVICE void schedule_work(const HopperParams& params, Shared& shared) {
     } else {
       scheduler.fetch_next(params.schedule);
     }
-    const bool more = scheduler.describe(params.attention, params.schedule, works.acquire());
+    Work& work = works.acquire();
+    const bool more = scheduler.describe(params.attention, params.schedule, work);
+    if (SPLIT_KEYS && more) shared.splits[works.index()] = scheduler.splitter.current();
     __syncwarp();
     works.filled().arrive();
     works.advance();
     if (!more) return;
     if (round == 0) await_prior_kernel();
+    scheduler.check_pages(params.attention, work);  // consumers read `bad` only once they have the next work
+    scheduler.splitter.record(params.schedule.split_states, scheduler.index, work);
     // A tile fetched early might wait here while another block has nothing to do.
     if (params.schedule.counter) shared.work_wanted.wait(round % 2);
   }
@@ -133,12 +143,12 @@ DEVICE void load_queries(const HopperParams& params, Shared& shared) {
   }
 }
 
-// Fills the next tile of K or V. `key_at(column)` is each key's position, and `boxed` says whether the keys
-// come in consecutive runs that each fill a TMA box. TMA copies the tile if those runs hold only live keys.
-// Otherwise the warp gathers it with cp.async.
+// Starts filling the next tile of K or V, which completes a phase of `landed`. `key_at(column)` is each key's
+// position, and `boxed` says whether the keys come in consecutive runs that each fill a TMA box. TMA copies
+// the tile if those runs hold only live keys. Otherwise the warp gathers it with cp.async.
 template <bool VALUES, class Tiles, class KeyAt, class OnAcquire>
-DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles, KeyAt key_at, bool boxed,
-                      OnAcquire on_acquire) {
+DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles, Barrier& landed,
+                      KeyAt key_at, bool boxed, OnAcquire on_acquire) {
   const AttentionParams& p = params.attention;
   const Strided& array = VALUES ? p.v : p.k;
   const int box_keys = SOURCE == CONTIGUOUS ? KEYS : params.box_keys;
@@ -162,10 +172,18 @@ DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles
     boxed = __all_sync(ALL_LANES, !has_box || (work.live.holds(first) && work.live.holds(last)));
   }
 
-  auto& tile = tiles.acquire();
+  // A gather takes STEP rows at a time. A page table is read for all of them at once, while the stage is
+  // busy.
+  constexpr int STEP = KEYS % 32 || CONSUMERS > 2 ? 16 : 32, AHEAD = SOURCE == PAGED ? KEYS / STEP : 1;
+  auto look_up = [&](int row) { return SlotLookup(p, work, key_at(row + lane_id() % STEP)); };
+  SlotLookup lookups[AHEAD];
+  UNROLL
+  for (int i = 0; i < AHEAD && !boxed; i++) lookups[i] = look_up(i * STEP);
+
+  auto& tile = landing_place<Stored>(tiles.acquire());
   on_acquire();
   if (boxed) {
-    tiles.filled().arrive_expecting(sizeof(tile));
+    landed.arrive_expecting(sizeof(tile));
     __syncwarp();
     const BoxCorner corner = corner_in(array, slot.outer, slot.row, work.kv_head);
     // TMA takes its operands from uniform registers. Left to itself, the compiler loops over the lanes once
@@ -176,20 +194,24 @@ DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles
       const BoxCorner at = {of_box(corner.outer), of_box(corner.row), corner.head};
       if (elected())
         copy_box<PAIRED>(tile, first_column + box * box_keys, VALUES ? params.v_map : params.k_map, at,
-                         tiles.filled());
+                         landed);
     }
   } else {
-    constexpr int STEP = KEYS % 32 || CONSUMERS > 2 ? 16 : 32;
-    slot = find_slot(p, work, key_at(lane_id() % STEP));
     NO_UNROLL
     for (int row = 0; row < KEYS; row += STEP) {
-      const T* address = slot.in(array, work);
-      if (row + STEP < KEYS) slot = find_slot(p, work, key_at(row + STEP + lane_id() % STEP));
+      const Stored* address = lookups[0].slot(p).in(array, work);
+      UNROLL
+      for (int i = 1; i < AHEAD; i++) lookups[i - 1] = lookups[i];
+      if (AHEAD == 1 && row + STEP < KEYS) lookups[0] = look_up(row + STEP);
       gather_rows<STEP, true>(tile, row, VALUES ? p.value_columns() : p.key_columns(), 1, address);
     }
-    publish_copies();  // here, so that the consumers' loop needs no fence
-    __syncwarp();
-    tiles.filled().arrive();
+    if (FLOAT8) {
+      landed.arrive_after_copies();
+    } else {
+      publish_copies();  // here, so that the consumers' loop needs no fence
+      __syncwarp();
+      landed.arrive();
+    }
   }
   tiles.advance();
 }
@@ -204,15 +226,27 @@ DEVICE void load_listed_tiles(const HopperParams& params, Shared& shared, const 
     const Listing& list = work.lists[consumer];
     const Range wanted = work.seen_by_any(p, 64 * consumer, both ? TILE_ROWS : 64 * consumer + 63);
     auto key_at = [&](int column) { return listed_key(p, list, wanted, tile * KEYS + column); };
-    load_tile<VALUES>(params, work, tiles, key_at, (tile + 1) * KEYS <= list.blocks * SPARSE_BLOCK, [&] {
-      if (!VALUES) shared.listed_keys[tiles.index()].record(key_at);
-    });
+    load_tile<VALUES>(params, work, tiles, tiles.filled(), key_at,
+                      (tile + 1) * KEYS <= list.blocks * SPARSE_BLOCK, [&] {
+                        if (!VALUES) shared.listed_keys[tiles.index()].record(key_at);
+                      });
   }
+}
+
+// Hands a float8 tile to the consumers, once it has landed.
+template <class Tiles>
+DEVICE void convert_tile(Tiles& tiles, Barrier (&landed)[STAGES]) {
+  landed[tiles.index()].wait(tiles.parity());
+  widen_in_place(tiles.acquired());
+  publish_stores(), __syncwarp(), tiles.filled().arrive();
+  tiles.advance();
 }
 
 template <bool VALUES, class Tiles>
 DEVICE void load_key_tiles(const HopperParams& params, Shared& shared, Tiles tiles) {
   Pipeline works(shared.works, shared.work_barriers);
+  Tiles unconverted = tiles;
+  bool lags = false;
   for (;; works.release()) {
     const Work& work = works.wait();
     if (work.tokens == 0) break;
@@ -225,12 +259,18 @@ DEVICE void load_key_tiles(const HopperParams& params, Shared& shared, Tiles til
       if constexpr (SOURCE == SPARSE) {
         load_listed_tiles<VALUES>(params, shared, work, tiles, tile);
       } else {
+        Barrier& landed = FLOAT8 ? shared.landed[VALUES][tiles.index()] : tiles.filled();
         load_tile<VALUES>(
-            params, work, tiles, [&](int column) { return tile * KEYS + column; }, params.box_keys, [] {});
+            params, work, tiles, landed, [&](int column) { return tile * KEYS + column; }, params.box_keys,
+            [] {});
       }
+      // With a stage to spare, a tile is converted while the next is on its way.
+      if (FLOAT8 && (lags || STAGES == 2)) convert_tile(unconverted, shared.landed[VALUES]);
+      lags = STAGES > 2;
     }
     __syncwarp();
   }
+  if (FLOAT8 && lags) convert_tile(unconverted, shared.landed[VALUES]);
   await_copies();
 }
 

@@ -1,28 +1,33 @@
 // The forward tile scheduler: assigns the work tiles of a prefill to persistent blocks.
+#include "attention/forward/split_keys.cuh"
 #include "attention/shared/keys.cuh"
 #include "common/counter.cuh"
 
 struct Schedule {
-  u64* counter;     // the next tile to fetch; if null, blocks take tiles round-robin
-  int max_tiles;    // no batch of this shape has more
-  int cached_keys;  // how many keys' K and V stay in L2 together
+  u64* counter;              // the next tile to fetch; if null, blocks take tiles round-robin
+  int max_tiles;             // no batch of this shape has more
+  int cached_keys;           // how many keys' K and V stay in L2 together
+  SplitStates split_states;  // with SPLIT_KEYS, where "tile" stands for a piece of one
+  int slots;                 // in those states
 };
 
 // One warp of each block runs this.
 class TileScheduler {
   BatchCursor<int> cursor;
   int checked_sequence = -1;  // whose pages were last found to exist
+  Range unchecked;            // the keys whose pages check_pages() looks at
 
  public:
   int index = -1;  // of the tile last fetched
+  Choose<SPLIT_KEYS, KeySplitter, WholeTiles> splitter;
 
   static DEVICE bool equal_sequences(const AttentionParams& p) {
-    return SOURCE != PAGED && !p.batch.q_offsets && !p.batch.kv_lens && !p.batch.kv_starts;
+    return SOURCE != PAGED && !SPLIT_KEYS && !p.batch.q_offsets && !p.batch.kv_lens && !p.batch.kv_starts;
   }
 
   // Takes the next `count` tiles, of which the first is this block's.
   DEVICE void fetch_next(const Schedule& schedule, int count = 1) {
-    if (index < 0 || !schedule.counter) {
+    if (index < 0 || !schedule.counter || splitter.takes_one_round()) {
       index = index < 0 ? blockIdx.x : index + gridDim.x;
       return;
     }
@@ -49,21 +54,15 @@ class TileScheduler {
     }
     describe_rows(work, p, sequence, token_tile, pack);
     __syncwarp();
-    if (SOURCE == PAGED && sequence.index != checked_sequence) {
-      if (pages_exist(p, work)) {
-        checked_sequence = work.live.end ? sequence.index : checked_sequence;
-      } else {
-        __syncwarp();
-        work.bad = 1, work.live = {0, 0};
-        __syncwarp();
-      }
-    }
+    if (SOURCE == PAGED)
+      unchecked = splitter.share_of({work.kv_begin + work.live.begin, work.kv_begin + work.live.end});
     if constexpr (SOURCE == SPARSE) {
       read_lists(work, p);
     } else {
       const Range seen = work.seen_by_any(p, 0, TILE_ROWS);
       __syncwarp();
       work.cover(seen);
+      if (SPLIT_KEYS) keep_own_tiles(work);
     }
     __syncwarp();
     if (TILE_MAP) skip_hidden_tiles(p, work, pack);
@@ -71,7 +70,26 @@ class TileScheduler {
     return true;
   }
 
+  // Sets `work.bad` if any page of the sequence does not exist. No loader follows such a page, so a kernel
+  // may start on the tile first: a long table takes a while to read.
+  DEVICE void check_pages(const AttentionParams& p, Work& work) {
+    if (SOURCE != PAGED || work.sequence == checked_sequence) return;
+    if (!pages_exist(p.batch, work.sequence, unchecked)) {
+      work.bad = 1;
+    } else if (splitter.current().splits == 1) {
+      checked_sequence = work.sequence;
+    }
+  }
+
  private:
+  DEVICE void keep_own_tiles(Work& work) const {
+    __syncwarp();
+    const Range own = splitter.share_of({work.first_tile, work.last_tile + 1});
+    __syncwarp();
+    if (own.begin >= own.end) return work.cover({0, 0});
+    work.first_tile = own.begin, work.last_tile = own.end - 1;
+  }
+
   // If every tile is hidden, one of them stays, as in Work::cover().
   static DEVICE void skip_hidden_tiles(const AttentionParams& p, Work& work, int pack) {
     const int query_tile = p.packing.tokens.quotient(work.q_row), end = work.last_tile + 1;
@@ -99,9 +117,10 @@ class TileScheduler {
       return schedule.max_tiles;
     }
     int first = 0;
-    auto size = [&](const Sequence& s) { return token_tiles(p, s) * packs.value; };
+    auto size = [&](const Sequence& s) { return token_tiles(p, s) * packs.value * splitter.splits(p, s); };
     if (cursor.seek(batch, size, index, sequence, first))
-      order(p, schedule, index - first, packs.value, sequence, token_tile, pack);
+      order(p, schedule, splitter.take(p, sequence, first, index - first), packs.value, sequence, token_tile,
+            pack);
     return cursor.passed;
   }
 

@@ -63,12 +63,11 @@ DEVICE bool all_within(const Indices& array, i64 first, int axis, int count, int
   return __all_sync(ALL_LANES, good);
 }
 
-DEVICE bool pages_exist(const AttentionParams& p, const Work& work) {
-  if (work.live.end == 0) return true;
-  const Batch& batch = p.batch;
-  const int first = batch.page_size.quotient(work.kv_begin + work.live.begin);
-  const int last = batch.page_size.quotient(work.kv_begin + work.live.end - 1);
-  return all_within(batch.page_table, batch.page_table.offset(work.sequence, first), 1, last - first + 1,
+// `columns` are those of the sequence's keys in its row of the page table.
+DEVICE bool pages_exist(const Batch& batch, int sequence, Range columns) {
+  if (columns.begin >= columns.end) return true;
+  const int first = batch.page_size.quotient(columns.begin), last = batch.page_size.quotient(columns.end - 1);
+  return all_within(batch.page_table, batch.page_table.offset(sequence, first), 1, last - first + 1,
                     batch.pages);
 }
 

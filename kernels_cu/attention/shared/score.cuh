@@ -76,6 +76,9 @@ DEVICE void change_scores(const AttentionParams& p, const Work& work, int first_
                           const Keys& keys, Change change) {
   auto pair_of = [&](int half) -> Pair {
     const Row row(p, work, first_row + s.row(half));
+#ifdef ONE_HEAD
+    return {work.sequence, work.head, work.token + row.token, work.position + first_row + s.row(half)};
+#endif
     return {work.sequence, row.head, work.token + row.token, work.position + row.token};
   };
   Pair pairs[2] = {pair_of(0), pair_of(1)};

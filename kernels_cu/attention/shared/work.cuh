@@ -25,11 +25,11 @@ struct alignas(16) Work {
   int head, heads, kv_head;
   int kv_begin;
   Range live;        // keys that some query of the sequence sees; the memory of others may hold anything
-  int bad;           // an index was out of range; a bit for each list
   int shared_tiles;  // the leading tiles on which the lists agree
   Listing lists[LISTS];
-  TileLine line;      // of the tile map
-  u32 pending, full;  // of the TileCursor at `last_tile`
+  TileLine line;        // of the tile map
+  u32 pending, full;    // of the TileCursor at `last_tile`
+  alignas(16) int bad;  // an index was out of range; a bit for each list. Apart, since it may be set late
 
   // Key tiles are taken from the last to the first, skipping those that are hidden. A whole warp calls these.
   DEVICE TileCursor start() const {

@@ -45,11 +45,10 @@ def assert_tuned(program):
         crowded = {
             "prefill_sm80": macros["DIM"] <= 128,
             "prefill_sm90": macros["DIM"] == 256,
-            "decode": False,
         }
         [spilled] = re.findall(r"(\d+) bytes spill stores", compile_log(launch.kernel, launch.arch))
         assert int(spilled) <= (
-            48 if crowded[launch.kernel.entry] and macros["SOURCE"] != "CONTIGUOUS" else 0
+            48 if crowded.get(launch.kernel.entry) and macros["SOURCE"] != "CONTIGUOUS" else 0
         )
 
 
