@@ -290,7 +290,7 @@ def test_options_pick_rows_and_peers(options, names):
     assert set(cli.chosen_contenders(group, work, args)) == {OURS, *names}
 
 
-@pytest.mark.parametrize("argv", [["prefil"], ["--skip", "FA4"], ["--rows", "no such row"]])
+@pytest.mark.parametrize("argv", [["prefil"], ["--skip", "FA9"], ["--rows", "no such row"]])
 def test_a_misspelt_choice_is_refused(argv, capsys):
     with pytest.raises(SystemExit):
         cli.parse(argv)
