@@ -69,3 +69,20 @@ def spreading_nan(nodes: Sequence[Node], result: int) -> set[int]:
         if place in found and nodes[place].op in _SPREAD_NAN:
             found.update(arg for arg in nodes[place].args if nodes[arg].type == "float")
     return found
+
+
+def distance_term(nodes: Sequence[Node]) -> int | None:
+    """The last float that depends on the distance from query to key, and on neither them nor the score.
+
+    A product does not count, since a sum that reads it is fused with it.
+    """
+    inputs, constant = pair_inputs(nodes), by_distance(nodes)
+    places = [
+        place
+        for place, node in enumerate(nodes)
+        if node.type == "float"
+        and node.op != "mul"
+        and constant[place]
+        and inputs[place] == {"q_idx", "kv_idx"}
+    ]
+    return places[-1] if places else None

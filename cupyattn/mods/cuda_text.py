@@ -120,22 +120,21 @@ class Writer:
         self.exact = before_steps(mod.graph.nodes)
         self.inputs = pair_inputs(nodes)
 
-    def statements(self, places: Iterable[int]) -> str:
-        """Define the variables of these nodes."""
-        return "".join(self.statement(place) for place in ancestors(self.nodes, places))
+    def statements(self, places: Iterable[int], term: int | None = None) -> str:
+        """Define the variables of these nodes. The one at place `term` is read from a variable so named."""
+        return "".join(self.statement(place, place == term) for place in ancestors(self.nodes, places))
 
-    def statement(self, place: int) -> str:
+    def statement(self, place: int, is_term: bool = False) -> str:
         node = self.nodes[place]
         names = [f"n{arg}" for arg in node.args]
         indices = self.indices(place, names) if node.op == "load" else ""
-        return (
-            f"{indices}[[maybe_unused]] const {TYPES[node.type]} n{place} = {self.expression(place, names)}; "
-        )
+        value = "term" if is_term else self.expression(place, names)
+        return f"{indices}[[maybe_unused]] const {TYPES[node.type]} n{place} = {value}; "
 
     def indices(self, place: int, names: Sequence[str]) -> str:
-        axes = self.arrays[_index(self.nodes[place])][1]
+        axes, kind = self.arrays[_index(self.nodes[place])][1], f"CheckedIndex<{self._each_pair(place)}>"
         return "".join(
-            f"const CheckedIndex<{self._each_pair(place)}> n{place}_{axis}({name}, {length}); "
+            f"[[maybe_unused]] const {kind} n{place}_{axis}({name}, {length}); "
             for axis, (name, (length, _)) in enumerate(zip(names, axes, strict=True))
         )
 
@@ -167,7 +166,7 @@ class Writer:
         return rules[op].format(*names, U="u64" if kind == "long" else "u32")
 
     def _each_pair(self, load: int) -> int:
-        """An empty array counts too, since it has no entry 0 to read in place of a bad one."""
+        """An empty array counts too, since it has no entry to read in place of a bad one."""
         inputs = self.inputs[load]
         return int("score" in inputs or len(inputs) > 1 or self.views[_index(self.nodes[load])].size == 0)
 
@@ -196,9 +195,9 @@ class Writer:
         if view.dtype.name not in _ITEMS:
             raise TypeError(f"{view.name} has dtype {view.dtype}, which a function cannot read on a GPU.")
         address = self.address(place, *self.arrays[_index(node)])
-        item = (
-            f"read_entry<{_ITEMS[view.dtype.name]}, {self._each_pair(place)}>({address}, {self.bad([place])})"
-        )
+        each_pair = self._each_pair(place)
+        bad = self.bad([place]) if each_pair or node.type == "float" else "false"
+        item = f"read_entry<{_ITEMS[view.dtype.name]}, {each_pair}>({address}, {bad})"
         return f"{TYPES[node.type]}({f'widen({item})' if node.type == 'float' else item})"
 
     def _cast(self, place: int, node: Node, name: str) -> str:

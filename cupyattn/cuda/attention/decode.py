@@ -34,13 +34,12 @@ def takes(problem: Problem, target: Target, lengths: Lengths) -> bool:
     self_attention = batch.q_offsets and batch.kv_offsets is batch.q_offsets
     if problem.invariant or problem.sparse or self_attention or lengths.shortest > 1:
         return False
-    count, rows = (
-        batch.count if batch.q_offsets else 0,
-        problem.q.shape[0] * batch.q_rows * problem.q.shape[2],
-    )
-    suits = lengths != Lengths() or computed(_all_short, count, batch.q_rows, _most_queries(problem))
-    if not suits and not prefill_sm90.splits_keys(problem, target):
-        suits = computed(_needs_split_keys, batch.q_rows, rows, batch.capacity, target.processors)
+    count = batch.count if batch.q_offsets else 0
+    short = lengths != Lengths() or computed(_all_short, count, batch.q_rows, _most_queries(problem))
+    if not (short and count > 1) and prefill_sm90.splits_keys(problem, target):
+        return False
+    rows = problem.q.shape[0] * batch.q_rows * problem.q.shape[2]
+    suits = short or computed(_needs_split_keys, batch.q_rows, rows, batch.capacity, target.processors)
     return bool(suits) and _choose_tile(problem, target, lengths) is not None
 
 

@@ -16,6 +16,11 @@ _PAIR = "const AttentionParams& p, Pair at"
 _SCORE = "const AttentionParams& p, Real score, Pair at"
 
 
+def distance_term(problem: Problem) -> int | None:
+    """The place of the score function's, in its graph."""
+    return analysis.distance_term(problem.score_mod.graph.nodes) if problem.score_mod else None
+
+
 class Functions:
     """`captured` has what the written code reads. Writing the gradients adds to it."""
 
@@ -24,6 +29,7 @@ class Functions:
         self.slopes: dict[
             int, int | None
         ] = {}  # for the score's place and each float load's, its derivative's
+        self.term = distance_term(problem)
         if mod := problem.score_mod:
             self.result, nodes = len(mod.graph.nodes) - 1, mod.graph.nodes
             targets = [
@@ -37,13 +43,15 @@ class Functions:
 
     def macros(self) -> dict[str, Constant]:
         """Those of attention/shared/rules.cuh."""
-        score, mask = "return score; ", "return {true, false}; "
+        term, score, mask = "return 0; ", "return score; ", "return {true, false}; "
         if writer := self.score:
             # A bad load of a float gives NaN, which spares most functions a test for each score.
             spreading = analysis.spreading_nan(writer.nodes, self.result)
             bad = writer.bad(place for place in writer.loads if place not in spreading)
-            score = writer.statements([*writer.loads, self.result])
+            score = writer.statements([*writer.loads, self.result], self.term)
             score += f"return {bad} ? NOT_A_NUMBER : n{self.result}; "
+            if self.term is not None:
+                term = f"{writer.statements([self.term])}return n{self.term}; "
         if writer := self.mask:
             last = len(writer.nodes) - 1
             mask = writer.statements([*writer.loads, last])
@@ -51,7 +59,10 @@ class Functions:
         return {
             "SCORE_MOD": self.score is not None,
             "MASK_MOD": self.mask is not None,
-            "MOD_FUNCTIONS": f"DEVICE Real score_mod({_SCORE}) {{ {score}}} "
+            "DISTANCE_TERM": self.term is not None,
+            "MASK_MOD_READS": _reads(self.mask),
+            "MOD_FUNCTIONS": f"DEVICE Real distance_term({_PAIR}) {{ {term}}} "
+            f"DEVICE Real score_mod({_SCORE}, Real term) {{ {score}}} "
             f"DEVICE Visibility mask_mod({_PAIR}) {{ {mask}}}",
         }
 
@@ -92,6 +103,12 @@ class Functions:
             + "".join(f"struct Table{i} {{ {body}}}; " for i, body in enumerate(structs))
             + f"template <int N> using Tables = TableSums<N{names}>;",
         }
+
+
+def _reads(writer: Writer | None) -> str:
+    if not writer or not writer.loads:
+        return "READS_NOTHING"
+    return "READS_BY_PAIR" if any(len(writer.inputs[load]) > 1 for load in writer.loads) else "READS_BY_SIDE"
 
 
 def _times_slope(writer: Writer, slope: int | None) -> str:

@@ -13,11 +13,12 @@ from ...jit.target import Target
 from ...jit.tensor_map import PANEL, TensorMap, mappable
 from ...jit.wgmma import wgmma_functions
 from . import params, split_keys, tiles
+from .functions import distance_term
 from .params import Lengths, Packing
-from .prefill import MAX_PACKED_HEADS, packed_heads, schedule, tiles_vary
+from .prefill import packed_heads, schedule, tiles_vary
 from .tile_map import differs_by_head, has_map
 
-PAIRED_QUERIES = 512  # with fewer to a sequence, packing half as many heads would leave more rows empty
+LONG_QUERIES = 512  # with fewer to a sequence, packing fewer heads would leave more rows empty
 
 
 def takes(problem: Problem, target: Target, lengths: Lengths) -> bool:
@@ -33,15 +34,12 @@ def takes_dtype(problem: Problem, target: Target) -> bool:
 
 
 def splits_keys(problem: Problem, target: Target) -> bool:
-    """Whether it would take the problem and split its keys, in tiles that are at least half full."""
+    """Whether it would take the problem and split its keys, in tiles that are over a quarter full."""
     if not takes(problem, target, Lengths()):
         return False
-    batch, packing = (
-        problem.batch,
-        Packing.of(problem, choose_tile(problem, target.processors).rows, packed_heads(problem)),
-    )
+    batch, packing = problem.batch, _packing(problem, choose_tile(problem, target.processors).rows)
     longest = batch.q_rows - (batch.count - 1 if batch.q_offsets else 0)
-    return _splits(problem, packing, target.processors) and 2 * longest >= packing.tokens
+    return 4 * longest > packing.tokens and _splits(problem, packing, target.processors)
 
 
 def choose_tile(problem: Problem, processors: int) -> tiles.HopperTile:
@@ -59,7 +57,7 @@ def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
     q, k, v = _mapped(problem)
     widths, tile = params.widths(problem), choose_tile(problem, program.target.processors)
     shared_bytes, processors = tile.shared_bytes(widths), program.target.processors
-    packing = Packing.of(problem, tile.rows, packed_heads(problem))
+    packing = _packing(problem, tile.rows)
     splits = _splits(problem, packing, processors)
     paired = _paired_packing(problem, packing, processors, splits)
     packing = paired or packing
@@ -70,6 +68,7 @@ def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
         STAGES=tile.stages,
         Q_IN_REGISTERS=tile.q_in_registers,
         PAIRED=paired is not None,
+        ONE_HEAD=packing.heads == 1 and distance_term(problem) is not None,
         SPLIT_KEYS=splits,
         STAGED_OUTPUT=tile.stages_output(widths),
         STAGED_ENTRIES=bool(tile.staged_entries),
@@ -89,6 +88,14 @@ def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
     program.launch(kernel, blocks, tile.threads, values, shared_bytes)
     if splits:
         split_keys.merge(program, problem, packing, blocks, values["schedule"]["split_states"])
+
+
+def _packing(problem: Problem, rows: int) -> Packing:
+    """A distance term is far cheaper in tiles of one head, and long sequences fill those too."""
+    batch, heads = problem.batch, packed_heads(problem)
+    if heads > 1 and distance_term(problem) is not None:
+        heads = 1 if batch.q_rows >= LONG_QUERIES * (batch.count if batch.q_offsets else 1) else heads
+    return Packing.of(problem, rows, heads)
 
 
 def _splits(problem: Problem, packing: Packing, blocks: int) -> bool:
@@ -116,14 +123,14 @@ def _paired_packing(problem: Problem, packing: Packing, blocks: int, splits: boo
     if group % 2:
         return None
     # The same queries, with the other half of the heads.
-    halved = Packing.of(problem, packing.heads * packing.tokens, math.gcd(group // 2, MAX_PACKED_HEADS))
+    halved = Packing.of(problem, packing.heads * packing.tokens, math.gcd(group // 2, packing.heads))
     sequences = batch.count if batch.q_offsets else 1
     return halved if computed(_fill_tiles, batch.q_rows, sequences, halved.tokens) else None
 
 
 def _fill_tiles(q_rows: int, sequences: int, tokens: int) -> bool:
     """Whether tiles of as many tokens leave few more rows empty than tiles of half as many."""
-    return q_rows >= PAIRED_QUERIES * sequences or (sequences == 1 and -q_rows % tokens < tokens // 2)
+    return q_rows >= LONG_QUERIES * sequences or (sequences == 1 and -q_rows % tokens < tokens // 2)
 
 
 def _box_keys(problem: Problem, tile_keys: int) -> int:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...core.problem import Problem
+from ...core.tracing import least, most
 from ...core.views import FLOAT16, INT64, View, sum_dtype
 from ...jit.compiler import Constant, Kernel
 from ...jit.program import Program
@@ -16,7 +17,7 @@ from .params import Lengths, Packing
 _FEWEST_KEYS = 512  # below that, the launch costs more than it can save
 _SPARE_BYTES = 32 << 20  # that a map may take beyond the size of q
 _MOST_PATCH_LINES = 128  # as in attention/mods/classify_tiles.cu
-_BLOCKS_PER_PROCESSOR = 8
+_BLOCKS_PER_PROCESSOR = 3
 
 
 def has_map(problem: Problem) -> bool:
@@ -92,10 +93,12 @@ def classify_tiles(
     _, tile_map = layout.allocate(program)
 
     # A patch of more lines shares the work on each column of tiles, but leaves fewer blocks.
-    wanted, maps = _BLOCKS_PER_PROCESSOR * program.target.processors, layout.sequences * layout.head_sets
-    patch_lines = max(min(maps * layout.lines * layout.line_words // wanted, _MOST_PATCH_LINES), 1)
+    # For a function alone, all should run at once: each waits on latency, not on memory.
+    wanted = program.target.processors * (8 if problem.mask or problem.bias else _BLOCKS_PER_PROCESSOR)
+    maps = layout.sequences * layout.head_sets
+    patch_lines = least(most(-(-maps * layout.lines * layout.line_words // wanted), 1), _MOST_PATCH_LINES)
     patches = maps * (-(-layout.lines // patch_lines) + problem.batch.count * layout.packed)
-    word_splits = min(-(-4 * wanted // patches), layout.line_words)
+    word_splits = least(-(-4 * wanted // patches), layout.line_words)
 
     problem = replace(problem, score_mod=None)
     values = {

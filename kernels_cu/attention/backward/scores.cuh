@@ -68,6 +68,7 @@ class Scores {
   int keys[2];
   u32 visible[2] = {~0u, ~0u};  // a bit for each of the thread's columns
   Real listings[2] = {1, 1};    // how often each key counts
+  DistanceTerms<N, SOURCE != SPARSE> distance_terms;
   static_assert(N <= 128);
 
  public:
@@ -75,14 +76,19 @@ class Scores {
   // evaluated here, which needs neither product.
   DEVICE Scores(const BackwardParams& g, const KeyWork& work, Step step, int upper, int lower)
       : p(g.attention), work(work), step(step), keys{upper, lower} {
+    const int last_key = upper - Products::row(0) + 15;
+    distance_terms.evaluate(p, [&](int column) { return pair_with(step.query + column, last_key); });
     if (!HAS_MASK || step.full) return;
-    visible[0] = visible[1] = 0;
+    if (MASK_MOD) {
+      MaskBits<N> mask;
+      mask.evaluate(p, [&](int half, int i) { return pair(half, i); });
+      visible[0] = mask.visible[0], visible[1] = mask.visible[1];
+    }
     UNROLL
     for (int i = 0; i < Products::PER_ROW; i++) {
       UNROLL
       for (int half = 0; half < 2; half++) {
-        const Visibility own = mask_mod(p, pair(half, i));
-        if (read_mask(p, existing(half, i)) & (own.visible | own.bad)) visible[half] |= 1u << i;
+        if (!read_mask(p, existing(half, i))) visible[half] &= ~(1u << i);
       }
     }
   }
@@ -98,6 +104,7 @@ class Scores {
 
   // Turns K Q^T into the weights, which needs no V dO^T, or with KEEPS_SCORES only applies the soft cap.
   DEVICE void compute_weights(Products& s, const RowTerms<N>& terms) {
+    distance_terms.distribute();
     UNROLL
     for (int i = 0; i < s.PER_ROW; i++) {
       const Real shift = terms.shift(i), remainder = terms.remainder(i);
@@ -178,7 +185,8 @@ class Scores {
 
   // A true score may be as low as a float goes, so there the lse is subtracted before the change of base.
   DEVICE Real weight(Real capped, Real shift, Real remainder, int half, int i) const {
-    const Real x = modified(p, capped, read_bias(p, existing(half, i)), pair(half, i));
+    const Real term = distance_terms.at(p, pair(half, i), half, i);
+    const Real x = modified(p, capped, read_bias(p, existing(half, i)), pair(half, i), term);
     if (REMAINDER) return pow2(fma(x - shift, Real(LOG2_E), remainder));
     return pow2(PRESCALE ? (x - shift) * Real(LOG2_E) : fma(x, Real(p.softmax_scale_log2), -shift));
   }

@@ -129,22 +129,29 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
   };
   auto issue_qk = [&] { queries.issue_product(scores, keys.wait(at.tile < shared_tiles)); };
   auto issue_pv = [&] { issue_add(sums, weights, values.wait(weights_shared)); };
-  auto score_tile = [&](bool first_product) {
-    queries.used(first_product, at.tile == first_tile);
+  auto score_tile = [&](auto await_qk, bool first_product) {
+    const ConsecutiveKeys positions = {at.tile * KEYS};
+    auto finish_qk = [&] { await_qk(), queries.used(first_product, at.tile == first_tile); };
     if constexpr (SOURCE == SPARSE) {
+      finish_qk();
       score(p, *work, unmasked, first_row, scores, shared.listed_keys[keys.index()]);
       keys.release();
     } else {
+      Scorer<KEYS, ConsecutiveKeys, ONE_HEAD> scorer(p, *work, first_row, positions, at.is_full());
+      finish_qk();
       keys.release();
       queries.apply_scales(scores);
-      score(p, *work, unmasked, first_row, scores, ConsecutiveKeys{at.tile * KEYS}, at.is_full(), entries());
+      scorer.score(scores, unmasked, entries());
     }
     if (STAGED_ENTRIES && at.tile > first_tile) request_entries(work->next(at));
   };
   auto drop = [&] { drop_weights(p, *work, first_row, scores, {at.tile * KEYS}); };
-  auto first_softmax_step = [&] { score_tile(true), softmax.restart(p, scores), drop(); };
+  auto await_qk = [&] { await_product<1>(scores); };  // P V stays in flight
+  auto first_softmax_step = [&](auto await_qk) {
+    score_tile(await_qk, true), softmax.restart(p, scores), drop();
+  };
   auto softmax_step = [&] {
-    score_tile(false);
+    score_tile(await_qk, false);
     const Rescale rescale = softmax.absorb(p, scores);
     drop();
     return rescale;
@@ -170,15 +177,13 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
 
   if (!begin(works.wait())) return;
   ping_pong.wait(), issue_qk(), ping_pong.signal_next();
-  await_product<0>(scores);
-  first_softmax_step();
+  first_softmax_step([&] { await_product<0>(scores); });
   keep_weights();
 
   while (true) {
     sums.clear();
     while ((at = work->next(at)).tile >= first_tile) {
       ping_pong.wait(), issue_qk(), issue_pv(), ping_pong.signal_next();
-      await_product<1>(scores);  // P V stays in flight
       const Rescale rescale = softmax_step();
       finish_softmax_first();
       await_pv();  // until here the tensor cores own `sums` and `weights`
@@ -190,8 +195,7 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
     // Between two work tiles, the next one's first Q K^T overlaps this one's last P V.
     ping_pong.wait(), issue_qk(), issue_pv(), ping_pong.signal_next();
     const auto epilogue = close();
-    await_product<1>(scores);
-    first_softmax_step();
+    first_softmax_step(await_qk);
     await_pv();
     keep_weights();
     epilogue.store(p, sums, shared.staging + warp);

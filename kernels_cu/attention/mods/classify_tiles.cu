@@ -95,13 +95,14 @@ DEVICE TileClass scan_array(const Strided& array, Pair at, Rectangle tile) {
   return found;
 }
 
-// One warp evaluates the mask function on a tile's pairs, from its first and last queries inwards. `at` is
-// for query 0. A bad index must reach the attention kernel, so it makes the tile partly visible.
-DEVICE TileClass scan_function(const AttentionParams& p, Pair at, Rectangle tile) {
+// One warp evaluates the mask function on a tile's pairs, from its first and last queries inwards: on those
+// `skip` from either end, and every `step` after. `at` is for query 0. A bad index must reach the attention
+// kernel, so it makes the tile partly visible.
+DEVICE TileClass scan_function(const AttentionParams& p, Pair at, Rectangle tile, int skip, int step) {
   TileClass found = {false, true};
   NO_UNROLL
-  for (int upper = tile.queries.begin, lower = tile.queries.end - 1; !settled(found) && upper <= lower;
-       upper++, lower--) {
+  for (int upper = tile.queries.begin + skip, lower = tile.queries.end - 1 - skip;
+       !settled(found) && upper <= lower; upper += step, lower -= step) {
 #pragma unroll 2
     for (int first = tile.keys.begin; first < tile.keys.end; first += 32) {
       UNROLL
@@ -155,13 +156,14 @@ class Patch {
         Interval visible = {0, 0};
         if (in_window(tile_at(line, 32 * word + lane_id())))
           visible = mask_bounds(p, at, c.lines_are_keys ? other : own, c.lines_are_keys ? own : other);
-        const TileBits bounded = {__ballot_sync(ALL_LANES, visible.high),
-                                  __ballot_sync(ALL_LANES, visible.low)};
-        if (lane_id() == 0) bits[line] = bounded, undecided[line] = bounded.shown & ~bounded.full;
+        // An undecided tile starts as one with no pair yet: not shown, but full.
+        const u32 surely = __ballot_sync(ALL_LANES, visible.low),
+                  maybe = __ballot_sync(ALL_LANES, visible.high);
+        if (lane_id() == 0) bits[line] = {surely, maybe}, undecided[line] = maybe & ~surely;
       }
       __syncthreads();
-      scan_tiles(word, bits, undecided);
-      __syncthreads();
+      if (MASK_MOD) decide_by_pairs(word, bits, undecided);
+      if (MASK || HAS_BIAS) decide_by_arrays(word, bits);
       if (threadIdx.x < lines) {
         TileBits &stored = line_words(head_set, threadIdx.x)[word], own = bits[threadIdx.x];
         stored = merges ? TileBits{stored.shown | own.shown, stored.full & own.full} : own;
@@ -231,35 +233,52 @@ class Patch {
     }
   }
 
-  // The warps share out the tiles whose pairs or array entries must be looked at.
-  DEVICE void scan_tiles(int word, TileBits* bits, const u32* undecided) const {
+  // Calls `visit(line, bit)` for the bits of `tiles_of(line)`: in one warp each if `shares_out`, or else in
+  // all.
+  template <class TilesOf, class Visit>
+  DEVICE void for_each_tile(bool shares_out, TilesOf tiles_of, Visit visit) const {
     NO_UNROLL
     for (int first = 0; first < lines; first += 32) {
-      const int own_line = first + lane_id();
-      const u32 open = own_line >= lines ? 0 : MASK || HAS_BIAS ? bits[own_line].shown : undecided[own_line];
-      const u32 own = open & 0x01010101 << (warp_id() + lane_id()) % WARPS;
+      u32 own = first + lane_id() < lines ? tiles_of(first + lane_id()) : 0;
+      if (shares_out) __syncthreads(), own &= 0x01010101 << (warp_id() + lane_id()) % WARPS;
       for (u32 lanes = __ballot_sync(ALL_LANES, own); lanes; lanes &= lanes - 1) {
-        const int line = first + __ffs(lanes) - 1;
-        for (u32 tiles = __shfl_sync(ALL_LANES, own, line - first); tiles; tiles &= tiles - 1) {
-          const int bit = __ffs(tiles) - 1;
-          const TileClass found = scan(tile_at(line, 32 * word + bit), undecided[line] >> bit & 1);
-          if (lane_id() > 0) continue;
-          if (!found.shown) atomicAnd(&bits[line].shown, ~(1u << bit));
-          found.shown&& found.full ? atomicOr(&bits[line].full, 1u << bit)
-                                   : atomicAnd(&bits[line].full, ~(1u << bit));
-        }
+        const int lane = __ffs(lanes) - 1;
+        for (u32 tiles = __shfl_sync(ALL_LANES, own, lane); tiles; tiles &= tiles - 1)
+          visit(first + lane, __ffs(tiles) - 1);
       }
+    }
+    __syncthreads();
+  }
+
+  // A tile's first and last queries usually show that it is partly visible. If not, all warps share the rest.
+  DEVICE void decide_by_pairs(int word, TileBits* bits, u32* undecided) const {
+    NO_UNROLL
+    for (int probes = 1; probes >= 0; probes--) {
+      for_each_tile(
+          probes, [&](int line) { return undecided[line]; },
+          [&](int line, int bit) {
+            const Rectangle tile = tile_at(line, 32 * word + bit);
+            const TileClass found =
+                scan_function(p, at, tile, probes ? 0 : 1 + warp_id(), probes ? 1 << 20 : WARPS);
+            if (lane_id() > 0) return;
+            if (found.shown) atomicOr(&bits[line].shown, 1u << bit);
+            if (!found.full) atomicAnd(&bits[line].full, ~(1u << bit));
+            if (probes && found.shown && !found.full) atomicAnd(&undecided[line], ~(1u << bit));
+          });
     }
   }
 
-  DEVICE TileClass scan(Rectangle tile, bool undecided) const {
-    TileClass found = MASK_MOD && undecided ? scan_function(p, at, tile) : TileClass{true, true};
-    if (MASK && found.shown) {
-      const TileClass mask = scan_array<u8, ALIGNED_MASK>(p.mask, at, tile);
-      found = {mask.shown, found.full && mask.full};
-    }
-    if (HAS_BIAS && found.shown) found.shown = scan_array<Bias, ALIGNED_BIAS>(p.bias, at, tile).shown;
-    return found;
+  DEVICE void decide_by_arrays(int word, TileBits* bits) const {
+    for_each_tile(
+        true, [&](int line) { return bits[line].shown; },
+        [&](int line, int bit) {
+          const Rectangle tile = tile_at(line, 32 * word + bit);
+          TileClass found = MASK ? scan_array<u8, ALIGNED_MASK>(p.mask, at, tile) : TileClass{true, true};
+          if (HAS_BIAS && found.shown) found.shown = scan_array<Bias, ALIGNED_BIAS>(p.bias, at, tile).shown;
+          if (lane_id() > 0) return;
+          if (!found.shown) atomicAnd(&bits[line].shown, ~(1u << bit));
+          if (!found.shown || !found.full) atomicAnd(&bits[line].full, ~(1u << bit));
+        });
   }
 };
 

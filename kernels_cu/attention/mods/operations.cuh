@@ -132,7 +132,7 @@ struct CheckedIndex {
     value = index < 0 ? u32(index) + length : index;
     if (EACH_PAIR) asm("min.u32 %0, %1, %2;" : "=r"(value) : "r"(index), "r"(u32(index) + length));
     bad = value >= length;
-    if (!EACH_PAIR && bad) value = 0;
+    if (!EACH_PAIR) value = min(value, length - 1);
   }
   DEVICE CheckedIndex(i64 index, int length)
       : CheckedIndex(index == int(index) ? int(index) : length, length) {}

@@ -9,6 +9,7 @@
 //   VECTORS           whether every row of q, k, v and out is whole aligned chunks
 //   TILE_MAP          whether the kernel reads a tile map
 //   SOFTCAP, PRESCALE, BIASED, BIAS (its type), SCORE_MOD, MASK, MASK_MOD, MOD_FUNCTIONS: see rules.cuh
+//   DISTANCE_TERM, MASK_MOD_READS: likewise
 //   DROPOUT
 #include "common/batch.cuh"
 #include "attention/mods/captured.cuh"

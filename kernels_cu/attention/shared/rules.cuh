@@ -10,8 +10,10 @@
 using Bias = BIAS;
 
 // The user's functions and ALiBi, as cuda/attention/functions.py writes them:
-//   Real score_mod(p, score, pair)   NaN for a bad index
-//   Visibility mask_mod(p, pair)
+//   Real distance_term(p, pair)            with DISTANCE_TERM, a part of score_mod that is constant on
+//   diagonals Real score_mod(p, score, pair, term)   NaN for a bad index Visibility mask_mod(p, pair)
+//   MASK_MOD_READS says what the indices of its arrays depend on
+enum { READS_NOTHING, READS_BY_SIDE, READS_BY_PAIR };
 MOD_FUNCTIONS
 
 // With a cap, the tanh of the scaled product q.k. Its 11-bit form is good enough for 16-bit results only.
@@ -37,14 +39,7 @@ DEVICE Real biased(const AttentionParams& p, Real capped, Real bias) {
   return PRESCALE ? multiply_rounded(capped, Real(p.prescale)) : capped;
 }
 
-DEVICE Real modified(const AttentionParams& p, Real capped, Real bias, Pair at) {
-  const Real score = score_mod(p, biased(p, capped, bias), at);
+DEVICE Real modified(const AttentionParams& p, Real capped, Real bias, Pair at, Real term) {
+  const Real score = score_mod(p, biased(p, capped, bias), at, term);
   return SCORE_MOD && HAS_BIAS && bias == -INF ? -INF : score;
-}
-
-// `in_mask` is the entry of the mask array. A bad index spoils a row only where nothing else hides the key.
-DEVICE Real masked(const AttentionParams& p, Real score, bool in_mask, Pair at) {
-  const Visibility own = mask_mod(p, at);
-  const Real hidden = in_mask && own.bad && score != -INF ? NOT_A_NUMBER : -INF;
-  return in_mask && own.visible && !own.bad ? score : hidden;
 }

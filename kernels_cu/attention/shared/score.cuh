@@ -1,8 +1,7 @@
 // From a warp's products q.k to scores, by the rules and by position, and dropout of the weights.
+#include "attention/mods/warp_tile.cuh"
 #include "attention/shared/dropout.cuh"
 #include "attention/shared/keys.cuh"
-#include "attention/shared/rules.cuh"
-#include "common/mma.cuh"
 
 // There are two kinds of key tile, consecutive and listed. Each gives the key position of a thread's i-th
 // column, and a bit for each of the thread's columns that is in a range.
@@ -69,63 +68,110 @@ struct DirectEntries {
   }
 };
 
-// Replaces each of a thread's scores with `change(score, pair, half, i)`. The two rows go side by side, so
-// that what a function makes of a key alone is used twice and then dropped.
-template <int N, class Keys, class Change>
-DEVICE void change_scores(const AttentionParams& p, const Work& work, int first_row, Accumulator<N, Real>& s,
-                          const Keys& keys, Change change) {
-  auto pair_of = [&](int half) -> Pair {
-    const Row row(p, work, first_row + s.row(half));
-#ifdef ONE_HEAD
-    return {work.sequence, work.head, work.token + row.token, work.position + first_row + s.row(half)};
-#endif
-    return {work.sequence, row.head, work.token + row.token, work.position + row.token};
-  };
-  Pair pairs[2] = {pair_of(0), pair_of(1)};
-  UNROLL
-  for (int i = 0; i < s.PER_ROW; i++) {
-    pairs[0].key = pairs[1].key = keys.position(i);
-    UNROLL
-    for (int half = 0; half < 2; half++) s.at(half, i) = change(s.at(half, i), pairs[half], half, i);
-  }
-}
+// Turns the products of a tile's 16 rows from `first_row` into scores. The constructor does all that needs no
+// product. `full` is the tile's bit in the tile map, and UNPACKED says that no heads are packed.
+template <int N, class Keys, bool UNPACKED = false>
+class Scorer {
+  using Products = Accumulator<N, Real>;
+  const AttentionParams& p;
+  const Work& work;
+  int first_row;
+  const Keys& keys;
+  bool full;
+  MaskBits<N> mask;
+  DistanceTerms<N, UNPACKED && SAME<Keys, ConsecutiveKeys>> terms;
 
-// The causal and window masks. Testing bits halves the instructions, since one instruction moves seven bits
-// to predicates.
-template <int N, class Keys>
-DEVICE void hide_by_position(const AttentionParams& p, const Work& work, int first_row,
-                             Accumulator<N, Real>& s, const Keys& keys) {
-  using Bits = Choose<(N > 128), u64, u32>;
-  UNROLL
-  for (int half = 0; half < 2; half++) {
-    const int token = p.packing.heads.quotient(first_row + s.row(half));
-    const Bits visible = keys.template bits_in<Bits, N / 4>(work.seen_by_any(p, token, token));
+ public:
+  DEVICE Scorer(const AttentionParams& p, const Work& work, int first_row, const Keys& keys, bool full)
+      : p(p), work(work), first_row(first_row), keys(keys), full(full) {
+    if constexpr (SAME<Keys, ConsecutiveKeys>) {
+      terms.evaluate(p, [&](int column) -> Pair {
+        return {work.sequence, work.head, 0, work.position + first_row + 15, keys.first + column};
+      });
+    }
+    if (!MASK_MOD || full) return;
+    const Pair rows[2] = {row_pair(0), row_pair(1)};
+    mask.evaluate(p, [&](int half, int i) { return with_key(rows[half], i); });
+  }
+
+  // `unmasked` is the caller's copy of work.unmasked.
+  template <class Entries = DirectEntries>
+  DEVICE void score(Products& s, Range unmasked, const Entries& entries = {}) {
+    const bool has_entries =
+        !SAME<Entries, DirectEntries> || work.live.end > 0;  // or else all is hidden below
+    terms.distribute();
+    if (!HAS_BIAS || has_entries) {
+      change(s, [&](Real product, Pair at, int half, int i) {
+        return modified(p, capped(p, product), entries.bias(p, work, at, half, i), at,
+                        terms.at(p, at, half, i));
+      });
+    }
+    if (MASK && !full && has_entries)
+      change(s,
+             [&](Real x, Pair at, int half, int i) { return entries.mask(p, work, at, half, i) ? x : -INF; });
+    // The vote tells the compiler that the warp cannot diverge here.
+    if (__builtin_expect(!__all_sync(ALL_LANES, keys.all_in(unmasked, N) && (!MASK_MOD || full)), false))
+      hide(s);
+  }
+
+ private:
+  DEVICE Pair row_pair(int half) const {
+    const Row row(p, work, first_row + Products::row(half));
+    return {work.sequence, UNPACKED ? work.head : row.head, work.token + row.token,
+            work.position + row.token};
+  }
+
+  DEVICE Pair with_key(Pair at, int i) const {
+    at.key = keys.position(i);
+    __builtin_assume(at.key >= 0);  // which shortens a function's divisions and index checks
+    return at;
+  }
+
+  // Replaces each of a thread's scores with `to(score, pair, half, i)`. The two rows go side by side, so that
+  // what a function makes of a key alone is used twice and then dropped.
+  template <class To>
+  DEVICE void change(Products& s, To to) const {
+    const Pair rows[2] = {row_pair(0), row_pair(1)};
     UNROLL
     for (int i = 0; i < s.PER_ROW; i++) {
-      if (!(u32(visible >> i / 32 * 32) & 1u << i % 32)) s.at(half, i) = -INF;
+      UNROLL
+      for (int half = 0; half < 2; half++)
+        s.at(half, i) = to(s.at(half, i), with_key(rows[half], i), half, i);
     }
   }
-}
 
-// Scores the 16 rows of a tile from `first_row`. `unmasked` is the caller's copy of work.unmasked, and `full`
-// is the tile's bit in the tile map.
+  static DEVICE bool has(ColumnBits<N> bits, int i) { return u32(bits >> i / 32 * 32) & 1u << i % 32; }
+
+  // The causal and window masks, and the mask function. Testing bits halves the instructions, since one
+  // instruction moves seven bits to predicates.
+  DEVICE void hide(Products& s) const {
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+      const int token = p.packing.heads.quotient(first_row + s.row(half));
+      auto visible = keys.template bits_in<ColumnBits<N>, N / 4>(work.seen_by_any(p, token, token));
+      if (MASK_MOD && !full) visible &= mask.visible[half];
+      // A bad index spoils a row only where nothing else hides the key.
+      auto bad = mask.bad[half] & visible;
+      if (MASK_MOD_READS != READS_NOTHING && (SCORE_MOD || HAS_BIAS || MASK) && __any_sync(ALL_LANES, bad)) {
+        UNROLL
+        for (int i = 0; i < s.PER_ROW; i++) {
+          if (s.at(half, i) == -INF) bad &= ~(ColumnBits<N>(1) << i);
+        }
+      }
+      UNROLL
+      for (int i = 0; i < s.PER_ROW; i++) {
+        if (!has(visible, i)) s.at(half, i) = -INF;
+      }
+      if (bad) s.at(half, 0) = NOT_A_NUMBER;
+    }
+  }
+};
+
+// The same in one step.
 template <int N, class Keys, class Entries = DirectEntries>
 DEVICE void score(const AttentionParams& p, const Work& work, Range unmasked, int first_row,
                   Accumulator<N, Real>& s, const Keys& keys, bool full = false, const Entries& entries = {}) {
-  const bool has_entries = !SAME<Entries, DirectEntries> || work.live.end > 0;  // or else all is hidden below
-  if (!HAS_BIAS || has_entries) {
-    change_scores(p, work, first_row, s, keys, [&](Real product, Pair at, int half, int i) {
-      return modified(p, capped(p, product), entries.bias(p, work, at, half, i), at);
-    });
-  }
-  if (HAS_MASK && !full && (!MASK || has_entries)) {
-    change_scores(p, work, first_row, s, keys, [&](Real score, Pair at, int half, int i) {
-      return masked(p, score, entries.mask(p, work, at, half, i), at);
-    });
-  }
-  // The vote tells the compiler that the warp cannot diverge here.
-  if (__builtin_expect(!__all_sync(ALL_LANES, keys.all_in(unmasked, N)), false))
-    hide_by_position(p, work, first_row, s, keys);
+  Scorer<N, Keys>(p, work, first_row, keys, full).score(s, unmasked, entries);
 }
 
 // Comes after the softmax has summed the weights.

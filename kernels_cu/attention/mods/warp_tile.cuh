@@ -1,0 +1,72 @@
+// The parts of the functions that need no score, for a warp's 16 rows and N columns at once. A kernel works
+// them out while its product is in flight, which also hides their loads.
+#include "attention/shared/rules.cuh"
+#include "common/mma.cuh"
+
+// A bit for each of a thread's columns.
+template <int N>
+using ColumnBits = Choose<(N > 128), u64, u32>;
+
+// The mask function at a thread's pairs, which `pair_at(half, i)` gives.
+template <int N>
+struct MaskBits {
+  ColumnBits<N> visible[2] = {}, bad[2] = {};  // a pair with a bad index counts as visible
+
+  template <class PairAt>
+  DEVICE void evaluate(const AttentionParams& p, PairAt pair_at) {
+    bool any_bad = false;
+    UNROLL
+    for (int i = 0; i < N / 4; i++) {
+      UNROLL
+      for (int half = 0; half < 2; half++) {
+        const Visibility own = mask_mod(p, pair_at(half, i));
+        if (own.visible) visible[half] |= ColumnBits<N>(1) << i;
+        any_bad |= MASK_MOD_READS == READS_BY_PAIR && own.bad;
+      }
+    }
+    // Where each index follows from one side, it is enough that some lane tries each row and each column.
+    UNROLL
+    for (int n = 0; n < max(ceil_div(N, 32), 2) && MASK_MOD_READS == READS_BY_SIDE; n++)
+      any_bad |= mask_mod(p, pair_at(n % 2, min(lane_id() / 4 + 8 * n, N / 4 - 1))).bad;
+    any_bad = MASK_MOD_READS != READS_NOTHING && __any_sync(ALL_LANES, any_bad);
+    NO_UNROLL
+    for (int i = 0; i < N / 4 && any_bad; i++) {
+      UNROLL
+      for (int half = 0; half < 2; half++) {
+        bad[half] |= ColumnBits<N>(mask_mod(p, pair_at(half, i)).bad) << i;
+        visible[half] |= bad[half];
+      }
+    }
+  }
+};
+
+// The score function's distance term, such as ALiBi's penalty or an entry of a table of relative positions.
+// With DIAGONALS, the rows and the columns are consecutive positions of one head. Each diagonal's term is
+// then computed by one lane, which takes a tenth of the work.
+template <int N, bool DIAGONALS>
+class DistanceTerms {
+  static constexpr bool SHARED = DIAGONALS && DISTANCE_TERM;
+  static constexpr int BLOCKS = N / 8 + 1;  // diagonals of 8 x 8 blocks
+  Real windows[ceil_div(BLOCKS, 3)];        // the warp's 32 values in each serve three of those
+  Real terms[2 * BLOCKS];
+
+ public:
+  // `pair_at(column)` is the pair in the warp's last row. The column may be past the tile.
+  template <class PairAt>
+  DEVICE void evaluate(const AttentionParams& p, PairAt pair_at) {
+    UNROLL
+    for (int n = 0; 3 * n < BLOCKS && SHARED; n++) windows[n] = distance_term(p, pair_at(24 * n + lane_id()));
+  }
+
+  // Comes between evaluate() and at().
+  DEVICE void distribute() {
+    const int first = 7 + Accumulator<N>::first_column() - Accumulator<N>::row(0);
+    UNROLL
+    for (int i = 0; i < 2 * BLOCKS && SHARED; i++)
+      terms[i] = __shfl_sync(ALL_LANES, windows[i / 6], first + i / 2 % 3 * 8 + i % 2);
+  }
+
+  DEVICE Real at(const AttentionParams& p, Pair pair, int half, int i) const {
+    return SHARED ? terms[i + 2 - 2 * half] : distance_term(p, pair);
+  }
+};
