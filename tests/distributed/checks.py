@@ -93,7 +93,7 @@ def ring_with_functions(kind, group, q_len=None, alibi=True, score_mod=None, mas
         )
 
     local = {"q": own(q, group), "k": own(k, group), "v": own(v, group), "group": group}
-    parts = results(kind, ring_attention, local, own(grad_out, group))
+    parts = [x.to(kind.device) for x in results(kind, ring_attention, local, own(grad_out, group))]
     actual = [unshard(x, group=group).cpu() for x in parts[:4]]
     actual += [unshard(x[None], group=group, axis=0).sum(0).cpu() for x in parts[4:]]
     for name, x, exact, plain in zip(

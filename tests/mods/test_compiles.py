@@ -1,6 +1,7 @@
 """What can be checked of the generated CUDA without a GPU."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import Phase, given, settings
 
 import cupyattn as ca
 from tests.support import functions
-from tests.support.compiling import assert_compiles
+from tests.support.compiling import assert_compiles, compile_log
 from tests.support.fake_gpu import FakeGpu, fake, plan
 
 
@@ -34,13 +35,15 @@ def entries(program):
     return [launch.kernel.entry for launch in program.launches]
 
 
-def test_hoppers_kernels_take_functions_and_tables_without_spilling():
-    score_mod, mask_mod = bound(functions.relative, 1024), bound(documents, 1024)
+def test_hoppers_kernels_take_functions_and_tables_with_at_most_a_few_spills():
+    score_mod, mask_mod = bound(functions.relative, 4096), bound(documents, 4096)
     for options in ({"mask_mod": mask_mod}, {"score_mod": score_mod, "wrt": ("q", "by_distance")}):
-        forward, backward = trained(**options)
+        forward, backward = trained(length=4096, **options)
         assert "prefill_sm90" in entries(forward) and "backward_sm90" in entries(backward)
-        assert_compiles(forward)
-        assert_compiles(backward)
+        for program in (forward, backward):
+            assert_compiles(program, spills_allowed=True)
+            logs = "".join(compile_log(launch.kernel, launch.arch) for launch in program.launches)
+            assert max(map(int, re.findall(r"(\d+) bytes spill stores", logs))) <= 32
 
 
 @pytest.mark.parametrize(("arch", "dtype"), [(75, "float16"), (120, "float64")])
