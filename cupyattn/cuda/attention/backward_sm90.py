@@ -63,7 +63,7 @@ def takes_arrays(gradients: Gradients, target: Target) -> bool:
 
 
 def launch(passes: Passes) -> None:
-    schedule = plan_schedule(passes, has_map(passes.problem))
+    schedule = plan_schedule(passes, has_map(passes.problem) or _takes_heads_in_turn(passes.problem))
     launch_with_map(passes, schedule, passes.classify_tiles(schedule))
 
 
@@ -109,6 +109,15 @@ def launch_with_map(
     }
     passes.program.launch(kernel, schedule.blocks, THREADS, values, target.shared_bytes)
     passes.add_splits(schedule.splits, parts)
+
+
+def _takes_heads_in_turn(problem: Problem) -> bool:
+    """As the steps of a tile map do, even with no map.
+
+    Under a window, the next tile of keys comes to the same queries a few steps later. If each step were taken
+    for every head of a group, their dQ would have left L2 by then.
+    """
+    return problem.group > 1 and problem.batch.capacity >= max(4 * (problem.left + problem.right), 4096)
 
 
 def _mapped(problem: Problem) -> list[View]:
