@@ -79,15 +79,14 @@ class Scores {
     const int last_key = upper - Products::row(0) + 15;
     distance_terms.evaluate(p, [&](int column) { return pair_with(step.query + column, last_key); });
     if (!HAS_MASK || step.full) return;
-    if (MASK_MOD) {
-      MaskBits<N> mask;
-      mask.evaluate(p, [&](int half, int i) { return pair(half, i); });
-      visible[0] = mask.visible[0], visible[1] = mask.visible[1];
-    }
+    BadPairs<N> bad;  // they count as visible, so that their row's NaN reaches the gradients
+    bad.find(p, [&](int half, int i) { return pair(half, i); });
+    visible[0] = bad.bits[0], visible[1] = bad.bits[1];
     UNROLL
     for (int i = 0; i < Products::PER_ROW; i++) {
       UNROLL
       for (int half = 0; half < 2; half++) {
+        if (mask_mod(p, pair(half, i)).visible) visible[half] |= 1u << i;
         if (!read_mask(p, existing(half, i))) visible[half] &= ~(1u << i);
       }
     }

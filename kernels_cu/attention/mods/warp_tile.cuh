@@ -7,35 +7,30 @@
 template <int N>
 using ColumnBits = Choose<(N > 128), u64, u32>;
 
-// The mask function at a thread's pairs, which `pair_at(half, i)` gives.
+// The thread's pairs at which the mask function uses a bad index. `pair_at(half, i)` gives each pair.
 template <int N>
-struct MaskBits {
-  ColumnBits<N> visible[2] = {}, bad[2] = {};  // a pair with a bad index counts as visible
+struct BadPairs {
+  ColumnBits<N> bits[2] = {};
+  bool any = false;  // in the warp
 
   template <class PairAt>
-  DEVICE void evaluate(const AttentionParams& p, PairAt pair_at) {
-    bool any_bad = false;
-    UNROLL
-    for (int i = 0; i < N / 4; i++) {
-      UNROLL
-      for (int half = 0; half < 2; half++) {
-        const Visibility own = mask_mod(p, pair_at(half, i));
-        if (own.visible) visible[half] |= ColumnBits<N>(1) << i;
-        any_bad |= MASK_MOD_READS == READS_BY_PAIR && own.bad;
-      }
-    }
+  DEVICE void find(const AttentionParams& p, PairAt pair_at) {
+    if (MASK_MOD_READS == READS_NOTHING) return;
     // Where each index follows from one side, it is enough that some lane tries each row and each column.
+    constexpr bool SAMPLES = MASK_MOD_READS == READS_BY_SIDE;
     UNROLL
-    for (int n = 0; n < max(ceil_div(N, 32), 2) && MASK_MOD_READS == READS_BY_SIDE; n++)
-      any_bad |= mask_mod(p, pair_at(n % 2, min(lane_id() / 4 + 8 * n, N / 4 - 1))).bad;
-    any_bad = MASK_MOD_READS != READS_NOTHING && __any_sync(ALL_LANES, any_bad);
+    for (int n = 0; n < (SAMPLES ? max(ceil_div(N, 32), 2) : N / 2); n++) {
+      const Visibility own =
+          mask_mod(p, pair_at(n % 2, SAMPLES ? min(lane_id() / 4 + 8 * n, N / 4 - 1) : n / 2));
+      // The second term is never true, but keeps the loads, which bring the tile's entries into L1 early.
+      any |= own.bad | (SAMPLES && own.visible & (p.dim < 0));
+    }
+    any = __any_sync(ALL_LANES, any);
     NO_UNROLL
-    for (int i = 0; i < N / 4 && any_bad; i++) {
+    for (int i = 0; i < N / 4 && any; i++) {
       UNROLL
-      for (int half = 0; half < 2; half++) {
-        bad[half] |= ColumnBits<N>(mask_mod(p, pair_at(half, i)).bad) << i;
-        visible[half] |= bad[half];
-      }
+      for (int half = 0; half < 2; half++)
+        bits[half] |= ColumnBits<N>(mask_mod(p, pair_at(half, i)).bad) << i;
     }
   }
 };

@@ -78,7 +78,7 @@ class Scorer {
   int first_row;
   const Keys& keys;
   bool full;
-  MaskBits<N> mask;
+  BadPairs<N> bad;
   DistanceTerms<N, UNPACKED && SAME<Keys, ConsecutiveKeys>> terms;
 
  public:
@@ -91,7 +91,7 @@ class Scorer {
     }
     if (!MASK_MOD || full) return;
     const Pair rows[2] = {row_pair(0), row_pair(1)};
-    mask.evaluate(p, [&](int half, int i) { return with_key(rows[half], i); });
+    bad.find(p, [&](int half, int i) { return with_key(rows[half], i); });
   }
 
   // `unmasked` is the caller's copy of work.unmasked.
@@ -109,9 +109,16 @@ class Scorer {
     if (MASK && !full && has_entries)
       change(s,
              [&](Real x, Pair at, int half, int i) { return entries.mask(p, work, at, half, i) ? x : -INF; });
+    if (MASK_MOD && !full) {
+      if (__builtin_expect(bad.any, false)) excuse_hidden_pairs(s);
+      change(s, [&](Real x, Pair at, int, int) { return mask_mod(p, at).visible ? x : -INF; });
+    }
     // The vote tells the compiler that the warp cannot diverge here.
-    if (__builtin_expect(!__all_sync(ALL_LANES, keys.all_in(unmasked, N) && (!MASK_MOD || full)), false))
-      hide(s);
+    if (__builtin_expect(!__all_sync(ALL_LANES, keys.all_in(unmasked, N)), false)) hide_by_position(s);
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+      if (bad.bits[half]) s.at(half, 0) = NOT_A_NUMBER;
+    }
   }
 
  private:
@@ -140,29 +147,33 @@ class Scorer {
     }
   }
 
-  static DEVICE bool has(ColumnBits<N> bits, int i) { return u32(bits >> i / 32 * 32) & 1u << i % 32; }
+  DEVICE ColumnBits<N> visible_by_position(int half) const {
+    const int token = p.packing.heads.quotient(first_row + Products::row(half));
+    return keys.template bits_in<ColumnBits<N>, N / 4>(work.seen_by_any(p, token, token));
+  }
 
-  // The causal and window masks, and the mask function. Testing bits halves the instructions, since one
-  // instruction moves seven bits to predicates.
-  DEVICE void hide(Products& s) const {
+  // A bad index spoils a row only where nothing else hides the key.
+  DEVICE void excuse_hidden_pairs(Products& s) {
     UNROLL
     for (int half = 0; half < 2; half++) {
-      const int token = p.packing.heads.quotient(first_row + s.row(half));
-      auto visible = keys.template bits_in<ColumnBits<N>, N / 4>(work.seen_by_any(p, token, token));
-      if (MASK_MOD && !full) visible &= mask.visible[half];
-      // A bad index spoils a row only where nothing else hides the key.
-      auto bad = mask.bad[half] & visible;
-      if (MASK_MOD_READS != READS_NOTHING && (SCORE_MOD || HAS_BIAS || MASK) && __any_sync(ALL_LANES, bad)) {
-        UNROLL
-        for (int i = 0; i < s.PER_ROW; i++) {
-          if (s.at(half, i) == -INF) bad &= ~(ColumnBits<N>(1) << i);
-        }
+      bad.bits[half] &= visible_by_position(half);
+      UNROLL
+      for (int i = 0; i < s.PER_ROW && (SCORE_MOD || HAS_BIAS || MASK); i++) {
+        if (s.at(half, i) == -INF) bad.bits[half] &= ~(ColumnBits<N>(1) << i);
       }
+    }
+  }
+
+  // The causal and window masks. Testing bits halves the instructions, since one instruction moves seven bits
+  // to predicates.
+  DEVICE void hide_by_position(Products& s) const {
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+      const auto visible = visible_by_position(half);
       UNROLL
       for (int i = 0; i < s.PER_ROW; i++) {
-        if (!has(visible, i)) s.at(half, i) = -INF;
+        if (!(u32(visible >> i / 32 * 32) & 1u << i % 32)) s.at(half, i) = -INF;
       }
-      if (bad) s.at(half, 0) = NOT_A_NUMBER;
     }
   }
 };
