@@ -8,28 +8,34 @@ DEVICE Tile<ROWS, COLUMNS, Item>& landing_place(Tile<ROWS, COLUMNS>& tile) {
   return *reinterpret_cast<Landed*>(tile.bytes + sizeof(tile) - sizeof(Landed));
 }
 
+DEVICE uint2 widen_float8_word(u32 word) {
+  u16 low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+  return {widen_float8_pair(low), widen_float8_pair(high)};
+}
+
 // By one warp, which reads some rows whole before it writes them.
 template <int ROWS, int COLUMNS>
 DEVICE void widen_in_place(Tile<ROWS, COLUMNS>& tile) {
   constexpr int PANELS = Tile<ROWS, COLUMNS>::PANELS, GROUPS = PANELS > 2 ? 1 : 4 / PANELS;  // of 8 rows
   const int row = lane_id() % 8, chunk = lane_id() / 8;
-  const auto& landed = landing_place<e4m3>(tile);
-  NO_UNROLL
+  const auto& landed = reinterpret_cast<const Tile<ROWS, (COLUMNS + 3) / 4, u32>&>(landing_place<e4m3>(tile));
+  Vector<u32, 4> values[GROUPS][PANELS];
+  auto read = [&](int first, int group, int panel) {
+    values[group][panel] = landed.template read<4>(row, 4 * chunk, {first + 8 * group, panel * PANEL / 4});
+  };
+#pragma unroll 2
   for (int first = 0; first < ROWS; first += 8 * GROUPS) {
-    Vector<e4m3, 16> values[GROUPS][PANELS];
     UNROLL
-    for (int i = 0; i < GROUPS * PANELS; i++) {
-      values[i / PANELS][i % PANELS] =
-          landed.template read<16>(row, 16 * chunk, {first + i / PANELS * 8, i % PANELS * PANEL});
-    }
+    for (int i = 0; i < GROUPS * PANELS; i++) read(first, i / PANELS, i % PANELS);
     __syncwarp();
     UNROLL
     for (int i = 0; i < 2 * GROUPS * PANELS; i++) {
       const int group = i / 2 / PANELS, panel = i / 2 % PANELS;
-      const u32* words = reinterpret_cast<const u32*>(&values[group][panel]) + i % 2 * 2;
+      const uint2 low = widen_float8_word(values[group][panel][i % 2 * 2]),
+                  high = widen_float8_word(values[group][panel][i % 2 * 2 + 1]);
       store_chunk(tile.address(first + 8 * group, panel) + swizzled(row, 2 * chunk + i % 2),
-                  {widen_float8_pair(words[0]), widen_float8_pair(words[0] >> 16),
-                   widen_float8_pair(words[1]), widen_float8_pair(words[1] >> 16)});
+                  {low.x, low.y, high.x, high.y});
     }
   }
 }

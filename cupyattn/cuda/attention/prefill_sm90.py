@@ -19,9 +19,12 @@ from .prefill import packed_heads, schedule, tiles_vary
 from .tile_map import differs_by_head, has_map
 
 LONG_QUERIES = 512  # with fewer to a sequence, packing fewer heads would leave more rows empty
+_MOST_CACHE_BYTES = 16 * (2**32 - 1)  # as attention/forward/small_pages.cuh counts them
 
 
 def takes(problem: Problem, target: Target, lengths: Lengths) -> bool:
+    if problem.batch.page_table and any(_span(view) >= _MOST_CACHE_BYTES for view in (problem.k, problem.v)):
+        return False
     return takes_dtype(problem, target) and problem.out.vectorizes() and all(map(mappable, _mapped(problem)))
 
 
@@ -101,6 +104,12 @@ def _packing(problem: Problem, rows: int) -> Packing:
 def _splits(problem: Problem, packing: Packing, blocks: int) -> bool:
     """The producer of three consumers has no registers for it."""
     return packing.heads * packing.tokens == 128 and split_keys.may_pay(problem, packing, blocks)
+
+
+def _span(cache: View) -> int:
+    """The bytes from a head's first row to its last."""
+    pages, rows = ((n - 1) * stride for n, stride in zip(cache.shape[:2], cache.strides, strict=False))
+    return (pages + rows) * cache.dtype.itemsize
 
 
 def _mapped(problem: Problem) -> tuple[View, View, View]:

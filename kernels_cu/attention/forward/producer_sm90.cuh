@@ -4,6 +4,7 @@
 // With PAIRED, blocks 2i and 2i + 1 are a cluster that reads the same key tiles. Each block loads half of a
 // tile and multicasts it to both, which halves the reads from L2 and leaves more power for the products.
 #include "attention/forward/epilogue.cuh"
+#include "attention/forward/small_pages.cuh"
 #include "attention/forward/tile_scheduler.cuh"
 #include "attention/shared/score.cuh"
 #if STAGED_ENTRIES
@@ -172,13 +173,8 @@ DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles
     boxed = __all_sync(ALL_LANES, !has_box || (work.live.holds(first) && work.live.holds(last)));
   }
 
-  // A gather takes STEP rows at a time. A page table is read for all of them at once, while the stage is
-  // busy.
-  constexpr int STEP = KEYS % 32 || CONSUMERS > 2 ? 16 : 32, AHEAD = SOURCE == PAGED ? KEYS / STEP : 1;
-  auto look_up = [&](int row) { return SlotLookup(p, work, key_at(row + lane_id() % STEP)); };
-  SlotLookup lookups[AHEAD];
-  UNROLL
-  for (int i = 0; i < AHEAD && !boxed; i++) lookups[i] = look_up(i * STEP);
+  PagedRows paged_rows;
+  if (SOURCE == PAGED && !boxed) paged_rows.look_up(p, work, array, key_at(0));
 
   auto& tile = landing_place<Stored>(tiles.acquire());
   on_acquire();
@@ -197,13 +193,18 @@ DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles
                          landed);
     }
   } else {
-    NO_UNROLL
-    for (int row = 0; row < KEYS; row += STEP) {
-      const Stored* address = lookups[0].slot(p).in(array, work);
-      UNROLL
-      for (int i = 1; i < AHEAD; i++) lookups[i - 1] = lookups[i];
-      if (AHEAD == 1 && row + STEP < KEYS) lookups[0] = look_up(row + STEP);
-      gather_rows<STEP, true>(tile, row, VALUES ? p.value_columns() : p.key_columns(), 1, address);
+    const int columns = VALUES ? p.value_columns() : p.key_columns();
+    if constexpr (SOURCE == PAGED) {
+      paged_rows.gather(tile, array, work.kv_head, columns);
+    } else {
+      constexpr int STEP = KEYS % 32 || CONSUMERS > 2 ? 16 : 32;
+      slot = find_slot(p, work, key_at(lane_id() % STEP));
+      NO_UNROLL
+      for (int row = 0; row < KEYS; row += STEP) {
+        const Stored* address = slot.in(array, work);
+        if (row + STEP < KEYS) slot = find_slot(p, work, key_at(row + STEP + lane_id() % STEP));
+        gather_rows<STEP, true>(tile, row, columns, 1, address);
+      }
     }
     if (FLOAT8) {
       landed.arrive_after_copies();

@@ -8,6 +8,7 @@ import torch
 import cupyattn as ca
 from tests.support import functions
 from tests.support.cases import LARGE, MEDIUM, SMALL, Case, Inputs, check
+from tests.support.compiling import assert_compiles
 from tests.support.fake_gpu import fake, plan
 from tests.support.kinds import KINDS
 from tests.support.storage import WILD
@@ -40,7 +41,15 @@ def test_the_kernels_compile():
     q, cache = fake((1, 2048, 32, 128)), fake((999, 16, 8, 128), "float8_e4m3fn")
     program = plan(ca.paged_attention, q, cache, cache, fake((1, 999), "int32"), fake((1,), "int32"))
     assert entries(program) == ["prefill_sm90"]
-    assert_tuned(program)
+    assert_compiles(program, spills_allowed=True)
+
+
+def test_a_cache_too_large_for_32_bit_places_is_left_to_mma_sync():
+    def kernels(pages):
+        q, cache = fake((1, 2048, 32, 128)), fake((pages, 16, 8, 128))
+        return entries(plan(ca.paged_attention, q, cache, cache, fake((1, 99), "int32"), fake((1,), "int32")))
+
+    assert kernels(2**21) == ["prefill_sm90"] and kernels(2**21 + 1) == ["prefill_sm80"]
 
 
 @pytest.mark.gpu
