@@ -13,6 +13,7 @@ nav:
   - Overview: index.md
   - guide.md
   - functions.md
+  - eight-bits.md
   - weights.md
   - torch.md
   - transformers.md

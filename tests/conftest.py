@@ -9,6 +9,7 @@ import hypothesis
 import pytest
 import torch
 
+from cupyattn.cuda.attention import quantise
 from cupyattn.jit import compiler
 from cupyattn.runtime import dispatch
 from tests.support.kinds import GPU_KINDS, KINDS, gpu_problem, kind_params
@@ -56,6 +57,14 @@ def compile_once(tmp_path_factory):
 
     with mock.patch.object(compiler, "_function", locked):
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quantising_pays():
+    """With precision="8bit", calls of any size quantise. Gives the rule that decides outside the tests."""
+    rule = quantise._pays
+    with mock.patch.object(quantise, "_pays", lambda *sizes: True):
+        yield rule
 
 
 def pytest_runtest_setup(item):

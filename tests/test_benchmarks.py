@@ -20,6 +20,7 @@ from benchmarks.workloads import elementwise, functions, groups, peers
 from benchmarks.workloads.accuracy import Accuracy
 from benchmarks.workloads.attention import Attention, HiddenTiles
 from benchmarks.workloads.caches import Float8, Latent, Replay
+from benchmarks.workloads.eight_bits import EightBitAccuracy, Float8Products, Quantising
 from benchmarks.workloads.key_mass import KeyMass
 from benchmarks.workloads.models import UNPATCHED, ModelStep
 from benchmarks.workloads.ordinary import Ordinary, OrdinaryTraining, draw_calls
@@ -51,6 +52,8 @@ ATTENTION = [
     Float8(((1, 64),) * 2, **SMALL, page_size=16),
     Attention(((40, 40),), **SMALL, invariant=True),
     Training(((64, 64),) * 2, **SMALL, causal=True, invariant=True),
+    Float8Products(((40, 40),) * 2, **SMALL, causal=True),
+    Quantising(((40, 40),), **SMALL),
     Latent(((1, 64),) * 2, 4, 1, 24, 16, page_size=16),
     KeyMass(((40, 40),) * 2, **SMALL),
     KeyMass(((20, 48), (1, 32)), **SMALL, causal=True, page_size=16),
@@ -190,6 +193,14 @@ def test_one_token_of_any_gradient_can_fail_the_check(spoilt):
 def test_a_backward_pass_can_be_run_alone_and_again(work, name):
     [call] = build(work, {name: work.contenders()[name]})[name]
     assert all(map(torch.equal, call(), call()))
+
+
+@pytest.mark.parametrize("data", EightBitAccuracy.KINDS)
+def test_rounding_the_inputs_to_float8_counts_as_error(data):
+    work = EightBitAccuracy(((64, 64),), 2, 2, data=data)
+    contenders = {name: work.contenders()[name] for name in (OURS, "float8")}
+    errors = work.errors(contenders, *work.input_sets("cpu", count=1))
+    assert errors[OURS] < 3e3 and 2e4 < errors["float8"] < 3e5
 
 
 def test_a_float8_cache_holds_the_keys_and_values_over_their_scales():

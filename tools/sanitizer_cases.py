@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 import cupyattn as ca
+from cupyattn.cuda.attention import prefill_sm90, quantise
 
 WILD = 2**31 - 1
 
@@ -119,6 +121,23 @@ def paged(page_size: int, dtype: Any = np.float16, dim: int = 128) -> Callable[[
     return run
 
 
+def eight_bits(data: Data) -> Any:
+    """As if the calls were long. In the packed ones, the third sequence has a bad offset."""
+    offsets = data.ints([0, 150, 151, 290]), data.ints([0, 470, 500, WILD])
+    results = []
+    with (
+        mock.patch.object(quantise, "_pays", lambda *sizes: True),
+        mock.patch.dict(prefill_sm90.RUN_KEYS, dict.fromkeys(prefill_sm90.RUN_KEYS, 256)),
+    ):
+        for dtype in (np.float16, ml_dtypes.float8_e4m3fn):
+            q, k = data.normal(520, 2, 128, dtype=dtype), data.normal(530, 1, 128, dtype=dtype)
+            results += [
+                ca.attention(q, k, k, causal=True, precision="8bit"),
+                ca.varlen_attention(q[:300], k, k, *offsets, causal=True, precision="8bit"),
+            ]
+    return results
+
+
 def weights(data: Data) -> Any:
     """The last two paged sequences have a bad page and a bad length."""
     q, k = data.normal(1, 530, 4, 128), data.normal(1, 301, 2, 128)
@@ -207,6 +226,7 @@ CASES = {
     "index builders": Case(index_builders),
     "tokens": Case(tokens, processors=48),
     "float8 pages": Case(paged(16, ml_dtypes.float8_e4m3fn)),
+    "eight bits": Case(eight_bits),
     "latent pages": Case(paged(16, dim=576)),
     "misaligned": Case(dense(150, 170, skip=1, causal=True, dropout=0.1, seed=1)),
     "float32": Case(dense(150, 170, dim=64, dtype=np.float32, causal=True, trains=True)),

@@ -13,6 +13,7 @@ from benchmarks.harness.workload import Workload
 from .accuracy import Accuracy
 from .attention import ALL_TRUE, DEFAULT, Attention, HiddenTiles, Uneven
 from .caches import RECAPTURED, Float8, Latent, Replay
+from .eight_bits import SIXTEEN_BITS, EightBitAccuracy, Float8Products, Quantising
 from .elementwise import (
     AppendKV,
     ClampedSwiGLU,
@@ -251,6 +252,15 @@ ACCURACY = [
     for dim in (64, 128, 256)
     for causal in (False, True)
 ]
+FLOAT8 = [
+    Float8Products(square(4, 4096), 16, 16),
+    Float8Products(square(1, 16384), 16, 16),
+    Float8Products(square(1, 16384), causal=True),
+    Float8Products(square(1, 16384), 32, 32, 64),
+    Float8Products(square(1, 16384), 8, 8, 256, causal=True),
+]
+QUANTISING = [Quantising(square(1, 16384), 16, 16, causal=True), Quantising(square(1, 32760), 12, 12)]
+EIGHT_BIT_ACCURACY = [EightBitAccuracy(square(1, 16384), 8, 8, data=data) for data in EightBitAccuracy.KINDS]
 FIRST_CALL = [FirstCall(subject, cached) for cached in (False, True) for subject in SUBJECTS]
 
 _TORCH = "cuDNN", "FA2", "efficient"
@@ -275,6 +285,8 @@ GROUPS = [
     Group("mixed", 1.05, 1.00, ("FA3", "FA3-split", *_FLASHINFER_PREFILL), MIXED),
     Group("serving", 0.95, 0.85, ("FA3", "FA3-split"), SERVING),
     Group("serving: chunks", None, None, ("FA3", "FA3-split"), CHUNKS),
+    Group("float8", 1.00, 0.95, ("FA3",), FLOAT8),
+    Group("quantising", 1.20, 1.15, (SIXTEEN_BITS,), QUANTISING),
     Group("sparse", 1.20, 1.00, ("Flex",), SPARSE),
     Group("sparse: long context", None, 7.0, ("FA3",), [VerticalSlash(square(1, 131072))], beside=("index",)),
     Group("general", 1.05, 0.90, ("FA3", "cuDNN"), GENERAL),
@@ -312,6 +324,7 @@ GROUPS = [
     Group("host: functions", None, 1.00, ("limit",), HOST_FUNCTIONS, beside=(PLAIN,)),
     Group("mma", 0.95, 0.95, ("FA2",), PREFILL, arch=80),
     Group("accuracy", None, 1 / 1.3, ("FA3",), ACCURACY),
+    Group("accuracy: eight bits", None, 1.00, ("FA3",), EIGHT_BIT_ACCURACY, beside=("float8",)),
     Group("first-call", None, 1.00, ("limit",), FIRST_CALL),
 ]
 

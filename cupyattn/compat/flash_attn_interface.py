@@ -48,7 +48,7 @@ def flash_attn_func(
     """`cupyattn.attention` of (B, S, H, D) arrays: ``out``, or ``(out, lse)`` with `lse` as (B, H, Sq)."""
     options = _options(qv, softmax_scale, softcap, causal, window_size)
     arrays = {"q": q, "k": k, "v": v}
-    descales(q, k, k_descale, v_descale, arrays, options)
+    descales(q, k, q_descale, k_descale, v_descale, arrays, options)
     return _attend(arrays, _DENSE, options, attention_chunk, deterministic, return_attn_probs)
 
 
@@ -73,7 +73,7 @@ def flash_attn_qkvpacked_func(
             f"qkv has shape {tuple(qkv.shape)} and num_heads_q is {num_heads_q}, but qkv needs "
             "(batch, seq, 3, heads, dim) or (batch, seq, num_heads_q + 2 * kv_heads, dim)."
         )
-    descales(qkv, qkv, k_descale, v_descale, arrays, options)
+    descales(qkv, qkv, q_descale, k_descale, v_descale, arrays, options)
     return _attend(arrays, _DENSE, options, attention_chunk, deterministic, return_attn_probs)
 
 
@@ -95,7 +95,7 @@ def flash_attn_varlen_func(
         cu_seqlens_q = _with_unused(q, "q", cu_seqlens_q, seqused_q)
         cu_seqlens_k = _with_unused(q, "k", cu_seqlens_k, seqused_k)
     arrays = {"q": q, "k": k, "v": v, "q_offsets": cu_seqlens_q, "kv_offsets": cu_seqlens_k}
-    descales(q, k, k_descale, v_descale, arrays, options)
+    descales(q, k, q_descale, k_descale, v_descale, arrays, options)
     return _attend(arrays, _RAGGED, options, attention_chunk, deterministic, return_attn_probs)
 
 
@@ -115,7 +115,7 @@ def flash_attn_with_kvcache(
     if k is not None or v is not None:  # servers pass these even when they append nothing
         refuse(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new, rotary_seqlens=rotary_seqlens)
     more = {"q_offsets": cu_seqlens_q}
-    descales(q, k_cache, k_descale, v_descale, more, options)
+    descales(q, k_cache, q_descale, k_descale, v_descale, more, options)
     try:
         return attend_cache(
             q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad,

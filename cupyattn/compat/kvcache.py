@@ -41,6 +41,7 @@ class CacheOptions(NamedTuple):
     v_scale: float | None = None
     score_mod: str | None = None
     mask_mod: str | None = None
+    q_scale: float | None = None
 
     def checked(self) -> CacheOptions:
         given = self.for_attention(_ANY_FORM)
@@ -53,7 +54,7 @@ class CacheOptions(NamedTuple):
     def for_attention(self, form: Form) -> AttentionOptions:
         return AttentionOptions(
             form, self.scale, self.softcap, self.causal, self.window, self.return_lse, self.invariant,
-            k_scale=self.k_scale, v_scale=self.v_scale, mask_mod=self.mask_mod,
+            q_scale=self.q_scale, k_scale=self.k_scale, v_scale=self.v_scale, mask_mod=self.mask_mod,
         )  # fmt: skip
 
 
@@ -123,9 +124,9 @@ def _plan(call: Call, options: CacheOptions) -> View | tuple[View, ...]:
     )
     problems, result = describe_attention(call, options.for_attention(form))
     if call.has("k_new") or call.has("v_new"):
-        q = call.array("q")
         if call.array("k_cache", (*FLOATS, FLOAT8)).dtype == FLOAT8:
             raise NotImplementedError("k and v cannot be appended to a float8 cache here. Use append_kv.")
+        q = call.array("q")
         k, v, k_cache, v_cache = (call.array(x, like=q) for x in ("k_new", "v_new", "k_cache", "v_cache"))
         if k.shape[0] != q.shape[0]:
             raise ValueError(f"k has shape {k.shape}, but q has {q.shape[0]} sequences.")

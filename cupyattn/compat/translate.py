@@ -25,6 +25,7 @@ FLASH_NAMES = {
     "window": "window_size",
     "return_lse": "return_softmax_lse",
     "sinks": "s_aux",
+    "q_scale": "q_descale",
     "k_scale": "k_descale",
     "v_scale": "v_descale",
     "page_table": "block_table",
@@ -110,16 +111,19 @@ def score_options(softmax_scale: Any, softcap: Any, causal: Any, window_size: An
 
 
 def descales(
-    q: Array, k: Array, k_descale: Any, v_descale: Any, arrays: Arrays, options: dict[str, Any]
+    q: Array,
+    k: Array,
+    q_descale: Any,
+    k_descale: Any,
+    v_descale: Any,
+    arrays: Arrays,
+    options: dict[str, Any],
 ) -> None:
     """Adds them to `arrays` or `options`. Servers pass them whatever the dtype, but only float8 has any."""
     if getattr(getattr(k, "dtype", None), "itemsize", None) != 1:
         return
     if getattr(getattr(q, "dtype", None), "itemsize", None) == 1:
-        raise NotImplementedError(
-            f"q has dtype {q.dtype}, but cupyattn does not support a float8 q, nor its q_descale. "
-            "Pass the queries unquantised beside a float8 cache."
-        )
+        options["q_scale"] = number_or_array(arrays, "q_scale", q_descale)
     options["k_scale"] = number_or_array(arrays, "k_scale", k_descale)
     options["v_scale"] = number_or_array(arrays, "v_scale", v_descale)
 

@@ -85,7 +85,7 @@ class Problem:
     q: View  # (B, Lq, H, D), or (1, Tq, H, D) if packed
     k: View  # (B, Lk, Hkv, D), (1, Tk, Hkv, D) if packed, or (pages, page_size, Hkv, D)
     v: View  # likewise, with Dv
-    out: View  # like q, with Dv
+    out: View  # like q, with Dv; 16-bit if q is float8
     lse: View | None  # like out, without Dv
     scale: float
     softcap: float | None = None
@@ -98,10 +98,12 @@ class Problem:
     sinks: View | None = None  # (H,) or (B, H)
     sparse: SparseLists | None = None
     dropout: Dropout | None = None
-    # Float8 k and v hold value / scale. A plain number for K is part of `scale`.
-    k_scales: View | None = None  # (B, Hkv)
+    # Float8 arrays hold value / scale. A plain number for Q or K is part of `scale`.
+    q_scales: View | None = None  # (B, Hkv)
+    k_scales: View | None = None
     v_scales: View | None = None
     v_scale: float = 1.0
+    may_quantise: bool = False  # 16-bit q, k and v, to eight bits
     invariant: bool = False
     # Like lse: what rounding took from it, which beside a huge bias is all of log(sum). The GPU's backward
     # pass gets it whenever there is a bias or a user's score function, except in ring attention.

@@ -17,7 +17,7 @@ import numpy as np
 FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 INT32, INT64, BOOL, BYTE = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.bool_), np.dtype(np.uint8)
-FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
+FLOAT8, INT8 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(np.int8)
 FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 VECTOR_BYTES = 16  # the widest load or store of one thread
 

@@ -28,11 +28,14 @@ def append(batch: Batch, copies: Sequence[tuple[View, View, View | float]]) -> N
             offsets = batch.q_offsets.numpy()
             tokens = tokens[0, offsets[0] : offsets[-1]]
         if source.dtype != cache.dtype:
-            tokens = _to_float8(tokens, scale.numpy()[:, None] if isinstance(scale, View) else scale)
+            by_token = (
+                scale.numpy()[sequences.reshape(tokens.shape[:-2])] if isinstance(scale, View) else scale
+            )
+            tokens = _to_float8(tokens, np.expand_dims(by_token, -1))
         cache.numpy()[pages.reshape(tokens.shape[:-2]), slots.reshape(tokens.shape[:-2])] = tokens
 
 
-def _to_float8(values: np.ndarray, scale: np.ndarray | float) -> np.ndarray:
+def _to_float8(values: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """The GPU's bytes: a plain cast would make NaN of what is too large, and keep the sign of a NaN."""
     with np.errstate(all="ignore"):
         scaled = values.astype(FLOAT32) / np.asarray(scale, FLOAT32)

@@ -59,5 +59,5 @@ def _copy_values(source: View, cache: View, scale: View | float, width: int) -> 
         "cache_strides": strides(cache),
         "head_pieces": divisor(pieces),
         "pieces": heads * pieces,
-        **({"scales": per_head(scale.expand_dims(0))} if isinstance(scale, View) else {"scale": scale}),
+        **({"scales": per_head(scale)} if isinstance(scale, View) else {"scale": scale}),
     }

@@ -45,6 +45,7 @@ def sharded_paged_attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Array | None = None,
+    q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
     invariant: bool = False,
@@ -62,7 +63,7 @@ def sharded_paged_attention(
     k_cache, v_cache, page_table, kv_lens : array
         This rank's part of each sequence's keys, which may be any of them, or none.
     group : torch.distributed.ProcessGroup, optional
-    q_offsets, scale, softcap, sinks, k_scale, v_scale, invariant, return_lse, out
+    q_offsets, scale, softcap, sinks, q_scale, k_scale, v_scale, invariant, return_lse, out
         As in `paged_attention`. Options that depend on positions, such as `causal`, are an error.
     check : bool
         As in `ring_attention`.
@@ -81,8 +82,8 @@ def sharded_paged_attention(
         q, k_cache, v_cache = sendable("q", q), sendable("k_cache", k_cache), sendable("v_cache", v_cache)
         state = paged_attention(
             q, k_cache, v_cache, page_table, kv_lens, q_offsets=q_offsets, scale=scale, softcap=softcap,
-            sinks=sinks if ranks.rank == 0 else None, k_scale=k_scale, v_scale=v_scale, invariant=invariant,
-            return_lse=True, out=out,
+            sinks=sinks if ranks.rank == 0 else None, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale,
+            invariant=invariant, return_lse=True, out=out,
         )  # fmt: skip
     own_out, own_lse = (as_tensor("out", sendable("out", x)) for x in state)
     if check:

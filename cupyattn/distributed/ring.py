@@ -33,7 +33,7 @@ from .transforms import run_transformed
 
 Block = tuple[Arrays, AttentionOptions]
 
-_REFUSED = "kv_lens", "bias", "mask", "dropout", "seed", "k_scale", "v_scale"
+_REFUSED = "kv_lens", "bias", "mask", "dropout", "seed", "q_scale", "k_scale", "v_scale", "precision"
 
 
 @overload

@@ -23,14 +23,21 @@ from ..core.environment import (
     import_cupy,
     kernels_stay_in_memory,
 )
-from ..core.views import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, FLOAT64
+from ..core.views import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, FLOAT64, INT8
 from .target import device_properties
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package once installed, beside it in a checkout.
 SOURCES = next(path for path in (_PACKAGE / "kernels_cu", _PACKAGE.parent / "kernels_cu") if path.is_dir())
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
-_TYPE_NAMES = {FLOAT8: "e4m3", FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "float", FLOAT64: "double"}
+_TYPE_NAMES = {
+    INT8: "i8",
+    FLOAT8: "e4m3",
+    FLOAT16: "f16",
+    BFLOAT16: "bf16",
+    FLOAT32: "float",
+    FLOAT64: "double",
+}
 _REPEATS_OPTIONS = (12, 9)  # CuPy adds an -arch of its own, and an older NVRTC refuses a second one
 _opening_nvrtc = threading.Lock()
 _log = logging.getLogger("cupyattn")

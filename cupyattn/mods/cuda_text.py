@@ -158,7 +158,7 @@ class Writer:
         if op in ("const", "number", "load", "cast", "round"):
             return getattr(self, f"_{op}")(place, node, *names)
         if kind == "float" and place not in self.exact:
-            if op in _APPROXIMATE and self.dtype.itemsize == 2:
+            if op in _APPROXIMATE and self.dtype.itemsize <= 2:
                 return _APPROXIMATE[op].format(*names)
             if op in ("add", "sub") and (fused := self._fused(node)):
                 return fused

@@ -39,9 +39,9 @@ class AppendOptions(NamedTuple):
 
 def append_kv(
     k_cache: Array,
-    v_cache: Array,
+    v_cache: Array | None,
     k: Array,
-    v: Array,
+    v: Array | None,
     page_table: Array,
     kv_lens: Array,
     *,
@@ -57,7 +57,8 @@ def append_kv(
     ----------
     k_cache, v_cache : array, shapes (pages, page_size, Hkv, D) and (pages, page_size, Hkv, Dv)
         Written in place. Any page size works. In a latent cache `v_cache` is the view
-        ``k_cache[..., :Dv]``, and `v` gives those columns.
+        ``k_cache[..., :Dv]``, and `v` gives those columns. With None for both `v_cache` and `v`, only keys
+        are written.
     k, v : array, shapes (B, Lq, Hkv, D) and (B, Lq, Hkv, Dv), or (Tq, Hkv, D) and (Tq, Hkv, Dv)
         The new tokens, in the caches' dtype, or in any float dtype for float8 caches. The second
         form needs `q_offsets`.
@@ -67,7 +68,7 @@ def append_kv(
         Each sequence's number of keys, the new ones included, as `paged_attention` takes it.
     q_offsets : int array or list, shape (B + 1,), optional
         Sequence ``b`` has the new tokens ``q_offsets[b]:q_offsets[b + 1]``.
-    k_scale, v_scale : float, or float array or list of shape (Hkv,), optional
+    k_scale, v_scale : float, or float array or list of shape (Hkv,) or (B, Hkv), optional
         For float8 (e4m3) caches, which get ``value / scale``: divided in float32, rounded to nearest even
         and saturated at 448. NaN stays NaN. Positive, and 1 by default. Tokens that are float8 already are
         copied, and take no scale.
@@ -101,13 +102,20 @@ def append_kv(
 def plan_append(call: Call, options: AppendOptions) -> None:
     form = Form("paged", packed=call.has("q_offsets"))
     k_cache = call.array("k_cache", (*FLOATS, FLOAT8))
-    v_cache = call.array("v_cache", like=k_cache)
     k = call.array("k", (*FLOATS, FLOAT8), like=None if k_cache.dtype == FLOAT8 else k_cache)
-    copies = [(k, k_cache), (call.array("v", like=k), v_cache)]
+    copies = [(k, k_cache)]
+    if call.has("v_cache") or call.has("v"):
+        v_cache = call.array("v_cache", like=k_cache)
+        copies.append((call.array("v", like=k), v_cache))
+        if v_cache.shape[-1:] < k_cache.shape[-1:]:
+            call.may_nest(v_cache, k_cache)
+    elif options.v_scale is not None or call.has("v_scale"):
+        raise ValueError("v_scale was given, but v and v_cache are None.")
     scales = [_scale(call, name, x, k, k_cache) for name, x in options._asdict().items()]
-    if v_cache.shape[-1:] < k_cache.shape[-1:]:
-        call.may_nest(v_cache, k_cache)
-    append(call, describe_append(call, form, copies), copies, scales)
+    batch = describe_append(call, form, copies)
+    shape = batch.count, k_cache.shape[2]
+    scales = [x.broadcast_to(shape, "(batch, kv_heads)") if isinstance(x, View) else x for x in scales]
+    append(call, batch, copies, scales)
 
 
 def _scale(call: Call, name: str, number: float | None, new: View, cache: View) -> View | float:
@@ -122,7 +130,7 @@ def _scale(call: Call, name: str, number: float | None, new: View, cache: View) 
         return number
     scales = call.constants(name)
     _check_scales(scales)
-    return scales.broadcast_to(expect_axes(cache, *_CACHE_AXES).shape[2:3], "(kv_heads,)")
+    return scales
 
 
 def _checked_scale(name: str, number: Any) -> float | None:

@@ -19,3 +19,10 @@ DEVICE u32 e4m3_bits(float x) {
 
 DEVICE u16 e4m3_pair(float low, float high) { return e4m3_bits(low) | e4m3_bits(high) << 8; }
 #endif
+
+// The first value is the lowest byte.
+DEVICE u32 e4m3_quad(float a, float b, float c, float d) {
+  u32 quad;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(quad) : "h"(e4m3_pair(a, b)), "h"(e4m3_pair(c, d)));
+  return quad;
+}

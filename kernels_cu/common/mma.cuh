@@ -1,5 +1,5 @@
 // Products of 16 x 16 blocks of 16-bit values, by one warp.
-#include "common/numeric.cuh"
+#include "common/float8.cuh"
 #include "common/shared.cuh"
 
 // A warp's 16 rows of a product, as both mma.sync and wgmma leave them. A thread holds two rows, lane / 4 and
@@ -26,26 +26,33 @@ struct Block {
   u32 quarters[4];
 };
 
-// An accumulator's layout is the left operand's, so no value changes threads.
+// An accumulator's layout is the left operand's, so no value changes threads. A block of float8 is 32 columns
+// wide, in the order that sm90/transposing.cuh describes.
 template <class T, int COLUMNS>
 DEVICE Block narrow_block(const Accumulator<COLUMNS>& x, int step) {
   Block block;
   UNROLL
   for (int i = 0; i < 4; i++) {
-    block.quarters[i] = narrow_pair<T>(x.values[8 * step + 2 * i], x.values[8 * step + 2 * i + 1]);
+    if constexpr (SAME<T, e4m3>) {
+      const float* own = x.values + 16 * step + i / 2 * 8 + i % 2 * 2;
+      block.quarters[i] = e4m3_quad(own[0], own[1], own[4], own[5]);
+    } else {
+      block.quarters[i] = narrow_pair<T>(x.values[8 * step + 2 * i], x.values[8 * step + 2 * i + 1]);
+    }
   }
   return block;
 }
 
 // 16 rows of a product's left operand, in registers.
-template <int COLUMNS>
+template <int COLUMNS, class Item = u16>
 struct LeftOperand {
-  Block blocks[COLUMNS / 16];
+  static constexpr int STEPS = ceil_div<int>(COLUMNS * sizeof(Item), 32);
+  Block blocks[STEPS];
 
   template <class T>
   DEVICE void narrow_from(const Accumulator<COLUMNS>& x) {
     UNROLL
-    for (int step = 0; step < COLUMNS / 16; step++) blocks[step] = narrow_block<T>(x, step);
+    for (int step = 0; step < STEPS; step++) blocks[step] = narrow_block<T>(x, step);
   }
 };
 

@@ -19,8 +19,8 @@ struct Copy {
 };
 
 struct AppendParams {
-  Batch batch;  // its queries are the new tokens
-  Copy copies[2];
+  Batch batch;           // its queries are the new tokens
+  Copy copies[2];        // the second may have no pieces
   Divisor slices, rows;  // of a token, and of the source's first axis
   int tokens, tokens_per_warp;
 };
@@ -91,7 +91,6 @@ extern "C" __global__ void append(const __grid_constant__ AppendParams p) {
   // In an MLA (latent) cache V lies in the first columns of K, which are then left to V.
   const int overlap = p.copies[0].cache == p.copies[1].cache ? p.copies[1].head_pieces.value : 0;
   bool copied[2][DEPTH];
-  float scales[2][DEPTH];
   UNROLL
   for (int c = 0; c < 2; c++) {
     const Copy& copy = p.copies[c];
@@ -99,7 +98,6 @@ extern "C" __global__ void append(const __grid_constant__ AppendParams p) {
     for (int i = 0; i < DEPTH; i++) {
       const int piece = first_piece + 32 * i, head = copy.head_pieces.quotient(piece);
       copied[c][i] = piece < copy.pieces && (c || piece - head * copy.head_pieces.value >= overlap);
-      scales[c][i] = copied[c][i] && copy.scales ? copy.scales(0, head) : copy.scale;
     }
   }
 
@@ -122,6 +120,14 @@ extern "C" __global__ void append(const __grid_constant__ AppendParams p) {
 
     const Sequence sequence =
         p.batch.q_offsets ? owners.find(p.batch, row) : with_keys(p.batch, index, 0, p.batch.q_rows);
+    float scales[2][DEPTH];
+    UNROLL
+    for (int i = 0; i < 2 * DEPTH; i++) {
+      const Copy& copy = p.copies[i / DEPTH];
+      const bool listed = copied[i / DEPTH][i % DEPTH] && copy.scales && sequence.index >= 0;
+      const int head = copy.head_pieces.quotient(first_piece + 32 * (i % DEPTH));
+      scales[i / DEPTH][i % DEPTH] = listed ? copy.scales(sequence.index, head) : copy.scale;
+    }
     int page, slot;
     if (!find_slot(p.batch, sequence, row, page, slot)) continue;
     UNROLL

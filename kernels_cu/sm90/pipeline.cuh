@@ -84,9 +84,9 @@ template <int SIZE>
 struct PipelineBarriers {
   Barrier filled[SIZE], emptied[SIZE];
 
-  DEVICE void init(int consuming_warps) {
+  DEVICE void init(int consuming_warps, int producing_warps = 1) {
     UNROLL
-    for (int i = 0; i < SIZE; i++) filled[i].init(1), emptied[i].init(consuming_warps);
+    for (int i = 0; i < SIZE; i++) filled[i].init(producing_warps), emptied[i].init(consuming_warps);
   }
 };
 

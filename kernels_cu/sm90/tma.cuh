@@ -67,6 +67,15 @@ DEVICE void copy_box(AnyTile& tile, int first_row, const TensorMap& map, BoxCorn
 #undef COPY
 }
 
+// Copies whole chunks of 16 bytes, with no map. One thread calls it.
+DEVICE void copy_bytes(void* to, const void* from, int bytes, Barrier& filled) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(to)),
+      "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(filled.address())
+      : "memory");
+}
+
 // Brings a box into L2, so that copying it later takes less time.
 template <class AnyTile>
 DEVICE void prefetch_box(const TensorMap& map, BoxCorner corner) {

@@ -21,7 +21,8 @@ struct Descriptor {
 // An asm statement must spell out each register, so wgmma.py generates these for the widths in use:
 //   wgmma_transposed(sum, left, right, add)   sum = left right^T, plus sum if `add`
 //   wgmma_add(sum, left, right, add)          sum = left right, likewise
-// `right` is a descriptor. `left` is a Block or a descriptor, which for wgmma_add is that of left^T.
+// `right` is a descriptor. `left` is a Block or a descriptor, which for wgmma_add is that of left^T. In eight
+// bits, wgmma_add too takes right^T.
 WGMMA_FUNCTIONS
 
 // Stops the compiler from moving uses of an accumulator across this point.
@@ -29,6 +30,12 @@ template <int COLUMNS>
 DEVICE void pin(Accumulator<COLUMNS>& x) {
   UNROLL
   for (int i = 0; i < COLUMNS / 2; i++) asm volatile("" : "+f"(x.values[i])::"memory");
+}
+
+template <int COLUMNS, class Item>
+DEVICE void pin(LeftOperand<COLUMNS, Item>& x) {
+  UNROLL
+  for (int i = 0; i < 4 * x.STEPS; i++) asm volatile("" : "+r"(x.blocks[i / 4].quarters[i % 4])::"memory");
 }
 
 DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -47,25 +54,26 @@ DEVICE constexpr int column_bytes(int step) {
 }
 
 // Starts result = left right^T, for 64 rows of `left` and N of `right`.
-template <int N, int K, int LEFT_ROWS, int RIGHT_ROWS>
-DEVICE void issue_transposed(Accumulator<N>& result, const Tile<LEFT_ROWS, K>& left,
-                             const Tile<RIGHT_ROWS, K>& right, int left_row = 0, int right_row = 0) {
+template <int N, int K, int LEFT_ROWS, int RIGHT_ROWS, class Item>
+DEVICE void issue_transposed(Accumulator<N>& result, const Tile<LEFT_ROWS, K, Item>& left,
+                             const Tile<RIGHT_ROWS, K, Item>& right, int left_row = 0, int right_row = 0) {
   const Descriptor a(left, {left_row}), b(right, {right_row});
   begin_product();
   UNROLL
-  for (int step = 0; step < K / 16; step++) {
+  for (int step = 0; step < LeftOperand<K, Item>::STEPS; step++) {
     wgmma_transposed(result, a.plus(column_bytes<Tile<LEFT_ROWS, K>>(step)),
                      b.plus(column_bytes<Tile<RIGHT_ROWS, K>>(step)), step > 0);
   }
   commit_product();
 }
 
-template <int N, int K>
-DEVICE void issue_transposed(Accumulator<N>& result, const LeftOperand<K>& left, const Tile<N, K>& right) {
+template <int N, int K, class Item>
+DEVICE void issue_transposed(Accumulator<N>& result, const LeftOperand<K, Item>& left,
+                             const Tile<N, K, Item>& right) {
   const Descriptor b(right);
   begin_product();
   UNROLL
-  for (int step = 0; step < K / 16; step++) {
+  for (int step = 0; step < LeftOperand<K, Item>::STEPS; step++) {
     wgmma_transposed(result, left.blocks[step], b.plus(column_bytes<Tile<N, K>>(step)), step > 0);
   }
   commit_product();
@@ -79,6 +87,18 @@ DEVICE void issue_add(Accumulator<N>& sum, const LeftOperand<K>& left, const Any
   begin_product();
   UNROLL
   for (int step = 0; step < K / 16; step++) wgmma_add(sum, left.blocks[step], b.plus(step * 16 * 128));
+  commit_product();
+}
+
+// The same in float8, given right^T.
+template <int N, int K>
+DEVICE void issue_add(Accumulator<N>& sum, const LeftOperand<K, e4m3>& left, const Tile<N, K, e4m3>& right) {
+  const Descriptor b(right);
+  pin(sum);
+  begin_product();
+  UNROLL
+  for (int step = 0; step < K / 32; step++)
+    wgmma_add(sum, left.blocks[step], b.plus(column_bytes<Tile<N, K>>(step)));
   commit_product();
 }
 

@@ -2,8 +2,8 @@
 #include "common/mma.cuh"
 
 // Where a tile's values land before they are widened: in its last panels.
-template <class Item, int ROWS, int COLUMNS>
-DEVICE Tile<ROWS, COLUMNS, Item>& landing_place(Tile<ROWS, COLUMNS>& tile) {
+template <class Item, int ROWS, int COLUMNS, class Wide>
+DEVICE Tile<ROWS, COLUMNS, Item>& landing_place(Tile<ROWS, COLUMNS, Wide>& tile) {
   using Landed = Tile<ROWS, COLUMNS, Item>;
   return *reinterpret_cast<Landed*>(tile.bytes + sizeof(tile) - sizeof(Landed));
 }
@@ -42,8 +42,8 @@ DEVICE void widen_in_place(Tile<ROWS, COLUMNS>& tile) {
 
 // Scales a warp's 16 rows of bfloat16 by powers of two into float16's range, and converts them. `factors`
 // are what the products of a thread's two rows must then be multiplied by.
-template <int ROWS, int COLUMNS>
-DEVICE void convert_to_float16(Tile<ROWS, COLUMNS>& tile, int first_row, float (&factors)[2]) {
+template <int ROWS, int COLUMNS, class Item>
+DEVICE void convert_to_float16(Tile<ROWS, COLUMNS, Item>& tile, int first_row, float (&factors)[2]) {
   auto low = [](u32 pair) { return __uint_as_float(pair << 16); };
   auto high = [](u32 pair) { return __uint_as_float(pair & 0xffff0000); };
   float largest[2] = {}, scales[2];

@@ -159,6 +159,12 @@ def packed_queries(rows, cache8, table, cached, offsets, scales):
     )
 
 
+def eight_bits(q, k, v, cache8, scales):
+    return ca.attention(q, k, v, precision="8bit"), ca.attention(
+        cache8, cache8, cache8, q_scale=scales, k_scale=0.5
+    )
+
+
 def token_attention(last, pool, slots, lens):
     return ca.token_attention(last, pool, pool, slots, lens)
 
@@ -235,7 +241,7 @@ COLUMNS = {
     ],
     "With functions": [attention_with_functions],
     "Inference": [
-        *(paged_attention, packed_queries, token_attention, attention_weights, key_mass),
+        *(paged_attention, packed_queries, eight_bits, token_attention, attention_weights, key_mass),
         *(vertical_slash_index, lines_to_index, block_mask_to_index, rotary_table),
     ],
     "Writing": [append_kv, attention_into_out, in_place, serving_stand_ins],

@@ -201,7 +201,12 @@ def test_what_vllm_passes_for_version_4_must_be_none(name):
 
 
 @pytest.mark.parametrize("library", ["vllm", "hopper"])
-def test_float8_queries_are_refused_by_name(library):
-    q = torch.zeros(9, 2, 8).to(torch.float8_e4m3fn)
-    with pytest.raises(NotImplementedError, match="q_descale"):
-        ragged(library, q, q, q, [0, 9], q_descale=torch.ones(1, 2))
+def test_float8_queries_take_their_descale(library):
+    stored = (8 * random(3, 9, 2, 8, **FLOAT32)).to(torch.float8_e4m3fn)
+    scales = torch.tensor([[[0.5, 0.125]], [[0.0625, 0.125]], [[2.0, 4.0]]])
+    options = dict(zip(("q_descale", "k_descale", "v_descale"), scales, strict=True))
+    meant = (stored.float() * scales[..., None]).bfloat16()
+    assert_attention(ragged(library, *stored, [0, 9], **options), *meant)
+    assert_attention(CACHES[library].flash_attn_with_kvcache(*stored[:, None], **options)[0], *meant)
+    with pytest.raises(ValueError, match=r"q_descale has shape \(3,\)"):
+        ragged(library, *stored, [0, 9], q_descale=torch.ones(3))

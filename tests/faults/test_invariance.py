@@ -149,6 +149,12 @@ def test_a_float8_cache():
     assert_invariant(Rounded(KINDS["cupy"], **MEDIUM, k_scale=[0.7], v_scale=1.3), "small_pages", "tokens")
 
 
+def test_eight_bits(backend):
+    """Neither form may use the eight-bit tensor cores, whose results depend on the whole sequence."""
+    assert_invariant(Sequence(backend, **MEDIUM, precision="8bit"), "ragged")
+    assert_invariant(Sequence(backend, FLOAT8, 128, q_scale=0.7), "ragged")
+
+
 def test_a_bias_and_a_mask(backend):
     """The whole has aligned rows and tiles to skip, and most chunks have neither."""
     sequence = Sequence(backend, **MEDIUM)

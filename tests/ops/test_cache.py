@@ -152,6 +152,9 @@ FLOAT8_CACHES = {name: K_CACHE.astype("float8_e4m3fn") for name in ("k_cache", "
         ({**FLOAT8_CACHES, "k_scale": 0}, ValueError, "k_scale is 0.0, but must be positive"),
         ({**FLOAT8_CACHES, "v_scale": [1, np.nan]}, ValueError, "v_scale is .* finite"),
         ({**FLOAT8_CACHES, "v_scale": [1, 1, 1]}, ValueError, "v_scale has shape"),
+        ({"v": None}, TypeError, "v must be .* but is NoneType"),
+        ({"v_cache": None}, TypeError, "v_cache must be .* but is NoneType"),
+        ({**FLOAT8_CACHES, "v_cache": None, "v": None, "v_scale": 2}, ValueError, "v_scale was given, but v"),
         ({**FLOAT8_CACHES, "k_scale": "1"}, TypeError, "k_scale must be"),
     ],
 )

@@ -50,6 +50,18 @@ def test_a_float8_cache_holds_value_over_scale(kind, dtype, dims, scales):
         assert_holds(cache, encoded(tokens, 1.0 if scale is None else scale))
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_each_sequence_may_have_its_own_scales_and_no_values(kind, packed):
+    cache, k, scales = (
+        float8_cache(kind, 5, 4, 3, 128),
+        3 * torch.randn(2, 3, 3, 128).bfloat16(),
+        torch.rand(2, 3),
+    )
+    new, options = (k.flatten(0, 1), {"q_offsets": [0, 3, 6]}) if packed else (k, {})
+    kind.call(ca.append_kv, cache, None, new, None, TABLE, LENGTHS, k_scale=scales, **options)
+    assert_holds(cache, torch.stack(list(map(encoded, k, scales))))
+
+
 def assert_rounds_every_boundary(kind):
     """Each float32 whose low 16 bits are zero, which takes in every tie, and its two neighbours."""
     bits = (torch.arange(-(2**15), 2**15) * 2**16 + torch.tensor([[-1], [0], [1]])).int()

@@ -83,6 +83,15 @@ def varlen(x, s):
     return partial(ca.varlen_attention, *given, x.ints(s.batch + 1), causal=True, scale=s.scale)
 
 
+def float8_queries(x, s):
+    given = x(s.tokens, HEADS, DIM, dtype="float8_e4m3fn"), *_caches(x, "float8_e4m3fn"), *_lists(x, s)
+    return partial(ca.paged_attention, *given, q_offsets=x.ints(s.batch + 1), q_scale=s.scale)
+
+
+def quantised(x, s):
+    return partial(varlen(x, s), precision="8bit")
+
+
 def varlen_with_context(x, s):
     keys = s.tokens + s.batch * s.pages
     given = x(s.tokens, HEADS, DIM), x(keys, KV_HEADS, DIM), x(keys, KV_HEADS, DIM)
@@ -150,7 +159,7 @@ def merge_segments(x, s):
 
 CALLS = [
     *(mixed, capped_in_a_window, paged, float8, lengths_in_a_list, all_on_the_host),
-    *(with_functions, documents),
+    *(with_functions, documents, float8_queries, quantised),
     *(varlen, varlen_with_context, tokens, dense, dropout, append, append_by_lists),
     *(rotary, norm, swiglu, merge_pair, merge_stack, merge_segments),
 ]

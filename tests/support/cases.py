@@ -47,6 +47,8 @@ class Case:
     value_dim: int | None = None
     latent: bool = False  # V is a view of K's first features
     float8: str | None = None  # the cache's scales: "none", "number", or the axes of arrays, "h" or "bh"
+    float8_q: bool = False  # with such scales too; `dtype` is then the result's
+    precision: str | None = None
     page_size: int = 16
     lists: Lists | None = None  # makes a dense or ragged case sparse
     scale: float | None = None
@@ -103,7 +105,8 @@ class Inputs:
         self.options["sinks"] = 3 * self._normal(heads) + 2 if case.sinks else None
         self.per_sequence = [{} for _ in case.lengths]  # more options for the reference
         self.arguments = {**self.options, "return_lse": case.return_lse, "invariant": case.invariant}
-        self.stored = self._add_scales() if case.float8 else (self.k, self.v)
+        self.arguments["precision"] = case.precision
+        self.stored = {"q": self.q, "k": self.k, "v": self.v} | (self._add_scales() if case.float8 else {})
         if case.dropout:
             self._add_dropout()
         if case.lists:
@@ -118,21 +121,22 @@ class Inputs:
         )
 
     def _add_scales(self):
-        """What a float8 cache holds, still in float32. `k` and `v` become what that stands for, unrounded."""
-        case, stored = self.case, []
-        for name, size in (("k", 0.05), ("v", 0.02)):
+        """What a float8 cache holds, still in float32. The inputs become what that stands for, unrounded."""
+        case, stored = self.case, {}
+        for name, size in [("k", 0.05), ("v", 0.02)] + [("q", 0.1)] * case.float8_q:
             shape = {"h": case.heads[1:], "bh": (len(case.lengths), case.heads[1])}.get(case.float8, ())
             scale = size * (1 + torch.rand(shape, device=self.device))
             if case.float8 == "none":
                 scale = torch.ones_like(scale)
             else:
                 self.arguments[f"{name}_scale"] = scale if shape else scale.item()
-            counts = torch.tensor(self.kv_lens, device=self.device)
+            counts = torch.tensor(self.q_lens if name == "q" else self.kv_lens, device=self.device)
             by_key = scale.expand(len(counts), case.heads[1]).repeat_interleave(counts, dim=0)[..., None]
-            stored.append((getattr(self, name).float() / by_key).to(FLOAT8).float())
-            if case.latent:
-                stored[-1] = stored[0][..., : stored[-1].shape[-1]]
-            setattr(self, name, stored[-1].double() * by_key)
+            by_key = by_key.repeat_interleave(getattr(self, name).shape[1] // case.heads[1], dim=1)
+            stored[name] = (getattr(self, name).float() / by_key).to(FLOAT8).float()
+            if case.latent and name == "v":
+                stored["v"] = stored["k"][..., : stored["v"].shape[-1]]
+            setattr(self, name, stored[name].double() * by_key)
         return stored
 
     def _add_dropout(self):
@@ -155,8 +159,8 @@ class Inputs:
         case = self.case
         first_seen = [self._first_seen(*pair) if case.poison else 0 for pair in case.lengths]
         filler = math.nan if case.poison else 0.0
-        k, v = (x.masked_fill(self._unseen(first_seen), filler) if case.poison else x for x in self.stored)
-        q, indices = self.q, {}
+        (q, k, v), indices = self.stored.values(), {}
+        k, v = (x.masked_fill(self._unseen(first_seen), filler) if case.poison else x for x in (k, v))
         if "ragged" in case.form:
             q, indices["q_offsets"] = store_packed(q, self.q_lens, case.spare_rows, filler)
         elif case.form != "tokens":
@@ -180,12 +184,12 @@ class Inputs:
         names = ("q", "k_cache", "v_cache") if "paged" in case.form else "qkv"
         for name, tensor, layout in zip(names, (q, k, v), case.layouts, strict=False):
             view, buffer = place(tensor, layout, filler)
-            if case.float8 and name != "q":
+            if case.float8_q if name == "q" else case.float8:
                 view = buffer.to(FLOAT8).as_strided(view.shape, view.stride(), view.storage_offset())
             self.arguments[name] = view
         if case.latent:
             self.arguments[names[2]] = self.arguments[names[1]][..., : v.shape[-1]]
-        out = q.new_full((*q.shape[:-1], v.shape[-1]), GUARD)
+        out = q.new_full((*q.shape[:-1], v.shape[-1]), GUARD, dtype=case.dtype)
         self.arguments["out"], self.guard_zone = place(out, case.layouts[3], GUARD)
 
     def _first_seen(self, q_len, kv_len):
@@ -299,8 +303,10 @@ class Inputs:
             reference.assert_close(actual.isnan().double(), rows.double(), 0.0, f"isnan({what})", **where)
             return torch.where(rows, expected.to(actual.dtype), actual)
 
-        plain = self.expected(case.dtype)[0]
-        reference.assert_accurate(mended(out, exact, "out"), exact, plain, **where)
+        if case.float8_q or case.precision:
+            self._judge_eight_bits(mended(out, exact, "out"), exact, where)
+        else:
+            reference.assert_accurate(mended(out, exact, "out"), exact, self.expected(case.dtype)[0], **where)
         nothing_visible = (exact_lse == -math.inf)[..., None]
         assert not (mended(out, exact, "out").ne(0) & nothing_visible).any(), "a row with no key is not 0"
         if lse is not None:
@@ -309,7 +315,16 @@ class Inputs:
             allowed = (10 + exact_lse.abs()) * (1e-13 if case.dtype == torch.float64 else 1e-5)
             if case.softcap and self.device != "cpu":
                 allowed += case.softcap * 2**-10  # the GPU's tanh has 11 bits
+            if case.float8_q or case.precision:
+                allowed = 0.07 if case.float8_q else 0.25
             reference.assert_close(mended(lse, exact_lse, "lse"), exact_lse, allowed, "lse", **where)
+
+    def _judge_eight_bits(self, out, exact, where):
+        """Each sequence is within the documented bound, and no single row is far outside it."""
+        reference.assert_close(out, exact, 0.25 * exact.abs().amax(dim=-1, keepdim=True) + 0.02, **where)
+        for b, rows in enumerate(map(slice, self.q_offsets, self.q_offsets[1:])):
+            error = reference.relative_rms(out[rows], exact[rows])
+            assert error <= (0.035 if self.case.float8_q else 0.05), f"sequence {b} has the error {error}"
 
     def assert_guard_intact(self):
         """Erases the output."""

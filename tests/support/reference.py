@@ -123,6 +123,12 @@ def assert_accurate(actual, exact, plain, what="out", axes=None, locate=None):
     assert_close(actual, exact, allowed, what, axes, locate)
 
 
+def relative_rms(actual, exact):
+    """The error's root mean square over that of the exact result, or 0 if there is no error."""
+    error = (actual.double() - exact).norm().item()
+    return error and error / exact.norm().item()
+
+
 def assert_close(actual, expected, allowed, what="out", axes=None, locate=None):
     """`allowed` bounds the errors. In a report, `axes` names the axes and `locate(wrong)` adds a line."""
     assert actual.shape == expected.shape, f"{what} has shape {actual.shape}, not {expected.shape}"

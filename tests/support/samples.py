@@ -262,6 +262,8 @@ BUILDERS = {
     "prefill": attention("paged", _PREFILLS),
     "mixed": attention("paged_ragged", MIXED, sinks=True),
     "float8": attention("paged_ragged", MIXED, float8="bh"),
+    "float8_queries": attention("paged_ragged", MIXED, float8="bh", float8_q=True),
+    "quantised": attention("ragged", MIXED, precision="8bit"),
     "training": attention("dense", [(150, 150)] * BATCH, QKV, heads=(2, 2)),
     "ragged_training": attention("ragged", MIXED, (*QKV, "sinks"), sinks=True),
     "biased_training": attention(

@@ -70,7 +70,7 @@ def flash_attn_varlen_func(
     arrays.update(alibi_slopes=alibi_slopes, sinks=s_aux, out=out)
     options = score_options(softmax_scale, softcap, causal, window_size)
     options["invariant"] = bool(num_splits == 1)
-    descales(q, k, k_descale, v_descale, arrays, options)
+    descales(q, k, q_descale, k_descale, v_descale, arrays, options)
     return _attend(arrays, form, options, dropout_p, deterministic, return_softmax_lse)
 
 
@@ -88,7 +88,7 @@ def flash_attn_with_kvcache(
     """`flash_attn.flash_attn_with_kvcache`, with an `out` and the sink logits `s_aux`."""
     _check_features(fa_version, alibi_slopes, None, cp_world_size, cp_rank, cp_tot_seqused_k)
     options, more = score_options(softmax_scale, softcap, causal, window_size), {"out": out, "sinks": s_aux}
-    descales(q, k_cache, k_descale, v_descale, more, options)
+    descales(q, k_cache, q_descale, k_descale, v_descale, more, options)
     return attend_cache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad,
         block_table, options, rotary_interleaved, alibi_slopes, num_splits, return_softmax_lse, **more,

@@ -63,7 +63,7 @@ class Keys(NamedTuple):
 
 def block_dtype(problem: Problem) -> np.dtype:
     """Wider than the inputs if it can be: in float32, a peaked score's rounding costs its weight 4 bits."""
-    return FLOAT32 if problem.q.dtype.itemsize == 2 else FLOAT64
+    return FLOAT32 if problem.q.dtype.itemsize <= 2 else FLOAT64
 
 
 def query_blocks(problem: Problem) -> Iterator[Queries]:

@@ -18,8 +18,8 @@ from .blocks import Keys, Queries, grouped_matmul, key_blocks, query_blocks
 def capped_scores(problem: Problem, queries: Queries, q: np.ndarray, keys: Keys) -> np.ndarray:
     scores = grouped_matmul(q, keys.k.mT)
     scores *= problem.scale
-    if problem.k_scales is not None:
-        scores *= by_query_head(problem, queries, problem.k_scales)
+    for scales in filter(None, (problem.q_scales, problem.k_scales)):
+        scores *= by_query_head(problem, queries, scales)
     if problem.softcap is not None:
         scores /= problem.softcap
         np.tanh(scores, out=scores)

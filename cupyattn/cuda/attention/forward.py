@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from types import ModuleType
+
 from ...core.problem import Problem
+from ...core.views import FLOAT8, Buffer, View, contiguous_strides
 from ...jit.program import Program
-from . import decode, prefill_sm80, prefill_sm90
+from ...jit.target import Target
+from ..widening import widened
+from . import decode, prefill_sm80, prefill_sm90, quantise
+from .params import Lengths
 from .tiles import HEAD_DIMS, MAX_VALUE_DIM
 
 # Each has `takes(problem, target, lengths)` and `launch(program, problem, lengths)`. The best come first.
@@ -13,9 +20,34 @@ KERNELS = decode, prefill_sm90, prefill_sm80
 
 def attend(program: Program, problem: Problem) -> None:
     _check_head_dims(problem)
-    for lengths in decode.divide_batch(problem, program.target):
-        kernel = next(kernel for kernel in KERNELS if kernel.takes(problem, program.target, lengths))
-        kernel.launch(program, problem, lengths)
+    if problem.may_quantise and quantise.pays(problem, program.target):
+        quantise.attend(program, problem)
+    elif problem.q.dtype == FLOAT8:
+        _attend_float8(program, problem)
+    else:
+        for kernel, lengths in _choose(problem, program.target):
+            kernel.launch(program, problem, lengths)
+
+
+def _choose(problem: Problem, target: Target) -> list[tuple[ModuleType, Lengths]]:
+    return [
+        (next(kernel for kernel in KERNELS if kernel.takes(problem, target, lengths)), lengths)
+        for lengths in decode.divide_batch(problem, target)
+    ]
+
+
+def _attend_float8(program: Program, problem: Problem) -> None:
+    """Only Hopper's prefill multiplies in eight bits. The other kernels get a 16-bit copy of q."""
+    q, target = problem.q, program.target
+    wide = replace(
+        problem, q=View(q.name, problem.out.dtype, q.shape, contiguous_strides(q.shape), Buffer(0))
+    )
+    chosen = _choose(wide, target)
+    native = [kernel is prefill_sm90 and kernel.takes(problem, target, lengths) for kernel, lengths in chosen]
+    if not all(native):
+        wide.q = widened(program, q, wide.q.dtype)
+    for (kernel, lengths), is_native in zip(chosen, native, strict=True):
+        kernel.launch(program, problem if is_native else wide, lengths)
 
 
 def _check_head_dims(problem: Problem) -> None:

@@ -49,7 +49,7 @@ def most_token_tiles(problem: Problem, packing: Packing) -> int:
 
 def widths(problem: Problem) -> Widths:
     q, v = problem.q, problem.v
-    return Widths(padded_dim(q.shape[3]), padded_dim(v.shape[3]), q.dtype.itemsize, v.dtype.itemsize)
+    return Widths(padded_dim(q.shape[3]), padded_dim(v.shape[3]), q.dtype.itemsize, problem.k.dtype.itemsize)
 
 
 def may_be_latent(problem: Problem) -> bool:
@@ -73,9 +73,11 @@ def prescales(problem: Problem) -> bool:
 
 def macros(problem: Problem, rows: int, keys: int, tile_map: bool = False) -> dict[str, Constant]:
     dim, value_dim = widths(problem)[:2]
+    eight_bits = problem.q.dtype.itemsize == 1
     return {
-        "ELEMENT": problem.q.dtype,
+        "ELEMENT": problem.out.dtype if eight_bits else problem.q.dtype,
         "STORED": problem.k.dtype,
+        "EIGHT_BITS": eight_bits,
         "DIM": dim,
         "VALUE_DIM": value_dim,
         "PADDED": (dim, value_dim) != (problem.q.shape[3], problem.v.shape[3]),
@@ -117,7 +119,7 @@ def values(problem: Problem, packing: Packing, lengths: Lengths) -> dict[str, An
         "min_queries": lengths.shortest,
         "max_queries": lengths.longest,
         **{name: {"as_double": number, "as_float": number} for name, number in numbers.items()},
-        **{name: per_head(getattr(problem, name)) for name in ("k_scales", "v_scales")},
+        **{name: per_head(getattr(problem, name)) for name in ("q_scales", "k_scales", "v_scales")},
         "sinks": sinks(problem),
         "dropout": problem.dropout and _dropout(problem.dropout),
         "sparse": problem.sparse and _sparse(problem.sparse),

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import operator
+from typing import Any
 
 from ...core.problem import SPARSE_BLOCK, Problem
 from ...core.tracing import computed
-from ...core.views import FLOAT16, View
+from ...core.views import FLOAT8, FLOAT16, FLOAT32, INT8, View
 from ...jit.compiler import Kernel
 from ...jit.program import Program
 from ...jit.target import Target
@@ -20,6 +22,9 @@ from .tile_map import differs_by_head, has_map
 
 LONG_QUERIES = 512  # with fewer to a sequence, packing fewer heads would leave more rows empty
 _MOST_CACHE_BYTES = 16 * (2**32 - 1)  # as attention/forward/small_pages.cuh counts them
+# The keys whose eight-bit products the tensor cores sum by themselves. Their error grows with the sum, and so
+# with the keys where V is off centre, which quantised V is not.
+RUN_KEYS = {FLOAT8: 1024, INT8: 4096}
 
 
 def takes(problem: Problem, target: Target, lengths: Lengths) -> bool:
@@ -33,7 +38,7 @@ def takes_dtype(problem: Problem, target: Target) -> bool:
     widths = params.widths(problem)
     if widths.stored_size == 1 and (problem.sparse or problem.invariant):  # mma.sync sums in another order
         return False
-    return target.arch == 90 and widths.itemsize == 2 and widths.widest <= 256
+    return target.arch == 90 and widths.itemsize <= 2 and widths.widest <= 256
 
 
 def splits_keys(problem: Problem, target: Target) -> bool:
@@ -53,10 +58,20 @@ def choose_tile(problem: Problem, processors: int) -> tiles.HopperTile:
     entries = None if not arrays else () if problem.sparse else staged
     if problem.score_mod or problem.q.size < 128 * processors * problem.q.shape[3]:
         rows = 0  # three consumers have no registers for a function, and would leave blocks idle
+    if problem.q.dtype.itemsize == 1:
+        transposes = problem.q.dtype == FLOAT8
+        return tiles.eight_bit_tile(params.widths(problem), rows, params.source(problem), entries, transposes)
     return tiles.hopper_tile(params.widths(problem), rows, params.source(problem), entries, problem.invariant)
 
 
-def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
+def launch(
+    program: Program,
+    problem: Problem,
+    lengths: Lengths,
+    scales: dict[str, Any] | None = None,
+    v_transposed: View | None = None,
+) -> None:
+    """The last two are for a problem from quantise.py."""
     q, k, v = _mapped(problem)
     widths, tile = params.widths(problem), choose_tile(problem, program.target.processors)
     shared_bytes, processors = tile.shared_bytes(widths), program.target.processors
@@ -75,9 +90,10 @@ def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
         SPLIT_KEYS=splits,
         STAGED_OUTPUT=tile.stages_output(widths),
         STAGED_ENTRIES=bool(tile.staged_entries),
+        TRANSPOSES=tile.transposes,
         SHARED_BYTES=shared_bytes,
         WGMMA_FUNCTIONS=wgmma_functions(
-            FLOAT16 if widths.stored_size == 1 else q.dtype, tile.keys, widths.value_dim
+            FLOAT16 if widths.stored_size < widths.itemsize else q.dtype, tile.keys, widths.value_dim
         ),
     )
     box_keys = _box_keys(problem, tile.keys // 2 if paired else tile.keys)
@@ -88,6 +104,13 @@ def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
         "v_map": TensorMap(v, (1, box_keys or 1, 1, PANEL)),
         "box_keys": box_keys,
     }
+    if v_transposed:
+        values |= {
+            "v_map": TensorMap(v_transposed, (1, widths.value_dim // (2 if paired else 1), 1, PANEL)),
+            "scales": scales,
+        }
+    if widths.itemsize == 1:
+        values["runs"] = _runs(program, problem, tile, blocks)
     program.launch(kernel, blocks, tile.threads, values, shared_bytes)
     if splits:
         split_keys.merge(program, problem, packing, blocks, values["schedule"]["split_states"])
@@ -99,6 +122,14 @@ def _packing(problem: Problem, rows: int) -> Packing:
     if heads > 1 and distance_term(problem) is not None:
         heads = 1 if batch.q_rows >= LONG_QUERIES * (batch.count if batch.q_offsets else 1) else heads
     return Packing.of(problem, rows, heads)
+
+
+def _runs(program: Program, problem: Problem, tile: tiles.HopperTile, blocks: int) -> dict[str, Any]:
+    """The value of a `Runs` field, as in attention/forward/runs.cuh."""
+    run_tiles = RUN_KEYS[problem.q.dtype] // tile.keys
+    needed = computed(operator.gt, problem.batch.capacity, run_tiles * tile.keys)
+    floats = tile.rows * (params.widths(problem).value_dim + 8)
+    return {"states": program.scratch((blocks * needed, floats), FLOAT32), "tiles": run_tiles}
 
 
 def _splits(problem: Problem, packing: Packing, blocks: int) -> bool:

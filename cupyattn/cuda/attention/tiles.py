@@ -59,6 +59,7 @@ class HopperTile(NamedTuple):
     stages: int  # of K and of V
     q_in_registers: bool = False
     staged_entries: tuple[int, ...] = ()  # the itemsizes of a bias and a mask that pass through shared memory
+    transposes: bool = False  # float8 V, which lands in stages of its own
 
     @property
     def threads(self) -> int:
@@ -72,9 +73,17 @@ class HopperTile(NamedTuple):
         return self._input_bytes(widths) + 128 * self.rows * self.stages_output(widths)
 
     def _input_bytes(self, widths: Widths) -> int:
-        keys = sum(_tile_bytes(self.stages * self.keys, dim) for dim in widths[:2])
+        size = widths.itemsize
+        keys, values = (_tile_bytes(self.keys, dim, size) for dim in widths[:2])
+        if size == 1:
+            values = _tile_bytes(widths.value_dim, self.keys, size) + values * self.transposes
         entries = sum(_tile_bytes(self.rows, self.keys, itemsize) for itemsize in self.staged_entries)
-        return _tile_bytes(self.rows, widths.dim) + keys + entries + _BOOKKEEPING_BYTES
+        return (
+            _tile_bytes(self.rows, widths.dim, size)
+            + self.stages * (keys + values)
+            + entries
+            + _BOOKKEEPING_BYTES
+        )
 
 
 class WarpTile(NamedTuple):
@@ -152,6 +161,26 @@ def hopper_tile(
     ):  # a third consumer keeps the exponential unit busier
         return HopperTile(192, 96, 4)
     return HopperTile(128, 96 if invariant else 128, 4, q_in_registers=True)
+
+
+def eight_bit_tile(
+    widths: Widths, rows: int, source: str, entries: tuple[int, ...] | None, transposes: bool
+) -> HopperTile:
+    """As `hopper_tile`, for eight-bit products."""
+    if entries is not None:
+        tile = HopperTile(
+            128, 128 if widths.widest <= 128 and 0 < sum(entries) <= 2 else 64, 2, False, entries, transposes
+        )
+        return (
+            tile
+            if tile.shared_bytes(widths) <= Target.of(90).shared_bytes
+            else tile._replace(staged_entries=())
+        )
+    if widths.widest > 128:
+        return HopperTile(128, 96, 2, transposes=transposes)
+    if widths.widest <= 64 and rows >= 2048 and source == "CONTIGUOUS":
+        return HopperTile(192, 128, 3, transposes=transposes)
+    return HopperTile(128, 128, 3, True, transposes=transposes)
 
 
 # By itemsize and the widest head dim, as a power of two.

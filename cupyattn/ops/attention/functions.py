@@ -41,8 +41,10 @@ def attention(
     sinks: Array | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
+    q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    precision: str | None = None,
     invariant: bool = False,
     return_lse: bool = False,
     out: Array | None = None,
@@ -94,8 +96,12 @@ def attention(
         The same seed gives the same pattern, on any device. By default torch tensors follow
         ``torch.manual_seed``, and other arrays get a new pattern in each call. A CuPy graph repeats its
         pattern unless the seed is an array on the GPU, which can change between replays.
-    k_scale, v_scale : float, or array of shape (Hkv,) or (B, Hkv), optional
-        For the float8 (e4m3) caches of `paged_attention` and `token_attention`, which hold value / scale.
+    q_scale, k_scale, v_scale : float, or array of shape (Hkv,) or (B, Hkv), optional
+        For float8 (e4m3) arrays, which hold value / scale. `q`, `k` and `v` may all be float8, except in
+        `sparse_attention`. So may a cache alone, in `paged_attention` and `token_attention`. No gradient.
+    precision : {None, "8bit"}
+        With "8bit", this function and `varlen_attention` quantise 16-bit inputs where that is faster. The
+        relative RMS error is then about 0.04, and there is never a gradient.
     invariant : bool
         A row's bits depend on its own sequence alone: not on the batch, the paging, or whether it came in a
         prefill, a chunk or a decode step. Gradients repeat bit for bit.
@@ -107,7 +113,7 @@ def attention(
     Returns
     -------
     out : array, shape (..., Lq, H, Dv)
-        Of the same kind and dtype as `q`.
+        Of the same kind and dtype as `q`. For a float8 `q` it is bfloat16, or float16 if `out` is.
     lse : array, shape (..., Lq, H)
         With ``return_lse=True``: the natural log of each softmax's denominator, in float32 (float64 for
         float64).
@@ -122,7 +128,7 @@ def attention(
     arrays = {"q": q, "k": k, "v": v, "kv_lens": kv_lens}
     return _attend(
         arrays, form, scale, softcap, alibi_slopes, bias, score_mod, mask, mask_mod, causal, window, sinks,
-        dropout, seed, k_scale, v_scale, invariant, return_lse, out,
+        dropout, seed, q_scale, k_scale, v_scale, precision, invariant, return_lse, out,
     )  # fmt: skip
 
 
@@ -146,8 +152,10 @@ def varlen_attention(
     sinks: Array | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
+    q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    precision: str | None = None,
     invariant: bool = False,
     return_lse: bool = False,
     out: Array | None = None,
@@ -183,7 +191,7 @@ def varlen_attention(
     arrays = {"q": q, "k": k, "v": v, "q_offsets": q_offsets, "kv_offsets": kv_offsets}
     return _attend(
         arrays, _RAGGED, scale, softcap, alibi_slopes, bias, score_mod, mask, mask_mod, causal, window, sinks,
-        dropout, seed, k_scale, v_scale, invariant, return_lse, out,
+        dropout, seed, q_scale, k_scale, v_scale, precision, invariant, return_lse, out,
     )  # fmt: skip
 
 
@@ -207,8 +215,10 @@ def paged_attention(
     sinks: Array | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
+    q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    precision: str | None = None,
     invariant: bool = False,
     return_lse: bool = False,
     out: Array | None = None,
@@ -256,7 +266,7 @@ def paged_attention(
     }
     return _attend(
         arrays, form, scale, softcap, alibi_slopes, bias, score_mod, mask, mask_mod, causal, window, sinks,
-        dropout, seed, k_scale, v_scale, invariant, return_lse, out,
+        dropout, seed, q_scale, k_scale, v_scale, precision, invariant, return_lse, out,
     )  # fmt: skip
 
 
@@ -279,8 +289,10 @@ def token_attention(
     sinks: Array | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
+    q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    precision: str | None = None,
     invariant: bool = False,
     return_lse: bool = False,
     out: Array | None = None,
@@ -315,7 +327,7 @@ def token_attention(
     arrays = {"q": q, "k": k, "v": v, "token_table": token_table, "kv_lens": kv_lens}
     return _attend(
         arrays, _TOKENS, scale, softcap, alibi_slopes, bias, score_mod, mask, mask_mod, causal, window, sinks,
-        dropout, seed, k_scale, v_scale, invariant, return_lse, out,
+        dropout, seed, q_scale, k_scale, v_scale, precision, invariant, return_lse, out,
     )  # fmt: skip
 
 
@@ -340,8 +352,10 @@ def sparse_attention(
     sinks: Array | None = None,
     dropout: float = 0.0,
     seed: int | Array | None = None,
+    q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    precision: str | None = None,
     invariant: bool = False,
     return_lse: bool = False,
     out: Array | None = None,
@@ -383,14 +397,14 @@ def sparse_attention(
     arrays.update(zip(SPARSE_NAMES, index, strict=True))
     return _attend(
         arrays, form, scale, softcap, alibi_slopes, bias, score_mod, mask, mask_mod, causal, window, sinks,
-        dropout, seed, k_scale, v_scale, invariant, return_lse, out,
+        dropout, seed, q_scale, k_scale, v_scale, precision, invariant, return_lse, out,
     )  # fmt: skip
 
 
 def _attend(
     arrays: dict[str, Any], form: Form, scale: Any, softcap: Any, alibi_slopes: Any, bias: Any,
     score_mod: Any, mask: Any, mask_mod: Any, causal: Any, window: Any, sinks: Any, dropout: Any, seed: Any,
-    k_scale: Any, v_scale: Any, invariant: Any, return_lse: Any, out: Any,
+    q_scale: Any, k_scale: Any, v_scale: Any, precision: Any, invariant: Any, return_lse: Any, out: Any,
 ) -> Any:  # fmt: skip
     """Takes the options by position, because keywords would cost a microsecond of a 10 us call."""
     if alibi_slopes is not None or bias is not None or mask is not None or sinks is not None:
@@ -409,6 +423,8 @@ def _attend(
     options = AttentionOptions(
         form, scale, softcap, causal, window, return_lse, invariant, dropout, k_scale, v_scale
     )
+    if q_scale is not None or precision is not None:
+        options = options._replace(q_scale=number_or_array(arrays, "q_scale", q_scale), precision=precision)
     if score_mod is None and mask_mod is None:
         return run(ATTENTION, arrays, options)
     return run_with_functions(ATTENTION, arrays, options, score_mod, mask_mod)

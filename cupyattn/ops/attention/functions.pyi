@@ -24,8 +24,10 @@ class _Options(TypedDict, total=False):
     sinks: Array | None
     dropout: float
     seed: int | Array | None
+    q_scale: Any
     k_scale: Any
     v_scale: Any
+    precision: Literal["8bit"] | None
     invariant: bool
     out: Array | None
 

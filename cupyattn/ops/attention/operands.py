@@ -23,27 +23,31 @@ def unpack(views: dict[str, View]) -> dict[str, View]:
     }
 
 
-def _read_as_given(call: Call, form: Form) -> tuple[View, View, View]:
+def _read_as_given(call: Call, form: Form, float8_queries: bool) -> tuple[View, View, View]:
     if form.keys_only:
         q = call.array("q")
         k = call.array("k", (q.dtype, FLOAT8))
         return q, k, k.narrow(-1, 0, 0)._replace(name="v") if k.ndim else k
     if call.has("qkv") or call.has("kv"):
-        first = call.array(call.leader)
+        first = call.array(call.leader, (*FLOATS, FLOAT8))
         views = unpack({name: call.array(name, like=first) for name in ("q", "qkv", "kv") if call.has(name)})
         return views["q"], views["k"], views["v"]
     names = ("k_cache", "v_cache") if call.has("k_cache") or form.keys == "paged" else ("k", "v")
-    q, k = call.array("q"), call.array(names[0], (*FLOATS, FLOAT8))
-    if k.dtype != FLOAT8:
+    q = call.array("q", (*FLOATS, FLOAT8) if float8_queries else FLOATS)
+    k = call.array(names[0], (*FLOATS, FLOAT8))
+    if k.dtype != FLOAT8 or q.dtype == FLOAT8:
         return q, call.array(names[0], like=q), call.array(names[1], like=q)
     if form.keys not in ("paged", "tokens"):
-        raise TypeError(f"{k.name} has dtype {k.dtype}, which is only for caches that are read by a table.")
+        raise TypeError(
+            f"{k.name} has dtype {k.dtype}, which beside q's {q.dtype} is only for caches that are read by "
+            "a table."
+        )
     return q, k, call.array(names[1], like=k)
 
 
-def read_qkv(call: Call, form: Form) -> tuple[View, View, View]:
+def read_qkv(call: Call, form: Form, float8_queries: bool = False) -> tuple[View, View, View]:
     """From q, k and v, or k_cache and v_cache, or qkv or kv. Each has the axes (..., seq, heads, dim)."""
-    q, k, v = _read_as_given(call, form)
+    q, k, v = _read_as_given(call, form, float8_queries)
     given = {view.name: view.shape for view in (q, k, v)}
 
     if form.keys == "tokens":

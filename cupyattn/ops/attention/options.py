@@ -33,6 +33,8 @@ class AttentionOptions(NamedTuple):
     wrt: tuple[str, ...] = ()
     score_mod: str | None = None  # the text of its graph: see mods/trace.py
     mask_mod: str | None = None
+    q_scale: float | None = None
+    precision: str | None = None
 
     def checked(self) -> AttentionOptions:
         """Most records are in normal form already, and this is on the path of every call."""
@@ -45,6 +47,8 @@ class AttentionOptions(NamedTuple):
             and (dropout is NO_DROPOUT or _dropout_rate(dropout) is dropout)
             and (k_scale is None or positive("k_scale", k_scale) is k_scale)
             and (v_scale is None or positive("v_scale", v_scale) is v_scale)
+            and (self.q_scale is None or positive("q_scale", self.q_scale) is self.q_scale)
+            and (self.precision is None or _precision(self.precision) is self.precision)
         ):
             return self
         return AttentionOptions(
@@ -58,7 +62,9 @@ class AttentionOptions(NamedTuple):
             _dropout_rate(dropout),
             None if k_scale is None else positive("k_scale", k_scale),
             None if v_scale is None else positive("v_scale", v_scale),
-            *self[10:],
+            *self[10:-2],
+            None if self.q_scale is None else positive("q_scale", self.q_scale),
+            None if self.precision is None else _precision(self.precision),
         )
 
     def window_sides(self) -> tuple[int, int]:
@@ -101,6 +107,12 @@ def one_seed(seed: Any, q: Array) -> Array:
 
 def _cap(value: Any) -> float:
     return positive("softcap", value, " Pass None for no cap.")
+
+
+def _precision(value: Any) -> str:
+    if not isinstance(value, str) or value != "8bit":
+        raise ValueError(f"precision is {value!r}, but must be None or '8bit'.")
+    return value
 
 
 def _dropout_rate(value: Any) -> float:

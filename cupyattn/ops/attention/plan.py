@@ -11,7 +11,19 @@ import numpy as np
 from ...core import index_checks
 from ...core.arrays import adopt
 from ...core.problem import Dropout, Problem, SparseLists
-from ...core.views import BYTE, FLOAT8, INT64, Buffer, Shape, View, contiguous_strides, sum_dtype
+from ...core.views import (
+    BFLOAT16,
+    BYTE,
+    FLOAT8,
+    FLOAT16,
+    FLOATS,
+    INT64,
+    Buffer,
+    Shape,
+    View,
+    contiguous_strides,
+    sum_dtype,
+)
 from ...cpu.attention import forward as cpu_attention
 from ...cpu.attention.scores import check_function_indices
 from ...cuda.attention import forward as cuda_attention
@@ -41,7 +53,7 @@ def describe_attention(
 ) -> tuple[list[Problem], View | tuple[View, ...]]:
     """Checks every argument and writes nothing. Returns the work to do, and the call's result."""
     attention = Attention(call, options)
-    out = call.output("out", attention.out_axes.shape, attention.q.dtype)
+    out = call.output("out", attention.out_axes.shape, attention.out_dtype())
     rows = {"out": attention.out_axes.in_order(out)}
     results = [out]
     for name in ["lse"] * options.return_lse + ["lse_remainder"] * options.with_remainder:
@@ -69,13 +81,13 @@ class Attention:
     """The checked inputs of a call, or of its backward pass.
 
     The call's arrays are those that `read_qkv` and `describe_batch` read, the four of SPARSE_NAMES,
-    alibi_slopes, bias, mask, sinks, seed, k_scale, v_scale, and those that `read_mod` reads.
+    alibi_slopes, bias, mask, sinks, seed, q_scale, k_scale, v_scale, and those that `read_mod` reads.
     """
 
     def __init__(self, call: Call, options: AttentionOptions) -> None:
         self.call, self.options, self.form = call, options, options.form
         form = options.form
-        self.q, self.k, self.v = q, k, v = read_qkv(call, form)
+        self.q, self.k, self.v = q, k, v = read_qkv(call, form, float8_queries=not call.has(SPARSE_NAMES[0]))
         leading = leading_shape(q, k, v, form)
         self.heads = q.shape[-2]
         self.left, self.right = options.window_sides()
@@ -87,9 +99,12 @@ class Attention:
         self.each = self._per_sequence_arrays()  # whose first axes are `sequences`
         each = self.sequences if form.per_sequence and len(self.sequences) == 1 else ()
         self.sinks = self._per_head("sinks", each) if call.has("sinks") else None
-        self.scale *= self._cache_scale("k_scale", options.k_scale, k)
-        self.v_scale = self._cache_scale("v_scale", options.v_scale, v)
+        self.scale *= self._float8_scale("q_scale", options.q_scale, q)
+        self.scale *= self._float8_scale("k_scale", options.k_scale, k)
+        self.v_scale = self._float8_scale("v_scale", options.v_scale, v)
         self.dropout = self._dropout(options.dropout)
+        if options.precision:
+            self._check_plain_keys("precision")
         self.score_mod = read_mod(call, "score_mod", options.score_mod, q)
         self.mask_mod = read_mod(call, "mask_mod", options.mask_mod, q)
         if self.dropout or options.score_mod or options.mask_mod:
@@ -100,6 +115,11 @@ class Attention:
 
         self.out_axes = self._result_axes(leading, form.layout == "hsd", v.shape[-1:])
         self.lse_axes = self._result_axes(leading, form.layout == "hsd" or form.lse_heads_first, ())
+
+    def out_dtype(self) -> np.dtype:
+        if self.q.dtype != FLOAT8:
+            return self.q.dtype
+        return self.call.array("out", (BFLOAT16, FLOAT16)).dtype if self.call.has("out") else BFLOAT16
 
     def problems(
         self, rows: Views, keys: Views, each: Views, most: int | None = None
@@ -145,9 +165,11 @@ class Attention:
             sinks=self.sinks,
             sparse=SparseLists(*[part[name] for name in SPARSE_NAMES]) if SPARSE_NAMES[0] in part else None,
             dropout=self.dropout,
+            q_scales=part.get("q_scale"),
             k_scales=part.get("k_scale"),
             v_scales=part.get("v_scale"),
             v_scale=self.v_scale,
+            may_quantise=self.options.precision is not None,
             invariant=self.options.invariant,
             lse_remainder=part.get("lse_remainder"),
             first_sequence=order.offset if order else 0,
@@ -181,23 +203,26 @@ class Attention:
             )
         return view.broadcast_to((*leading, self.heads))
 
-    def _cache_scale(self, name: str, number: float | None, cache: View) -> float:
+    def _float8_scale(self, name: str, number: float | None, array: View) -> float:
         """The scale if it is one number. An array is added to `each`, and the number is 1."""
         if number is None and not self.call.has(name):
             return 1.0
-        if cache.dtype != FLOAT8:
-            raise ValueError(f"{name} is only for a float8 cache, but {cache.name} has dtype {cache.dtype}.")
+        if array.dtype != FLOAT8:
+            raise ValueError(f"{name} is only for a float8 array, but {array.name} has dtype {array.dtype}.")
         if number is not None:
             return number
-        shape = (*self.sequences, cache.shape[-2])
+        shape = (*self.sequences, self.k.shape[-2])
         self.each[name] = self.call.constants(name).broadcast_to(shape, "(batch, kv_heads)")
         return 1.0
+
+    def _check_plain_keys(self, option: str) -> None:
+        if self.form.keys in ("paged", "tokens") or self.call.has(SPARSE_NAMES[0]):
+            raise ValueError(f"{option} is only for dense and ragged attention, with no table and no lists.")
 
     def _dropout(self, rate: float) -> Dropout | None:
         if not rate:
             return None
-        if self.form.keys in ("paged", "tokens") or self.call.has(SPARSE_NAMES[0]):
-            raise ValueError("dropout is only for dense and ragged attention, with no table and no lists.")
+        self._check_plain_keys("dropout")
         seed = self.call.word("seed")
         count = self.batch.count
         if self.form.per_sequence and seed.dtype == INT64:
@@ -228,7 +253,7 @@ class Attention:
         if self.form.keys == "tokens":
             absent = int(heads_first)
         elif self.call.has("k") and all(
-            self.call.array(name).ndim == 2 for name in "qkv" if self.call.has(name)
+            self.call.array(name, (*FLOATS, FLOAT8)).ndim == 2 for name in "qkv" if self.call.has(name)
         ):
             absent = int(not heads_first)
         if absent is not None:

@@ -60,7 +60,8 @@ class Epilogue {
 
  public:
   Epilogue() = default;
-  DEVICE Epilogue(const AttentionParams& p, const Work& work, int first_row, const OnlineSoftmax& softmax) {
+  template <class Softmax>
+  DEVICE Epilogue(const AttentionParams& p, const Work& work, int first_row, const Softmax& softmax) {
     RowStats row_stats[2] = {softmax.stats(0), softmax.stats(1)};
     const bool bad = work.bad >> (LISTS > 1 ? first_row / SPARSE_BLOCK : 0) & 1;
     UNROLL

@@ -226,8 +226,7 @@ class Mainloop {
   // What each of the thread's rows of products with float8 keys is multiplied by. The queries have landed.
   template <class Queries = decltype(tiles.queries)>
   DEVICE void find_scales(const Work& work, Real (&scales)[M_TILES][2]) const {
-    const Real key_scale =
-        p.k_scales && work.sequence >= 0 ? p.k_scales.at<Real>(work.sequence, work.kv_head) : 1;
+    const Real key_scale = p.product_scale(work.sequence, work.kv_head);
     if constexpr (PREPARES_QUERIES) {
       for (int row = warp; row < TILE_ROWS; row += WARPS) {
         const float scale = Float8Operands::prepare_left(static_cast<Queries&>(tiles.queries), row);

@@ -7,12 +7,15 @@
 #include "attention/forward/producer_sm90.cuh"
 #include "sm90/wgmma.cuh"
 
-using Factor = Choose<FLOAT8, f16, T>;  // the type of the products
+using Factor = Choose<EIGHT_BITS, e4m3, Choose<FLOAT8, f16, T>>;  // the type of the weights
+// Unless the rules need true products, the softmax takes over the scales of eight-bit ones.
+constexpr bool FOLDS_SCALES = EIGHT_BITS && !SOFTCAP && !PRESCALE;
+static_assert(!QUANTISED || (FOLDS_SCALES && !MASK && !MASK_MOD && !DROPOUT));
 
 // A consumer's end of the K or V pipeline, which skips the tiles that are for the other consumer alone.
 // Despite skipping, it cannot mistake an earlier phase for the one that it waits for: the consumers
 // alternate, and each waits for its tiles only after it has passed the ping-pong barrier.
-template <class Item>
+template <class Item, bool IN_PAIR>
 class ConsumerPipeline {
   Pipeline<Item, STAGES> tiles;
   bool shared = true;
@@ -33,8 +36,9 @@ class ConsumerPipeline {
   DEVICE void wait_again() { tiles.wait(); }
 
   DEVICE void release() {
-    if (SOURCE == SPARSE) __syncwarp();  // every lane has read the listed keys
-    if (PAIRED) {
+    if (SOURCE == SPARSE || (QUANTISED && ARRIVING_LANES > 1))
+      __syncwarp();  // every lane has read the listed keys, or the scales
+    if (IN_PAIR) {
       tiles.emptied().arrive_in_pair(), tiles.advance();
     } else {
       tiles.release(shared ? 1 : CONSUMERS);
@@ -49,8 +53,8 @@ class Queries {
   QueryTile& tile;
   Barrier &filled, &emptied;
   u32 round = 0;
-  LeftOperand<DIM> registers;
-  float factors[2];  // of the products with float8 keys, for the thread's rows
+  LeftOperand<DIM, Operand> registers;
+  float factors[2];  // of the products with eight-bit keys, for the thread's rows
 
  public:
   DEVICE Queries(Shared& shared, int consumer)
@@ -59,17 +63,22 @@ class Queries {
         emptied(shared.queries_emptied[consumer]) {}
 
   // The warpgroup must meet at a barrier before its next product.
-  DEVICE void fetch(const AttentionParams& p, const Work& work) {
-    const float key_scale =
-        FLOAT8 && p.k_scales && work.sequence >= 0 ? p.k_scales(work.sequence, work.kv_head) : 1;
+  DEVICE void fetch(const HopperParams& params, const Work& work, int first_row) {
+    const AttentionParams& p = params.attention;
+    float key_scale = FLOAT8 ? p.product_scale(work.sequence, work.kv_head) : 1;
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+      auto row = [&] { return Row(p, work, first_row + Accumulator<8>::row(half)); };
+      factors[half] = QUANTISED ? row().in<RowScale>(params.scales.rows, work)->scale : 1;
+    }
     filled.wait(round++ % 2);
-    factors[0] = factors[1] = 1;
-    if constexpr (!SAME<Factor, T>)
+    if constexpr (WIDENS && !SAME<Factor, T>)
       convert_to_float16(tile, threadIdx.x / 32 % 4 * 16, factors), publish_stores(), __syncwarp();
+    if (FLOAT8 && FOLDS_SCALES && __any_sync(ALL_LANES, key_scale < 0)) negate(), key_scale = -key_scale;
     factors[0] *= key_scale, factors[1] *= key_scale;
     if constexpr (Q_IN_REGISTERS) {
       UNROLL
-      for (int step = 0; step < DIM / 16; step++) {
+      for (int step = 0; step < registers.STEPS; step++) {
         registers.blocks[step] = load_block<Role::LEFT>(tile, threadIdx.x / 32 % 4 * 16, step);
       }
     }
@@ -85,11 +94,27 @@ class Queries {
 
   DEVICE void apply_scales(Accumulator<KEYS>& products) const {
     UNROLL
-    for (int i = 0; i < KEYS / 2 && FLOAT8; i++) products.values[i] *= factors[i / 2 % 2];
+    for (int i = 0; i < KEYS / 2 && FLOAT8 && !FOLDS_SCALES; i++) products.values[i] *= factors[i / 2 % 2];
+  }
+
+  DEVICE ScoreUnits units(float key_scale) const {
+    if (!FOLDS_SCALES) return {};
+    return {{fma(factors[0], key_scale, ScoreUnits::TINY), fma(factors[1], key_scale, ScoreUnits::TINY)}};
   }
 
   // Called after each product: frees the tile as soon as no later one will read it.
   DEVICE void used(bool first, bool last) { emptied.arrive(1, Q_IN_REGISTERS ? first : last); }
+
+ private:
+  // Gives the warp's rows of float8 the sign of their scale, which the softmax cannot take.
+  DEVICE void negate() {
+    NO_UNROLL
+    for (int i = 0; i < 16 * tile.PANELS; i++) {
+      char* const row = tile.bytes + i / 16 * tile.PANEL_BYTES + (threadIdx.x / 32 % 4 * 16 + i % 16) * 128;
+      reinterpret_cast<u32*>(row)[lane_id()] ^= 0x80808080;
+    }
+    publish_stores(), __syncwarp();
+  }
 };
 
 // `warp` counts from the first consumer's first warp.
@@ -98,18 +123,21 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
   const int consumer = warp / 4, first_row = 16 * warp;
   Pipeline works(shared.works, shared.work_barriers);
   Queries queries(shared, consumer);
-  ConsumerPipeline keys(shared.keys, shared.key_barriers, consumer);
-  ConsumerPipeline values(shared.values, shared.value_barriers, consumer);
+  ConsumerPipeline<KeyTile, PAIRED> keys(shared.keys, shared.key_barriers, consumer);
+  ConsumerPipeline<ValueTile, PAIRED && !TRANSPOSES> values(shared.values, shared.value_barriers, consumer);
   const PingPongBarrier<CONSUMERS> ping_pong(consumer);
   OnlineSoftmax softmax;
   Accumulator<KEYS> scores;
-  LeftOperand<KEYS> weights;  // of the tile before
+  LeftOperand<KEYS, Choose<EIGHT_BITS, e4m3, u16>> weights;  // of the tile before
   Accumulator<VALUE_DIM> sums;
   const Work* work;
   Range unmasked;
   TileCursor at;
   int first_tile, shared_tiles = 0;
   bool weights_shared;
+  int run_end;                          // the lowest tile of this run: see runs.cuh
+  [[maybe_unused]] int merges = false;  // the work has had a run before this one
+  float key_scale = 1;
 
 #if STAGED_ENTRIES
   auto request_entries = [&](TileCursor tile) { shared.entries[warp].request(p, *work, first_row, tile); };
@@ -118,16 +146,23 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
   auto request_entries = [](TileCursor) {};
   auto entries = [] { return DirectEntries{}; };
 #endif
+  auto begin_run = [&] {
+    run_end = EIGHT_BITS ? max(first_tile, at.tile - params.runs.tiles + 1) : first_tile;
+  };
   auto begin = [&](const Work& next) {
     work = &next, unmasked = next.unmasked;
     at = next.start(), first_tile = uniform(next.first_tile);
     if (SOURCE == SPARSE) shared_tiles = uniform(next.shared_tiles);
     if (__any_sync(ALL_LANES, next.tokens == 0)) return false;
-    request_entries(at);
-    queries.fetch(p, next);
+    request_entries(at), begin_run();
+    queries.fetch(params, next, first_row);
     return true;
   };
-  auto issue_qk = [&] { queries.issue_product(scores, keys.wait(at.tile < shared_tiles)); };
+  auto issue_qk = [&] {
+    const KeyTile& tile = keys.wait(at.tile < shared_tiles);
+    if (QUANTISED) key_scale = shared.key_scales[keys.index()][lane_id() % KEY_GROUPS];
+    queries.issue_product(scores, tile);
+  };
   auto issue_pv = [&] { issue_add(sums, weights, values.wait(weights_shared)); };
   auto score_tile = [&](auto await_qk, bool first_product) {
     const ConsecutiveKeys positions = {at.tile * KEYS};
@@ -147,12 +182,12 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
   };
   auto drop = [&] { drop_weights(p, *work, first_row, scores, {at.tile * KEYS}); };
   auto await_qk = [&] { await_product<1>(scores); };  // P V stays in flight
-  auto first_softmax_step = [&](auto await_qk) {
-    score_tile(await_qk, true), softmax.restart(p, scores), drop();
+  auto first_softmax_step = [&](auto await_qk, bool first_product) {
+    score_tile(await_qk, first_product), softmax.restart(p, scores, queries.units(key_scale)), drop();
   };
   auto softmax_step = [&] {
     score_tile(await_qk, false);
-    const Rescale rescale = softmax.absorb(p, scores);
+    const Rescale rescale = softmax.absorb(p, scores, queries.units(key_scale));
     drop();
     return rescale;
   };
@@ -160,10 +195,11 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
   // The assembler moves a wait to the top of its basic block, ahead of the exponentials, which then cannot
   // overlap P V. At the head dims where that matters, a barrier test that always passes ends the basic block.
   auto finish_softmax_first = [&] {
-    if (VALUE_DIM > 64 && VALUE_DIM < 256) pin(scores), softmax.pin_sums(), values.wait_again();
+    if (!EIGHT_BITS && VALUE_DIM > 64 && VALUE_DIM < 256)
+      pin(scores), softmax.pin_sums(), values.wait_again();
   };
   auto await_pv = [&] { await_product<0>(sums), values.release(); };
-  auto close = [&] {
+  auto close_work = [&](const auto& softmax) {
 #if SPLIT_KEYS
     const SplitEpilogue<STAGED_OUTPUT> epilogue(p, params.schedule.split_states, works.current(),
                                                 shared.splits[works.index()], first_row, softmax);
@@ -174,15 +210,27 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
     works.release();
     return epilogue;
   };
+  auto close = [&](bool continues) {
+#if EIGHT_BITS
+    RunEpilogue<decltype(close_work(softmax))> epilogue = {{p, params.runs, merges, softmax}, continues};
+    merges = continues;
+    if (continues) epilogue.run.keep_stats();
+    if (QUANTISED && !continues) epilogue.run.restore_scores(p, params.scales, works.current(), first_row);
+    if (!continues) epilogue.last = close_work(epilogue.run);
+    return epilogue;
+#else
+    return close_work(softmax);
+#endif
+  };
 
   if (!begin(works.wait())) return;
   ping_pong.wait(), issue_qk(), ping_pong.signal_next();
-  first_softmax_step([&] { await_product<0>(scores); });
+  first_softmax_step([&] { await_product<0>(scores); }, true);
   keep_weights();
 
   while (true) {
     sums.clear();
-    while ((at = work->next(at)).tile >= first_tile) {
+    while ((at = work->next(at)).tile >= run_end) {
       ping_pong.wait(), issue_qk(), issue_pv(), ping_pong.signal_next();
       const Rescale rescale = softmax_step();
       finish_softmax_first();
@@ -190,29 +238,28 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
       keep_weights();
       rescale.apply(sums);
     }
-    if (!begin(works.wait_for_next())) break;
+    const bool continues = EIGHT_BITS && __any_sync(ALL_LANES, at.tile >= first_tile);
+    if (continues) {
+      begin_run();
+    } else if (!begin(works.wait_for_next())) {
+      break;
+    }
 
-    // Between two work tiles, the next one's first Q K^T overlaps this one's last P V.
+    // Between two work tiles or runs, the next one's first Q K^T overlaps this one's last P V.
     ping_pong.wait(), issue_qk(), issue_pv(), ping_pong.signal_next();
-    const auto epilogue = close();
-    first_softmax_step(await_qk);
+    const auto epilogue = close(continues);
+    first_softmax_step(await_qk, !continues);
     await_pv();
     keep_weights();
+    if (EIGHT_BITS) pin(weights), softmax.pin_sums();  // frees the scores' registers for the merge
     epilogue.store(p, sums, shared.staging + warp);
   }
 
   ping_pong.wait(), issue_pv(), ping_pong.signal_next();
-  const auto epilogue = close();
+  const auto epilogue = close(false);
   await_pv();
   epilogue.store(p, sums, shared.staging + warp);
 }
-
-// A producer that looks keys up needs more registers. The consumers can spare them unless their matrices are
-// large.
-constexpr int MATRIX_REGISTERS = VALUE_DIM / 2 + KEYS / 2 + KEYS / 4 + Q_IN_REGISTERS * DIM / 4;
-constexpr bool LARGE_PRODUCER = (SOURCE != CONTIGUOUS || FLOAT8 || SPLIT_KEYS) && MATRIX_REGISTERS <= 170;
-constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : LARGE_PRODUCER ? 224 : 232;
-constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : LARGE_PRODUCER ? 56 : 40;
 
 #if PAIRED
 #define CLUSTER __cluster_dims__(2)

@@ -4,6 +4,7 @@
 // With PAIRED, blocks 2i and 2i + 1 are a cluster that reads the same key tiles. Each block loads half of a
 // tile and multicasts it to both, which halves the reads from L2 and leaves more power for the products.
 #include "attention/forward/epilogue.cuh"
+#include "attention/forward/runs.cuh"
 #include "attention/forward/small_pages.cuh"
 #include "attention/forward/tile_scheduler.cuh"
 #include "attention/shared/score.cuh"
@@ -11,22 +12,38 @@
 #include "attention/forward/staged_entries.cuh"
 #endif
 #include "sm90/tma.cuh"
+#include "sm90/transposing.cuh"
 #include "sm90/widening.cuh"
 
 constexpr int CONSUMERS = TILE_ROWS / 64;  // consumer warpgroups, each with 64 rows
 constexpr int WORK_SLOTS = 4;
+// Float8 K and V are widened beside 16-bit queries. Beside float8 ones, the Q and V warps transpose V.
+constexpr bool WIDENS = FLOAT8 && !EIGHT_BITS;
+static_assert(TRANSPOSES == (FLOAT8 && EIGHT_BITS));
 static_assert(SOURCE != SPARSE || (CONSUMERS == 2 && STAGES >= 2 && !FLOAT8 && !SPLIT_KEYS));
+
+// A producer that looks keys up needs more registers. The consumers can spare them unless their matrices are
+// large.
+constexpr int MATRIX_REGISTERS =
+    VALUE_DIM / 2 + KEYS / 2 + (KEYS + Q_IN_REGISTERS * DIM) / (EIGHT_BITS ? 8 : 4);
+constexpr bool LARGE_PRODUCER = (SOURCE != CONTIGUOUS || FLOAT8 || SPLIT_KEYS) && MATRIX_REGISTERS <= 170;
+constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : LARGE_PRODUCER ? 224 : 232;
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : LARGE_PRODUCER ? 56 : 40;
 
 struct HopperParams {
   TensorMap q_map, k_map, v_map;
   AttentionParams attention;
   Schedule schedule;
   int box_keys;  // in one TMA copy of K or V; 0 if pages are too small for TMA
+  Runs runs;
+  QuantisedScales scales;
 };
 
-using QueryTile = Tile<64, DIM>;
-using KeyTile = Tile<KEYS, DIM>;
-using ValueTile = Tile<KEYS, VALUE_DIM>;
+using Operand = Choose<EIGHT_BITS, Stored, u16>;
+using QueryTile = Tile<64, DIM, Operand>;
+using KeyTile = Tile<KEYS, DIM, Operand>;
+using ValueTile = Choose<EIGHT_BITS, Tile<VALUE_DIM, KEYS, e4m3>, Tile<KEYS, VALUE_DIM>>;
+using UntransposedTile = Tile<KEYS, VALUE_DIM, e4m3>;
 
 // Passes a tile's index from the first block of a pair to the second, which is never many rounds behind.
 class ClusterMailbox {
@@ -55,6 +72,9 @@ struct Shared {
   QueryTile queries[CONSUMERS];
   KeyTile keys[STAGES];
   ValueTile values[STAGES];
+#if TRANSPOSES
+  UntransposedTile untransposed[STAGES];
+#endif
 #if STAGED_OUTPUT
   Staging staging[4 * CONSUMERS];
 #else
@@ -72,16 +92,20 @@ struct Shared {
   Barrier work_wanted;
   Barrier landed[2][STAGES];  // float8 K and V, which are yet to be widened
   ClusterMailbox mailbox;
+  PipelineBarriers<STAGES> untransposed_barriers;
+  alignas(16) float key_scales[STAGES][KEY_GROUPS];  // one set for each stage of `keys`
 
   DEVICE void init() {
     UNROLL
     for (int consumer = 0; consumer < CONSUMERS; consumer++)
       queries_filled[consumer].init(1), queries_emptied[consumer].init(4);
-    key_barriers.init(4 * CONSUMERS << PAIRED), value_barriers.init(4 * CONSUMERS << PAIRED);
+    key_barriers.init(4 * CONSUMERS << PAIRED),
+        value_barriers.init(4 * CONSUMERS << (PAIRED && !TRANSPOSES), 1 + TRANSPOSES);
+    if (TRANSPOSES) untransposed_barriers.init(2 << PAIRED);
     work_barriers.init(4 * CONSUMERS + 3);
     work_wanted.init(1);
     UNROLL
-    for (int i = 0; i < 2 * STAGES && FLOAT8; i++) landed[i / STAGES][i % STAGES].init(1);
+    for (int i = 0; i < 2 * STAGES && WIDENS; i++) landed[i / STAGES][i % STAGES].init(1);
     if (PAIRED) mailbox.init();
     publish_barriers();
   }
@@ -122,9 +146,38 @@ DEVICE void schedule_work(const HopperParams& params, Shared& shared) {
   }
 }
 
+// A warp's share of transposing V. Each block of a pair does all of it, from the tiles that they share.
+#if TRANSPOSES
+class Transposer {
+  Pipeline<UntransposedTile, STAGES> from;
+  Pipeline<ValueTile, STAGES> to;
+  int part;
+
+ public:
+  DEVICE Transposer(Shared& shared, int part)
+      : from(shared.untransposed, shared.untransposed_barriers),
+        to(shared.values, shared.value_barriers),
+        part(part) {}
+
+  DEVICE void next_tile() {
+    const UntransposedTile& landed = from.wait();
+    transpose<(PRODUCER_REGISTERS - 20) / 6>(to.acquire(), landed, part);
+    publish_stores(), __syncwarp();
+    to.filled().arrive(), to.advance();
+    PAIRED ? from.emptied().arrive_in_pair() : from.emptied().arrive(), from.advance();
+  }
+};
+#else
+struct Transposer {
+  DEVICE Transposer(Shared&, int) {}
+  DEVICE void next_tile() {}
+};
+#endif
+
 DEVICE void load_queries(const HopperParams& params, Shared& shared) {
   const AttentionParams& p = params.attention;
   Pipeline works(shared.works, shared.work_barriers);
+  Transposer transposer(shared, 0);
   for (u32 round = 0;; round++, works.release()) {
     const Work& work = works.wait();
     if (work.tokens == 0) return;
@@ -141,6 +194,11 @@ DEVICE void load_queries(const HopperParams& params, Shared& shared) {
       if (lane_id() == 0) copy_box(shared.queries[consumer], 0, params.q_map, corner(consumer), filled);
     }
     __syncwarp();
+    if constexpr (TRANSPOSES) {
+      for (TileCursor at = work.start(); at.tile >= work.first_tile; at = work.next(at))
+        transposer.next_tile();
+      __syncwarp();
+    }
   }
 }
 
@@ -206,7 +264,7 @@ DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles
         gather_rows<STEP, true>(tile, row, columns, 1, address);
       }
     }
-    if (FLOAT8) {
+    if (WIDENS || (TRANSPOSES && VALUES)) {
       landed.arrive_after_copies();
     } else {
       publish_copies();  // here, so that the consumers' loop needs no fence
@@ -234,6 +292,27 @@ DEVICE void load_listed_tiles(const HopperParams& params, Shared& shared, const 
   }
 }
 
+// Loads a slot of what quantise.cu has made. A slot that does not exist reads as zeros.
+[[maybe_unused]] __device__ const float4 NO_KEY_SCALES = {};
+
+template <bool VALUES, class Tiles>
+DEVICE void load_slot(const HopperParams& params, Shared& shared, const Work& work, Tiles& tiles, int tile) {
+  const int first = work.live.end ? params.scales.first_slots[work.sequence] : -1;
+  const int slot = first < 0 ? -1 : first + tile,
+            row = PAIRED ? blockIdx.x % 2 * (VALUES ? VALUE_DIM : KEYS) / 2 : 0;
+  auto& to = tiles.acquire();
+  auto& scales = shared.key_scales[tiles.index()];
+  tiles.filled().arrive_expecting(sizeof(to) + !VALUES * sizeof(scales));
+  __syncwarp();
+  if (elected()) {
+    copy_box<PAIRED>(to, row, VALUES ? params.v_map : params.k_map, {slot, row, work.kv_head},
+                     tiles.filled());
+    const void* from = slot < 0 ? &NO_KEY_SCALES.x : params.scales.of_keys(slot, work.kv_head);
+    if (!VALUES) copy_bytes(scales, from, sizeof(scales), tiles.filled());
+  }
+  tiles.advance();
+}
+
 // Hands a float8 tile to the consumers, once it has landed.
 template <class Tiles>
 DEVICE void convert_tile(Tiles& tiles, Barrier (&landed)[STAGES]) {
@@ -247,6 +326,11 @@ template <bool VALUES, class Tiles>
 DEVICE void load_key_tiles(const HopperParams& params, Shared& shared, Tiles tiles) {
   Pipeline works(shared.works, shared.work_barriers);
   Tiles unconverted = tiles;
+  Transposer transposer(shared, 1);
+  auto convert = [&] {
+    if constexpr (WIDENS) convert_tile(unconverted, shared.landed[VALUES]);
+    if constexpr (VALUES) transposer.next_tile();
+  };
   bool lags = false;
   for (;; works.release()) {
     const Work& work = works.wait();
@@ -259,19 +343,22 @@ DEVICE void load_key_tiles(const HopperParams& params, Shared& shared, Tiles til
       if (!VALUES && nearly_done && params.schedule.counter) shared.work_wanted.arrive();
       if constexpr (SOURCE == SPARSE) {
         load_listed_tiles<VALUES>(params, shared, work, tiles, tile);
+      } else if constexpr (QUANTISED) {
+        load_slot<VALUES>(params, shared, work, tiles, tile);
       } else {
-        Barrier& landed = FLOAT8 ? shared.landed[VALUES][tiles.index()] : tiles.filled();
+        Barrier& landed = WIDENS ? shared.landed[VALUES][tiles.index()] : tiles.filled();
         load_tile<VALUES>(
             params, work, tiles, landed, [&](int column) { return tile * KEYS + column; }, params.box_keys,
             [] {});
       }
       // With a stage to spare, a tile is converted while the next is on its way.
-      if (FLOAT8 && (lags || STAGES == 2)) convert_tile(unconverted, shared.landed[VALUES]);
-      lags = STAGES > 2;
+      constexpr bool SPARE_STAGE = STAGES > 2 || TRANSPOSES;
+      if (FLOAT8 && (lags || !SPARE_STAGE)) convert();
+      lags = SPARE_STAGE;
     }
     __syncwarp();
   }
-  if (FLOAT8 && lags) convert_tile(unconverted, shared.landed[VALUES]);
+  if (FLOAT8 && lags) convert();
   await_copies();
 }
 
@@ -280,5 +367,10 @@ DEVICE void run_producer(const HopperParams& params, Shared& shared, int warp) {
   await_prior_kernel();
   if (warp == 1) load_queries(params, shared);
   if (warp == 2) load_key_tiles<false>(params, shared, Pipeline(shared.keys, shared.key_barriers));
+#if TRANSPOSES
+  if (warp == 3)
+    load_key_tiles<true>(params, shared, Pipeline(shared.untransposed, shared.untransposed_barriers));
+#else
   if (warp == 3) load_key_tiles<true>(params, shared, Pipeline(shared.values, shared.value_barriers));
+#endif
 }

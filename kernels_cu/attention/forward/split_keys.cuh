@@ -106,8 +106,10 @@ class SplitEpilogue {
   int rows;                   // that exist, from that one on
 
  public:
+  SplitEpilogue() = default;
+  template <class Softmax>
   DEVICE SplitEpilogue(const AttentionParams& p, const SplitStates& states, const Work& work, Split split,
-                       int first_row, const OnlineSoftmax& softmax) {
+                       int first_row, const Softmax& softmax) {
     if (uniform(split.splits) == 1) {
       whole = Epilogue<STAGED>(p, work, first_row, softmax);
       return;

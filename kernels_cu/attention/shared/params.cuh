@@ -1,7 +1,8 @@
 // The description of an attention call that every kernel takes.
 //
 // The host defines these macros:
-//   ELEMENT, STORED   the type of q and out; that of k and v, which is the same or float8
+//   ELEMENT, STORED   the type of out and q; that of k and v, which is the same or float8
+//   EIGHT_BITS        whether q is STORED instead. That may then be i8, for what quantise.cu makes.
 //   DIM, VALUE_DIM    the head dims of K and V, rounded up
 //   PADDED            whether either was rounded up
 //   TILE_ROWS, KEYS   the shape of a tile of scores
@@ -20,7 +21,7 @@
 using T = ELEMENT;
 using Stored = STORED;
 using Real = SumType<T>;
-[[maybe_unused]] constexpr bool FLOAT8 = SAME<Stored, e4m3>;
+[[maybe_unused]] constexpr bool FLOAT8 = SAME<Stored, e4m3>, QUANTISED = SAME<Stored, i8>;
 enum { CONTIGUOUS, PAGED, SPARSE };
 constexpr int SPARSE_BLOCK = 64;  // the rows that share a list, and the keys in one of its blocks
 
@@ -61,7 +62,7 @@ struct AttentionParams {
   Scalar cap_input, prescale;    // the factors before and after the soft cap's tanh
   Scalar softmax_scale, softmax_scale_log2, inverse_scale_log2;  // see rules.cuh; log2: times log2(e)
   Scalar value_scale;                                            // makes up for dropout and for float8
-  PerHead sinks, k_scales, v_scales;
+  PerHead sinks, q_scales, k_scales, v_scales;
   Dropout dropout;
   Strided bias, mask;  // (sequence, head, query, key)
   TileMap tile_map;
@@ -70,6 +71,13 @@ struct AttentionParams {
   i64 first_sequence, sequence_step;  // from a sequence's index in this launch to that in the whole call
   Captured captured;
 
+  // What products with float8 keys are multiplied by.
+  DEVICE Real product_scale(int sequence, int kv_head) const {
+    auto one = [&](const PerHead& scales) {
+      return scales && sequence >= 0 ? scales.at<Real>(sequence, kv_head) : 1;
+    };
+    return one(q_scales) * one(k_scales);
+  }
   DEVICE int key_columns() const { return PADDED ? dim : DIM; }
   DEVICE int value_columns() const { return PADDED ? value_dim : VALUE_DIM; }
 };

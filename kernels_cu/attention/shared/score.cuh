@@ -2,6 +2,7 @@
 #include "attention/mods/warp_tile.cuh"
 #include "attention/shared/dropout.cuh"
 #include "attention/shared/keys.cuh"
+#include "attention/shared/score_units.cuh"
 
 // There are two kinds of key tile, consecutive and listed. Each gives the key position of a thread's i-th
 // column, and a bit for each of the thread's columns that is in a range.
@@ -172,7 +173,7 @@ class Scorer {
       const auto visible = visible_by_position(half);
       UNROLL
       for (int i = 0; i < s.PER_ROW; i++) {
-        if (!(u32(visible >> i / 32 * 32) & 1u << i % 32)) s.at(half, i) = -INF;
+        if (!(u32(visible >> i / 32 * 32) & 1u << i % 32)) s.at(half, i) = hidden_score();
       }
     }
   }

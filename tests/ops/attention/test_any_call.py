@@ -10,7 +10,7 @@ from tests.support.storage import ALIGNED_LAYOUTS, SCALAR_LAYOUTS
 
 
 @st.composite
-def any_case(draw, forms, most_dim):
+def any_case(draw, forms, most_dim, trains=False):
     def pick(*choices):
         return draw(st.sampled_from(choices))
 
@@ -24,6 +24,7 @@ def any_case(draw, forms, most_dim):
     lists = Lists(pick(*PATTERNS)) if form in ("dense", "ragged") and pick(False, False, True) else None
     scores = [None, None, "bhqk", "qk", "bk", "hq"] if form in ("dense", "padded", "paged") else [None]
     kv_heads, side = draw(st.integers(1, 3)), st.one_of(st.none(), st.integers(0, 200))
+    float8_q = dtype.itemsize == 2 and not (lists or trains) and pick(False, False, True)
     return Case(
         form,
         draw(st.lists(st.tuples(queries, keys), min_size=1, max_size=3)),
@@ -32,7 +33,8 @@ def any_case(draw, forms, most_dim):
         dim=dim,
         value_dim=value_dim,
         latent=cached and value_dim <= dim and pick(False, True),
-        float8=pick(None, None, "number", "h", "bh") if cached else None,
+        float8=pick(*[None] * 2 * (not float8_q), "number", "h", "bh") if cached or float8_q else None,
+        float8_q=float8_q,
         page_size=pick(1, 7, 16, 64),
         lists=lists,
         scale=pick(None, 0.05, -0.1),
@@ -67,5 +69,5 @@ def test_results(backend):
 
 
 def test_gradients(backend):
-    cases = any_case(["dense", "padded", "ragged"], 256)
+    cases = any_case(["dense", "padded", "ragged"], 256, trains=True)
     run_examples(backend, check_gradients, cases, 3 if backend.on_gpu else 40)

@@ -41,8 +41,16 @@ MISTAKES = {
         ({"dropout": 0.1, "seed": 1.5}, TypeError, "seed is 1.5"),
         ({"dropout": 0.1, "seed": torch.arange(2)}, ValueError, r"seed has .* \(2,\), but must be one int64"),
         ({"invariant": "yes"}, TypeError, "invariant is 'yes'"),
-        ({"k_scale": 2.0}, ValueError, "k_scale is only for a float8 cache, but k has dtype float16"),
-        ({"k": zeros(2, 40, 2).to(FLOAT8)}, TypeError, "k has dtype float8_e4m3fn, which is only for caches"),
+        ({"k_scale": 2.0}, ValueError, "k_scale is only for a float8 array, but k has dtype float16"),
+        (
+            {"k": zeros(2, 40, 2).to(FLOAT8)},
+            TypeError,
+            "k has dtype float8_e4m3fn, which beside q's float16 is only for caches",
+        ),
+        ({"q": zeros(2, 5, 4).to(FLOAT8)}, TypeError, "k has dtype float16, but must have q's dtype, float8"),
+        ({"q_scale": 2.0}, ValueError, "q_scale is only for a float8 array, but q has dtype float16"),
+        ({"precision": "4bit"}, ValueError, "precision is '4bit', but must be None or '8bit'"),
+        ({"precision": ["8bit"]}, ValueError, r"precision is \['8bit'\]"),
         ({"return_lse": None}, TypeError, "return_lse is None"),
         ({"sinks": torch.zeros(2)}, ValueError, r"sinks has shape \(2,\), .* each of 4 heads"),
         ({"alibi_slopes": torch.zeros(3, 4)}, ValueError, r"alibi_slopes has shape \(3, 4\)"),
@@ -69,7 +77,7 @@ MISTAKES = {
         ({"page_table": [[0, 1, 2], [3]]}, ValueError, "page_table must be an array or a rectangular list"),
         ({"kv_lens": ints([40])}, ValueError, r"kv_lens has shape \(1,\)"),
         ({"kv_lens": ints([4, 4], torch.int16)}, TypeError, "kv_lens has dtype int16"),
-        ({"v_scale": torch.ones(2)}, ValueError, "v_scale is only for a float8 cache"),
+        ({"v_scale": torch.ones(2)}, ValueError, "v_scale is only for a float8 array"),
         ({"dropout": 0.1}, ValueError, "dropout is only for dense and ragged attention"),
         ({"kv_lens": None}, TypeError, "kv_lens must be"),
     ],
@@ -109,6 +117,8 @@ def test_sparse_mistakes(backend):
         ({"q": zeros(2, 65, 4)}, ValueError, "65 queries need 2 lists"),
         ({"kv_offsets": ints([0, 40, 80])}, ValueError, "kv_offsets was given without q_offsets"),
         ({"dropout": 0.1}, ValueError, "dropout is only for dense and ragged attention"),
+        ({"precision": "8bit"}, ValueError, "precision is only for dense and ragged attention"),
+        ({"q": zeros(2, 5, 4).to(FLOAT8)}, TypeError, "q has dtype float8_e4m3fn"),
         ({"bias": torch.zeros(7)}, ValueError, "bias has shape"),
     ]:
         assert_refused(backend, inputs, change, error, message)
@@ -116,11 +126,18 @@ def test_sparse_mistakes(backend):
 
 def test_float8_mistakes(backend):
     inputs = valid_inputs(backend, "paged", float8="number")
-    wide = inputs.arguments["v_cache"].half()
+    wide, q = inputs.arguments["v_cache"].half(), zeros(2, 5, 4).to(FLOAT8)
     for change, error, message in [
         ({"v_cache": wide}, TypeError, "v_cache has dtype float16, but must have k_cache's dtype"),
         ({"k_cache": wide}, TypeError, "v_cache has dtype float8_e4m3fn, but must have q's dtype"),
-        ({"q": zeros(2, 5, 4).to(FLOAT8)}, TypeError, "q has dtype float8_e4m3fn"),
+        ({"precision": "8bit"}, ValueError, "precision is only for dense and ragged attention"),
+        (
+            {"q": q, "out": zeros(2, 5, 4).float()},
+            TypeError,
+            "out has dtype float32, but must be bfloat16 or float16",
+        ),
+        ({"q": q, "q_scale": -1}, ValueError, "q_scale is -1, but must be positive"),
+        ({"q": q, "q_scale": torch.ones(4)}, ValueError, r"q_scale has shape \(4,\), .* \(2, 2\)"),
         ({"k_scale": 0.0}, ValueError, "k_scale is 0.0, but must be positive"),
         ({"v_scale": math.nan}, ValueError, "v_scale is nan"),
         ({"k_scale": "1"}, TypeError, "k_scale must be"),
