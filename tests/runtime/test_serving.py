@@ -23,7 +23,7 @@ def misses(calls):
 def test_a_serving_loop_settles(build):
     calls = [build(Arrays(), step) for step in serving.steps(600)]
     with FakeGpu() as gpu:
-        assert 2 <= misses(calls[:450]) <= 16
+        assert 2 <= misses(calls[:450]) <= 24  # about one for each mix of kernels
         assert misses(calls[450:]) == 0
         for call in calls[::60]:
             record = gpu.record(call)

@@ -36,10 +36,10 @@ def takes(problem: Problem, target: Target, lengths: Lengths) -> bool:
         return False
     count = batch.count if batch.q_offsets else 0
     short = lengths != Lengths() or computed(_all_short, count, batch.q_rows, _most_queries(problem))
-    if not (short and count > 1) and prefill_sm90.splits_keys(problem, target):
-        return False
     rows = problem.q.shape[0] * batch.q_rows * problem.q.shape[2]
     suits = short or computed(_needs_split_keys, batch.q_rows, rows, batch.capacity, target.processors)
+    if suits and not (short and count > 1) and prefill_sm90.splits_keys(problem, target):
+        return False
     return bool(suits) and _choose_tile(problem, target, lengths) is not None
 
 

@@ -7,7 +7,7 @@ import operator
 from typing import Any
 
 from ...core.problem import SPARSE_BLOCK, Problem
-from ...core.tracing import computed
+from ...core.tracing import computed, least, most
 from ...core.views import FLOAT8, FLOAT16, FLOAT32, INT8, View
 from ...jit.compiler import Kernel
 from ...jit.program import Program
@@ -47,17 +47,18 @@ def splits_keys(problem: Problem, target: Target) -> bool:
         return False
     batch, packing = problem.batch, _packing(problem, choose_tile(problem, target.processors).rows)
     longest = batch.q_rows - (batch.count - 1 if batch.q_offsets else 0)
-    return 4 * longest > packing.tokens and _splits(problem, packing, target.processors)
+    return _splits(problem, packing, target.processors) and 4 * longest > packing.tokens
 
 
 def choose_tile(problem: Problem, processors: int) -> tiles.HopperTile:
     batch = problem.batch
-    rows = batch.q_rows * packed_heads(problem) // (max(batch.count, 1) if batch.q_offsets else 1)
+    rows = batch.q_rows * packed_heads(problem) // (most(batch.count, 1) if batch.q_offsets else 1)
     arrays = [view for view in (problem.bias, problem.mask) if view]
     staged = tuple(view.dtype.itemsize for view in arrays) * all(view.vectorizes() for view in arrays)
     entries = None if not arrays else () if problem.sparse else staged
-    if problem.score_mod or problem.q.size < 128 * processors * problem.q.shape[3]:
-        rows = 0  # three consumers have no registers for a function, and would leave blocks idle
+    # Three consumers have no registers for a score function, and would leave blocks idle in a small call.
+    all_rows = problem.q.shape[0] * batch.q_rows * problem.q.shape[2]
+    rows = 0 if problem.score_mod else rows * least(all_rows // (128 * processors), 1)
     if problem.q.dtype.itemsize == 1:
         transposes = problem.q.dtype == FLOAT8
         return tiles.eight_bit_tile(params.widths(problem), rows, params.source(problem), entries, transposes)

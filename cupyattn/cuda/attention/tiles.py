@@ -153,12 +153,13 @@ def hopper_tile(
     if source == "SPARSE":
         return HopperTile(128, 64 if widths.widest > 128 else 128, 3)
     float8 = widths.stored_size == 1
+    three_consumers = source == "CONTIGUOUS" and not float8  # a third keeps the exponential unit busier
+    if widths.value_dim == 32 and 64 < widths.dim <= 128 and three_consumers and rows >= 2048:
+        return HopperTile(192, 128, 3)
     if widths.widest > 64:
         stages = 3 if float8 and widths.widest <= 128 else 2  # one is being widened
         return HopperTile(128, 128 if widths.value_dim <= 128 else 96, stages)
-    if (
-        rows >= 2048 and source == "CONTIGUOUS" and not float8
-    ):  # a third consumer keeps the exponential unit busier
+    if three_consumers and rows >= 2048:
         return HopperTile(192, 96, 4)
     return HopperTile(128, 96 if invariant else 128, 4, q_in_registers=True)
 
