@@ -22,6 +22,7 @@ from benchmarks.workloads.attention import Attention, HiddenTiles
 from benchmarks.workloads.caches import Float8, Latent, Replay
 from benchmarks.workloads.eight_bits import EightBitAccuracy, Float8Products, Quantising
 from benchmarks.workloads.key_mass import KeyMass
+from benchmarks.workloads.latent import Float8Latent, TopK
 from benchmarks.workloads.models import UNPATCHED, ModelStep
 from benchmarks.workloads.ordinary import Ordinary, OrdinaryTraining, draw_calls
 from benchmarks.workloads.sparse import BlockSparse, SparseBackward, SparseTraining, VerticalSlash
@@ -55,6 +56,8 @@ ATTENTION = [
     Float8Products(((40, 40),) * 2, **SMALL, causal=True),
     Quantising(((40, 40),), **SMALL),
     Latent(((1, 64),) * 2, 4, 1, 24, 16, page_size=16),
+    Float8Latent(((2, 64),) * 2, 4, 1, 24, 16),
+    TopK(((1, 16),) * 3, 4, 1, 24, 16, slots=64),
     KeyMass(((40, 40),) * 2, **SMALL),
     KeyMass(((20, 48), (1, 32)), **SMALL, causal=True, page_size=16),
     *(

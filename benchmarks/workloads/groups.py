@@ -44,6 +44,7 @@ from .functions import (
 )
 from .host import PLAIN, Host, HostWithFunctions
 from .key_mass import FORWARD, KeyMass
+from .latent import BFLOAT16, FLASH_MLA, Float8Latent, PagedLatent, TopK
 from .models import UNPATCHED, ModelStep
 from .ordinary import DRAWN, EVERYDAY
 from .sparse import BlockSparse, SparseBackward, SparseTraining, VerticalSlash
@@ -201,6 +202,15 @@ REPLAY = [
     replay([1536] * 64, [65536] + [512] * 63),
 ]
 CACHES = [Latent(((1, 4096),) * 64, 16, 1, 576, 512, page_size=64), Float8(((1, 4096),) * 64, page_size=64)]
+LATENT = [
+    PagedLatent(((1, 4096),) * 128, 128),
+    PagedLatent(((2, 8192),) * 64, 128),
+    PagedLatent(((1, 32768),) * 4, 128),
+    *(PagedLatent(((1, 4096),) * 64, heads) for heads in (64, 16)),
+    TopK(((1, 2048),) * 4096, 128),
+    TopK(((1, 2048),) * 128, 64),
+]
+FLOAT8_LATENT = [Float8Latent(((1, 4096),) * 64, heads) for heads in (64, 16)]
 ALONE = [Attention(square(1, 512), causal=True), *(decode(1, keys) for keys in (1024, 8192, 131072))]
 KEY_MASS = [
     KeyMass(square(4, 4096), 16, 16),
@@ -309,11 +319,15 @@ GROUPS = [
     Group("spelled-out", None, 0.90, (BUILT_IN,), SPELLED_OUT),
     Group("sparse-training", 1.10, None, _FLEX, [SparseTraining(square(1, 16384), 16, 16)]),
     Group("decode", 1.00, 0.95, _DECODERS, DECODE, beside=("floor",), floor_target=0.90),
+    Group("decode: many short", None, 0.95, _DECODERS, [decode(4096, 64)], beside=("floor",)),
     Group("sweep", None, 0.90, ("floor",), SWEEP),
     Group("replay", None, 1 / 1.10, (RECAPTURED,), REPLAY),
     Group("caches", 0.80, 0.75, ("floor",), CACHES),
+    Group("latent", 1.00, 0.92, (FLASH_MLA,), LATENT),
+    Group("latent: float8", None, 1.00, (BFLOAT16,), FLOAT8_LATENT),
     Group("invariant", None, 1 / 1.15, (DEFAULT,), invariant(PREFILL)),
     Group("invariant: decode", None, 1 / 1.3, (DEFAULT,), invariant([decode(64, 4096)])),
+    Group("invariant: long decode", None, 0.50, (DEFAULT,), invariant([decode(1, 32768)])),
     Group("invariant: batch 1", None, None, (DEFAULT,), invariant(ALONE)),
     Group("key-mass", None, 1 / 1.5, (FORWARD,), KEY_MASS),
     Group("elementwise", 1.02, 0.97, ("FlashInfer", "Liger"), ELEMENTWISE),

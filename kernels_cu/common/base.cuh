@@ -42,7 +42,13 @@ struct Divisor {
   DEVICE int quotient(int n) const { return u64(u32(n)) * multiplier >> shift; }
 };
 
-DEVICE int lane_id() { return threadIdx.x % 32; }
+DEVICE int lane_id() {
+  u32 thread = threadIdx.x;
+#ifdef FEW_SPARE_REGISTERS  // stops the compiler from keeping all that follows from it through every loop
+  asm volatile("" : "+r"(thread));
+#endif
+  return thread % 32;
+}
 
 // The shuffle tells the compiler that all lanes agree, so the value can live in a uniform register.
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }

@@ -57,7 +57,19 @@ class SequenceScan {
   int first = 0, rows_taken = 0;
 
  public:
-  DEVICE bool done(const Batch& batch) const { return first >= batch.count + (batch.q_offsets ? 2 : 0); }
+  static DEVICE int entries(const Batch& batch) { return batch.count + (batch.q_offsets ? 2 : 0); }
+  DEVICE bool done(const Batch& batch) const { return first >= entries(batch); }
+
+  // Guesses where a scan stands once it has read `count` entries. That is right if the offsets are in order.
+  static DEVICE SequenceScan after(const Batch& batch, int count) {
+    SequenceScan scan;
+    scan.first = count;
+    if (batch.q_offsets && count && !scan.done(batch)) scan.rows_taken = batch.q_offsets(count - 1);
+    return scan;
+  }
+  DEVICE bool is_as_guessed(const Batch& batch) const {
+    return done(batch) || rows_taken == after(batch, first).rows_taken;
+  }
 
   // Lanes past the end get a sequence without queries.
   DEVICE Sequence next(const Batch& batch) {
@@ -89,6 +101,9 @@ class BatchCursor {
 
  public:
   Index passed = 0;  // the indices of the sequences read so far
+
+  // Goes on from `later`, before which there are `indices`.
+  DEVICE void skip_to(SequenceScan later, Index indices) { scan = later, passed = indices; }
 
   template <class Size>
   DEVICE bool read_more(const Batch& batch, Size size) {

@@ -35,6 +35,11 @@ struct Indices {
     return {words[0], wide ? words[1] : 0};
   }
 
+  // Into L1. It does nothing to an array in shared memory.
+  DEVICE void prefetch(i64 a) const {
+    asm volatile("prefetch.L1 [%0];" ::"l"(static_cast<const int*>(data) + (offset(a) << wide)));
+  }
+
   DEVICE int operator()(i64 a, i64 b = 0, i64 c = 0, i64 d = 0) const { return at(offset(a, b, c, d)); }
 };
 

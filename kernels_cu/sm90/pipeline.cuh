@@ -70,6 +70,17 @@ class Barrier {
     arrive();
   }
 
+  // Whether wait() would return at once.
+  DEVICE bool has_passed(u32 parity) {
+    int passed;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+        : "=r"(passed)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return passed;
+  }
+
   DEVICE void wait(u32 parity) {
     asm volatile(
         "{ .reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"

@@ -24,6 +24,7 @@ FLOAT8 = torch.float8_e4m3fn
 SMALL = {"dtype": torch.float16, "dim": 64}
 MEDIUM = {"dtype": torch.bfloat16, "dim": 128}
 LARGE = {"dtype": torch.float16, "dim": 256}
+LATENT = {"dtype": torch.bfloat16, "dim": 576, "value_dim": 512, "latent": True, "causal": True}
 each_size = pytest.mark.parametrize("size", [SMALL, MEDIUM, LARGE], ids=["64", "128", "256"])
 
 FUNCTIONS = {

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-
 from ...core.problem import Problem
 from ...core.tracing import computed, least, most
 from ...core.views import INT64, sum_dtype
 from ...jit.compiler import Kernel
 from ...jit.program import Program
-from ...jit.structs import divisor
 from ...jit.target import Target
-from . import params, prefill_sm90, tiles
+from . import params, prefill_sm90, stream_k, tiles
 from .params import Lengths, Packing
 
 DECODE_ROWS = 64  # a sequence with no more rows per KV head is bound by memory
 MAX_BLOCKS_PER_GROUP = 8  # that read neighbouring KV heads of the same keys
-_LEVELS, _FAN_IN = 2, 32  # as in attention/forward/partial_states.cuh
 
 
 def divide_batch(problem: Problem, target: Target) -> list[Lengths]:
@@ -63,7 +59,8 @@ def _choose_tile(problem: Problem, target: Target, lengths: Lengths) -> tiles.Wa
     mean = batch.q_rows // count if batch.q_offsets else batch.q_rows
     rows = problem.group * computed(_typical_queries, mean, lengths.longest)
     long = bool(computed(_few_and_long, count * problem.k.shape[2], batch.capacity, target.processors))
-    return tiles.decode_tile(params.widths(problem), target, rows, long, params.may_be_latent(problem))
+    many = count * problem.k.shape[2] >= 64 * target.processors
+    return tiles.decode_tile(params.widths(problem), target, rows, long, params.may_be_latent(problem), many)
 
 
 def _typical_queries(mean: int, longest: int) -> int:
@@ -82,47 +79,27 @@ def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
     packs_per_kv_head = -(-problem.group // tile.rows)
     packing = Packing.of(problem, tile.rows, -(-problem.group // packs_per_kv_head))
 
-    blocks_per_group = max(size for size in range(1, MAX_BLOCKS_PER_GROUP + 1) if packing.packs % size == 0)
-    packs_per_block = packing.packs // blocks_per_group
-    resident_groups = tile.blocks_per_processor(widths, target) * target.processors // blocks_per_group
-    most_tiles = (
-        params.most_token_tiles(problem, packing) * packs_per_block * (-(-batch.capacity // tile.keys) + 2)
-    )
-    block_groups = least(min(max(resident_groups, 1), _FAN_IN**_LEVELS), most_tiles)
+    resident = tile.blocks_per_processor(widths, target) * target.processors
+    split = stream_k.split(problem, packing, tile.keys, resident, MAX_BLOCKS_PER_GROUP)
     kernel = Kernel.of(
         "attention/forward/decode.cu",
         "decode",
         **params.macros(problem, tile.rows, tile.keys),
         **tile.macros(widths, target),
-        COST="int" if most_tiles < 2**29 else "i64",
+        COST=split.cost_type,
     )
-    blocks, rows = block_groups * blocks_per_group, least(packing.tokens, batch.q_rows) * packing.heads
+    blocks, rows = split.blocks, least(packing.tokens, batch.q_rows) * packing.heads
     values = {
         "attention": params.values(problem, packing, lengths),
-        "stream_k": {
-            "all_block_groups": divisor(block_groups),
-            "even_block_groups": divisor(
-                computed(_even_block_groups, block_groups, most(batch.count, 1) * packs_per_block)
-            ),
-            "blocks_per_group": divisor(blocks_per_group),
-            "packs_per_block": packs_per_block,
-        },
+        "stream_k": split.values,
         "beside_prefill": lengths != Lengths(),
         "partials": {
             "states": program.scratch(
-                (_LEVELS, 2 * blocks, rows, widths.state_row), sum_dtype(problem.q.dtype)
+                (stream_k.LEVELS, 2 * blocks, rows, widths.state_row), sum_dtype(problem.q.dtype)
             ),
-            "counters": program.scratch((_LEVELS, 2 * blocks), INT64),
+            "counters": program.scratch((stream_k.LEVELS, 2 * blocks), INT64),
             "slots": 2 * blocks,
             "rows": rows,
         },
     }
     program.launch(kernel, blocks, tile.threads, values, tile.shared_bytes(widths))
-
-
-@functools.lru_cache(4096)  # a plan calls it for each new batch
-def _even_block_groups(limit: int, jobs: int) -> int:
-    """Nearly `limit`. If the jobs turn out equally long, a count that fits them saves splits and merges."""
-    even = limit // jobs * jobs if jobs <= limit else next(n for n in range(limit, 0, -1) if jobs % n == 0)
-    one_level = min(even, _FAN_IN * jobs)
-    return next(count for count in (one_level, even, limit) if 100 * count >= 93 * limit)

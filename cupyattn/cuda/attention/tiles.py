@@ -211,12 +211,17 @@ def prefill_tile(widths: Widths, target: Target, sparse: bool, latent: bool) -> 
     return next(tile for tile in choices() if tile.fits(widths, target))
 
 
-def decode_tile(widths: Widths, target: Target, rows: int, long: bool, latent: bool) -> WarpTile | None:
+def decode_tile(
+    widths: Widths, target: Target, rows: int, long: bool, latent: bool, many: bool = False
+) -> WarpTile | None:
     """Likewise, if any does. `rows` is a KV head's query heads times the queries of a sequence.
 
     Where a few `long` sequences may be split many ways, a block of twice the size halves the splits. At the
-    widest head dims, a multiprocessor has room for only one block of either size.
+    widest head dims, a multiprocessor has room for only one block of either size. With `many` sequences,
+    each may be short, and a third block hides more of the time between one and the next.
     """
+    if many and rows <= 16 and widths == Widths(128, 128) and target.arch == 90:
+        return WarpTile(16, 64, 1, 4, decodes=True, most_threads=384)
     columns = widths.fewest_column_warps
     row_warps = min(1 if rows <= 16 else 2 if rows <= 32 else 4, 4 // columns)
     key_warps = 4 // row_warps // columns

@@ -18,6 +18,7 @@ static_assert(!LATENT || sizeof(WarpStates) <= sizeof(KeyTile));
 struct Shared {
   union {
     MainloopTiles tiles;
+    RunCosts runs;  // before the first load
     char room[sizeof(MainloopTiles) - sizeof(MainloopTiles::values) + sizeof(WarpStates)];
   };
   TileMetadata metadata;
@@ -26,27 +27,7 @@ struct Shared {
   LengthsCopy lengths;
   StreamKScheduler scheduler_lanes[32];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-// Leaves each warp's state where the others can merge it.
-DEVICE void publish_state(const Mainloop& mainloop, Mainloop::Result& result, int rows, bool bad,
-                          State<TILE_ROWS>& state) {
-  static_assert(M_TILES == 1);
-  const RowStats row_stats[2] = {result.softmax[0].stats(0), result.softmax[0].stats(1)};
-  Sums& sums = result.sums[0];
-  UNROLL
-  for (int half = 0; half < 2; half++) {
-    if (mainloop.first_row + sums.row(half) >= rows) continue;
-    StateRow& row = state.rows[mainloop.first_row + sums.row(half)];
-    if (lane_id() % 4 == 0 && mainloop.first_column == 0)
-      row.stats = {row_stats[half].row_max, bad ? NOT_A_NUMBER : row_stats[half].sum};
-    UNROLL
-    for (int i = 0; i < sums.PER_ROW; i += 2) {
-      const int column = mainloop.first_column + sums.first_column() + sums.column_step(i);
-      reinterpret_cast<Vector<Real, 2>&>(row.sums[column]) = {sums.at(half, i), sums.at(half, i + 1)};
-    }
-  }
-}
+static_assert(sizeof(Shared) <= SHARED_BYTES && M_TILES == 1);
 
 // Finds and starts the block's first segment.
 //
@@ -66,9 +47,11 @@ DEVICE void start(const DecodeParams& params, Shared& shared, Mainloop& mainloop
 
   Mainloop::Lookup lookup;
   for (;; speculating = false) {
+    const RunCosts* runs =
+        StreamKScheduler::price_runs(p, shared.lengths.batch, params.stream_k, shared.runs);
     if (warp_id() == 0) {
       StreamKScheduler scheduler;
-      scheduler.find(p, shared.lengths.batch, params.stream_k);
+      scheduler.find(p, shared.lengths.batch, params.stream_k, runs);
       scheduler.next(p, shared.lengths.batch, params.stream_k, shared.segments[0]);
       shared.scheduler_lanes[lane_id()] = scheduler;
     }
@@ -106,7 +89,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
     const bool bad = __syncthreads_or(result.met_bad_page) || work.bad;
     WarpStates& states = reinterpret_cast<WarpStates&>(mainloop.value_tile());
-    publish_state(mainloop, result, params.partials.rows, bad, states[mainloop.key_warp]);
+    write_state(states[mainloop.key_warp].rows, params.partials.rows, mainloop.first_row,
+                mainloop.first_column, result.softmax[0], result.sums[0], bad);
     __syncthreads();
     split.finish(p, work, params.partials, states, seen);
     __syncthreads();

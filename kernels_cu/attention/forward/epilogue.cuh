@@ -79,6 +79,15 @@ class Epilogue {
     factors[0] = __shfl_sync(ALL_LANES, factor, 0, 2), factors[1] = __shfl_sync(ALL_LANES, factor, 1, 2);
   }
 
+  // Where one warp has the softmax and another the sums, the first hands its factors to the second.
+  DEVICE Vector<Real, 2> handed_factors() const { return {factors[0], factors[1]}; }
+  DEVICE Epilogue(const AttentionParams& p, const Work& work, int first_row, Vector<Real, 2> handed)
+      : factors{handed[0], handed[1]} {
+    static_assert(STAGED);
+    const Row row(p, work, first_row + lane_id() % 16);
+    rows[0] = row.exists ? row.in<T>(p.out, work) : nullptr;
+  }
+
   // Only 16-bit values are staged.
   template <int N>
   DEVICE void store(const AttentionParams& p, Accumulator<N, Real>& sums, Staging* staging,

@@ -15,6 +15,25 @@ struct State {
   StateRow rows[ROWS];
 };
 
+// Writes a warp's part of a state that has `rows` rows.
+template <int N>
+DEVICE void write_state(StateRow* state, int rows, int first_row, int first_column,
+                        const OnlineSoftmax& softmax, Accumulator<N, Real>& sums, bool bad) {
+  const RowStats row_stats[2] = {softmax.stats(0), softmax.stats(1)};
+  UNROLL
+  for (int half = 0; half < 2; half++) {
+    if (first_row + sums.row(half) >= rows) continue;
+    StateRow& row = state[first_row + sums.row(half)];
+    if (lane_id() % 4 == 0 && first_column == 0)
+      row.stats = {row_stats[half].row_max, bad ? NOT_A_NUMBER : row_stats[half].sum};
+    UNROLL
+    for (int i = 0; i < sums.PER_ROW; i += 2) {
+      const int column = first_column + sums.first_column() + sums.column_step(i);
+      reinterpret_cast<Vector<Real, 2>&>(row.sums[column]) = {sums.at(half, i), sums.at(half, i + 1)};
+    }
+  }
+}
+
 // Blocks merge in a tree of two levels, so that none reads more than FAN_IN states.
 constexpr int FAN_IN = 32;
 
@@ -52,6 +71,15 @@ DEVICE int count_pieces(const AttentionParams& p, const Work& work) {
   return work.tokens * p.packing.heads.value * PIECES;
 }
 
+DEVICE void finish_piece(const AttentionParams& p, const Work& work, int r, int column, RowStats stats,
+                         const Real* sums) {
+  const Row row(p, work, r);
+  if (!row.exists) return;
+  const Real factor = finish_row(p, work, row, stats, column == 0);
+  const Real out[PIECE] = {sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor};
+  store_columns(p, row.in<T>(p.out, work), column, Vector<T, PIECE>::narrowed(out));
+}
+
 // Merges one piece of `count` states that lie `stride` rows apart into `destination`, or if that is null into
 // the result. It is fastest when `count` is at most FEW, and otherwise reads MANY at a time.
 template <int FEW, int MANY = 64 / sizeof(Real)>
@@ -74,11 +102,7 @@ DEVICE void merge_piece(const AttentionParams& p, const Work& work, const StateR
     if (column == 0) destination[r].stats = stats;
     return;
   }
-  const Row row(p, work, r);
-  if (!row.exists) return;
-  const Real factor = finish_row(p, work, row, stats, column == 0);
-  const Real out[PIECE] = {sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor};
-  store_columns(p, row.in<T>(p.out, work), column, Vector<T, PIECE>::narrowed(out));
+  finish_piece(p, work, r, column, stats, sums);
 }
 
 // A block merges all the pieces.
@@ -89,6 +113,14 @@ DEVICE void merge_rows(const AttentionParams& p, const Work& work, const StateRo
   NO_UNROLL
   for (u32 piece = threadIdx.x; piece < pieces; piece += blockDim.x)
     merge_piece<FEW>(p, work, states, count, stride, destination, piece);
+}
+
+// Whether this block is the last of `count`. If so, it sees what the others wrote.
+DEVICE bool arrives_last(Counter counter, int count) {
+  __syncthreads();
+  const bool last = threadIdx.x == 0 && counter.increment_in_order() == count - 1;
+  if (last) counter.close();
+  return __syncthreads_or(last);
 }
 
 // This block's place among those that split the keys: it is number `own` of `splits`. Their partial states
@@ -125,12 +157,5 @@ struct Split {
   }
   DEVICE Counter counter(const Partials& partials, int level, int group) const {
     return {partials.counters + level * partials.slots + first_slot + group};
-  }
-
-  static DEVICE bool arrives_last(Counter counter, int count) {
-    __syncthreads();
-    const bool last = threadIdx.x == 0 && counter.increment_in_order() == count - 1;
-    if (last) counter.close();
-    return __syncthreads_or(last);
   }
 };

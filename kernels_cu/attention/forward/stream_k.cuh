@@ -14,6 +14,7 @@ struct StreamK {
 // The part of a block's range that lies within one tile of queries.
 struct Segment {
   Work work;
+  bool whole;        // no other block has any of their keys
   COST first, last;  // the first and last key tile of these queries, on the whole batch's scale of cost
 };
 
@@ -59,6 +60,15 @@ struct LengthsCopy {
   }
 };
 
+// The costs of a batch in 32 equal runs of sequences.
+struct RunCosts {
+  COST costs[32];
+
+  static DEVICE int length(const Batch& batch) {
+    return 32 * ceil_div(SequenceScan::entries(batch), 32 * 32);
+  }
+};
+
 // One warp of each block runs this.
 class StreamKScheduler {
   static constexpr int TILE_COST = 3, START_COST = 1;  // of a key tile, and of turning to other queries
@@ -68,12 +78,43 @@ class StreamKScheduler {
   Divisor block_groups;  // that get a range
 
  public:
-  DEVICE void find(const AttentionParams& p, const Batch& batch, const StreamK& stream_k) {
+  // One warp would take long to read a large batch, so the whole block first prices it in runs. Returns
+  // `runs`, or null if the batch is small or its offsets are out of order.
+  static DEVICE const RunCosts* price_runs(const AttentionParams& p, const Batch& batch,
+                                           const StreamK& stream_k, RunCosts& runs) {
+    if (batch.count <= 256) return nullptr;
+    auto prefetch = [&](const Indices& array) {
+      for (int i = 8 * threadIdx.x; array && i < batch.count; i += 8 * blockDim.x) array.prefetch(i);
+    };
+    prefetch(batch.q_offsets), prefetch(batch.kv_offsets ? batch.kv_offsets : batch.kv_lens);
+    const int length = RunCosts::length(batch);
+    bool in_order = true;
+    NO_UNROLL
+    for (int run = warp_id(); run < 32; run += blockDim.x / 32) {
+      SequenceScan scan = SequenceScan::after(batch, run * length);
+      COST cost = 0;
+      NO_UNROLL
+      for (int read = 0; read < length && !scan.done(batch); read += 32)
+        cost += Cost{p, stream_k}(scan.next(batch));
+      cost = across_warp(cost, [](COST a, COST b) { return a + b; });
+      if (lane_id() == 0) runs.costs[run] = cost;
+      in_order &= scan.is_as_guessed(batch);
+    }
+    return __syncthreads_and(in_order) ? &runs : nullptr;
+  }
+
+  DEVICE void find(const AttentionParams& p, const Batch& batch, const StreamK& stream_k,
+                   const RunCosts* runs) {
     BatchCursor<COST> ahead = {};
     cursor = ahead;
     NO_UNROLL
-    for (int reads = 0; ahead.read_more(batch, Cost{p, stream_k}); reads++) {
+    for (int reads = 0; !(runs && reads) && ahead.read_more(batch, Cost{p, stream_k}); reads++) {
       if (reads == 0) cursor = ahead;
+    }
+    COST run_end = 0;  // of this lane's run
+    if (runs) {
+      run_end = warp_scan(runs->costs[lane_id()], [](COST a, COST b) { return a + b; });
+      ahead.passed = __shfl_sync(ALL_LANES, run_end, 31);
     }
     const bool equal = ahead.passed == cursor.size_of_first(batch) * i64(batch.count);
     block_groups = equal ? stream_k.even_block_groups : stream_k.all_block_groups;
@@ -81,6 +122,10 @@ class StreamKScheduler {
     total = max(ahead.passed, COST(TILE_COST * block_groups.value));
     index = begin(min(block_group(stream_k), block_groups.value)),
     end = begin(min(block_group(stream_k) + 1, block_groups.value));
+    if (const int earlier = runs ? __popc(__ballot_sync(ALL_LANES, run_end <= index)) : 0) {
+      cursor.skip_to(SequenceScan::after(batch, earlier * RunCosts::length(batch)),
+                     __shfl_sync(ALL_LANES, run_end, earlier - 1));
+    }
   }
 
   // Describes the next segment, or sets its `work.tokens` to 0.
@@ -104,7 +149,7 @@ class StreamKScheduler {
       work.cover(work.live);
       work.last_tile = work.first_tile + to - 1, work.first_tile += from;
       work.find_unmasked_keys(p);
-      if (lane_id() == 0) segment = {work, first, first + TILE_COST * (tiles - 1)};
+      if (lane_id() == 0) segment = {work, to - from == tiles, first, first + TILE_COST * (tiles - 1)};
       return;
     }
     if (lane_id() == 0) segment = {};
@@ -113,6 +158,7 @@ class StreamKScheduler {
   // Which blocks split the segment's keys. Their first block group is no earlier than the last one of the
   // queries before, so with two slots per group no two partial states get the same slot.
   DEVICE Split split(const StreamK& stream_k, const Segment& segment) const {
+    if (segment.whole) return {0, 1};
     auto block_group_of = [&](u64 index) { return int(((index + 1) * block_groups.value - 1) / u64(total)); };
     const int first = block_group_of(segment.first), last = block_group_of(segment.last);
     return {block_group(stream_k) - first, last - first + 1,

@@ -74,6 +74,24 @@ def test_hundreds_of_short_sequences(kernels, form):
 
 
 @pytest.mark.gpu
+def test_so_many_short_sequences_that_the_tile_is_smaller(gpu_kind):
+    check(gpu_kind, Case("paged", draw_lengths(280, [1], range(150)), (32, 32), **MEDIUM))
+
+
+@pytest.mark.gpu
+def test_offsets_out_of_order_in_a_large_batch(gpu_kind):
+    """Warps price runs of 32 sequences apart, and each has to guess where its run starts."""
+
+    def examine(kind, inputs):
+        inputs.arguments["q_offsets"][63] = 0
+        inputs.judge(inputs.run(kind), inputs.rows_of(62, 63))
+
+    check(
+        gpu_kind, Case("paged_ragged", draw_lengths(300, [1], range(150)), (8, 2), **MEDIUM), examine=examine
+    )
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("count", [1024, 1025, 3000])
 def test_more_lengths_than_shared_memory_holds(gpu_kind, count):
     cache = torch.arange(300).half()[None, :, None, None].repeat(1, 1, 1, 64)

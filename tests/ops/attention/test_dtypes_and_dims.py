@@ -38,17 +38,6 @@ def test_head_dims_past_the_limit_of_a_gpu(dim, value_dim, name):
         plan(ca.attention, q, q, v)
 
 
-def test_latent_attention(backend):
-    options = {"dtype": torch.bfloat16, "dim": 576, "value_dim": 512, "latent": True, "causal": True}
-    decodes = [(1, 1500), (1, 0), (1, 65)], [(2, 300), (2, 64)]
-    check(
-        backend,
-        Case("paged", decodes[0], (16, 1), page_size=64, **options),
-        Case("paged", decodes[1], (128, 1), **options),
-        Case("paged_ragged", MIXED, (16, 1), page_size=3, **options),
-    )
-
-
 @pytest.mark.parametrize("scales", ["none", "number", "h", "bh"])
 def test_float8_caches(backend, scales):
     check(backend, *cached_forms(float8=scales, window=(250, 0), sinks=True, heads=(6, 2), **MEDIUM))

@@ -116,7 +116,7 @@ def test_the_widest_rows_compile(arch):
     assert_compiles(dense(512, dtype="float64", arch=arch), spills_allowed=True)
 
 
-@pytest.mark.parametrize("arch", [80, 90, 100])
+@pytest.mark.parametrize("arch", [80, 100])
 @pytest.mark.parametrize("queries", [1, 2, 1000])
 @pytest.mark.parametrize("stored", ["bfloat16", "float8_e4m3fn"])
 def test_latent_values_are_not_loaded(arch, queries, stored):
