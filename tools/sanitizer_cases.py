@@ -160,6 +160,20 @@ def tokens(data: Data) -> Any:
     return ca.token_attention(data.normal(2, 4, 128), k, k, table, data.ints([9000, 3]), return_lse=True)
 
 
+def latent(dtype: Any) -> Callable[[Data], Any]:
+    """The last sequence has a bad page."""
+
+    def run(data: Data) -> Any:
+        cache, table = data.normal(24, 64, 1, 576, dtype=dtype), data.random.permutation(24).reshape(4, -1)
+        table[3, 1] = WILD
+        where = data.ints(table), data.ints([384, 0, 300, 130])
+        return ca.paged_attention(
+            data.normal(4, 1, 128, 576), cache, cache[..., :512], *where, return_lse=True
+        )
+
+    return run
+
+
 def sparse(data: Data) -> Any:
     q, k = data.normal(1, 300, 2, 128), data.normal(1, 330, 1, 128)
     index = ca.vertical_slash_index(q, k, verticals=40, slashes=50)
@@ -228,6 +242,11 @@ CASES = {
     "float8 pages": Case(paged(16, ml_dtypes.float8_e4m3fn)),
     "eight bits": Case(eight_bits),
     "latent pages": Case(paged(16, dim=576)),
+    "latent pairs": Case(latent(np.float16)),
+    "latent float8": Case(latent(ml_dtypes.float8_e4m3fn)),
+    "Ampere's latent pages": Case(paged(16, dim=576), arch=80),
+    "invariant decode": Case(dense(2, 4200, (2, 1), invariant=True)),
+    "invariant folds": Case(dense(70, 4200, (1, 1), invariant=True)),
     "misaligned": Case(dense(150, 170, skip=1, causal=True, dropout=0.1, seed=1)),
     "float32": Case(dense(150, 170, dim=64, dtype=np.float32, causal=True, trains=True)),
     "float64 decode": Case(dense(1, 700, dim=64, dtype=np.float64)),

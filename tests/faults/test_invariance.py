@@ -7,9 +7,10 @@ import torch
 
 import cupyattn as ca
 from cupyattn.cuda.attention import tiles
+from cupyattn.cuda.attention.params import CHUNK_KEYS
 from cupyattn.jit.target import Target
 from tests.support import reference
-from tests.support.cases import FLOAT8, LARGE, MEDIUM, SMALL, Case, Inputs
+from tests.support.cases import FLOAT8, LARGE, MEDIUM, SMALL, Case, Inputs, check
 from tests.support.compiling import ARCHS
 from tests.support.kinds import KINDS
 from tests.support.samples import assert_same_bits
@@ -24,11 +25,13 @@ NEIGHBOURS = [(1, 300), (140, 170), (0, 3)]
 class Sequence:
     """One causal sequence, and the ways to attend to its queries from `first` to `last`."""
 
-    def __init__(self, kind, dtype, dim, value_dim=None, heads=(4, 1), offset=0, spread=1, **options):
+    def __init__(
+        self, kind, dtype, dim, value_dim=None, heads=(4, 1), offset=0, spread=1, length=LENGTH, **options
+    ):
         """Each score is about `offset`, give or take up to three times `spread`."""
         self.kind, self.options = kind, {"causal": True, "invariant": True, "return_lse": True, **options}
-        self.q = torch.randn(LENGTH, heads[0], dim) * 3 * spread * torch.rand(LENGTH, heads[0], 1)
-        self.k, self.v = (torch.randn(LENGTH, heads[1], n) for n in (dim, value_dim or dim))
+        self.q = torch.randn(length, heads[0], dim) * 3 * spread * torch.rand(length, heads[0], 1)
+        self.k, self.v = (torch.randn(length, heads[1], n) for n in (dim, value_dim or dim))
         self.q[..., 0], self.k[..., 0] = offset * dim**0.5 / 64, 64
         self.q, self.k, self.v = (x.to(kind.device, dtype) for x in (self.q, self.k, self.v))
 
@@ -44,7 +47,7 @@ class Sequence:
 
     def padded(self, first, last):
         q, k, v = (torch.stack([9 * x.flip(0), x, -x]) for x in (self.q[first:last], self.k, self.v))
-        return [x[1] for x in self.call(ca.attention, q, k, v, kv_lens=torch.tensor([LENGTH, last, 5]))]
+        return [x[1] for x in self.call(ca.attention, q, k, v, kv_lens=torch.tensor([len(self.k), last, 5]))]
 
     def ragged(self, first, last):
         q, k, v, q_lens, kv_lens = self._packed(first, last)
@@ -63,7 +66,7 @@ class Sequence:
 
     def tokens(self, first, last):
         """Each query is a decode step of its own."""
-        k, v, table, _ = self._pages(self.k, self.v, [LENGTH], 1)
+        k, v, table, _ = self._pages(self.k, self.v, [len(self.k)], 1)
         steps = table.expand(last - first, -1), torch.arange(first, last) + 1
         return self.call(ca.token_attention, self.q[first:last], k[:, 0], v[:, 0], *steps)
 
@@ -84,11 +87,11 @@ def _offsets(lengths):
     return torch.tensor([0, *lengths]).cumsum(0)
 
 
-def assert_invariant(sequence, *ways):
-    whole = sequence.alone(0, LENGTH)
+def assert_invariant(sequence, *ways, chunks=CHUNKS):
+    whole = sequence.alone(0, len(sequence.q))
     assert whole[0].isfinite().all() and whole[0].std() > 0.01
     for way in ways:
-        for first, last in CHUNKS:
+        for first, last in chunks:
             last = min(last, first + 3) if way == "tokens" else last
             expected = [x[first:last] for x in whole]
             assert_same_bits(getattr(sequence, way)(first, last), expected, f"{way}, {first} to {last}")
@@ -135,6 +138,44 @@ def test_windows_sinks_and_extreme_scores(settings):
 def test_other_kernels(force_arch, arch, settings):
     force_arch(arch)
     assert_invariant(Sequence(KINDS["cupy"], **settings), "ragged", "paged", "misaligned")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("arch", "settings", "ways"),
+    [
+        (None, MEDIUM, EVERY_WAY),
+        (
+            None,
+            {**MEDIUM, "window": (2500, 0), "offset": -1e5, "spread": 30, "sinks": [0, 9, -9, 1]},
+            EVERY_WAY,
+        ),
+        (None, SMALL, ["alone"]),
+        (80, MEDIUM, ["alone"]),
+    ],
+    ids=["128", "window", "64", "sm80"],
+)
+def test_keys_that_a_decode_splits(force_arch, arch, settings, ways):
+    force_arch(arch)
+    sequence, edge = Sequence(KINDS["cupy"], **settings, length=3 * CHUNK_KEYS + 200), 2 * CHUNK_KEYS
+    chunks = (
+        (5, 6),
+        (edge - 2, edge + 2),
+        (edge - 100, edge + 100),
+        (3 * CHUNK_KEYS + 199, 3 * CHUNK_KEYS + 200),
+    )
+    assert_invariant(sequence, *ways, chunks=chunks)
+
+
+@pytest.mark.gpu
+def test_long_invariant_calls_are_right():
+    """The wide table has more chunks than blocks to take them."""
+    options = {"causal": True, "invariant": True, "sinks": True, **MEDIUM}
+    check(
+        KINDS["cupy"],
+        Case("paged", [(300, 5000), (300, 2049)], (4, 1), **options),
+        Case("paged", [(2, n) for n in (70_000, 0, 2048, 5, *[300] * 28)], (6, 2), **options),
+    )
 
 
 @pytest.mark.gpu

@@ -196,6 +196,19 @@ def paged_key_mass(seed):
     return Sample(function, arrays)
 
 
+def latent(seed):
+    def function(q, cache, page_table, kv_lens):
+        return ca.paged_attention(q, cache, cache[..., :512], page_table, kv_lens, return_lse=True)
+
+    arrays = {
+        "q": normal(BATCH, 1, 128, 576),
+        "cache": normal(12, 64, 1, 576),
+        "kv_lens": 70 + ints(180, BATCH),
+    }
+    arrays["page_table"] = torch.randperm(12).view(BATCH, -1)
+    return Sample(function, arrays, ("q", "page_table", "kv_lens"))
+
+
 def vertical_slash_index(seed):
     def function(q, k):
         return tuple(ca.vertical_slash_index(q, k, verticals=50, slashes=110))
@@ -259,6 +272,7 @@ _PREFILLS, _DECODES = ([(queries, keys) for keys in (600, 70, 200)] for queries 
 BUILDERS = {
     "decode": attention("paged", _DECODES),
     "tokens": attention("tokens", _DECODES),
+    "invariant_decode": attention("paged", [(1, keys) for keys in (4200, 70, 200)], invariant=True),
     "prefill": attention("paged", _PREFILLS),
     "mixed": attention("paged_ragged", MIXED, sinks=True),
     "float8": attention("paged_ragged", MIXED, float8="bh"),
@@ -284,7 +298,7 @@ BUILDERS = {
             *(activations, rms_norm, merge_state, merge_states, merge_segments, rotary),
             *(clamped_swiglu, residual_norm),
             *(append_kv, append_packed_float8, vertical_slash_index, lines_to_index, block_mask_to_index),
-            *(weights, paged_key_mass),
+            *(weights, paged_key_mass, latent),
             *(flash_attn_with_kvcache, vllm_converter, flashinfer_merge_in_place, colossalai_step),
         )
     },

@@ -10,12 +10,12 @@ from ...core.views import FLOAT8, Buffer, View, contiguous_strides
 from ...jit.program import Program
 from ...jit.target import Target
 from ..widening import widened
-from . import decode, latent_sm90, prefill_sm80, prefill_sm90, quantise
+from . import decode, decode_chunks, latent_sm90, prefill_sm80, prefill_sm90, quantise
 from .params import Lengths
 from .tiles import HEAD_DIMS, MAX_VALUE_DIM
 
 # Each has `takes(problem, target, lengths)` and `launch(program, problem, lengths)`. The best come first.
-KERNELS = latent_sm90, decode, prefill_sm90, prefill_sm80
+KERNELS = latent_sm90, decode, decode_chunks, prefill_sm90, prefill_sm80
 
 
 def attend(program: Program, problem: Problem) -> None:

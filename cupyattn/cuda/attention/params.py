@@ -16,6 +16,7 @@ from .tiles import Widths, padded_dim
 
 # Folding a smaller, or negative, scale into the exponent would break the online softmax's row max.
 _SMALLEST_FOLDED_SCALE = 1e-20
+CHUNK_KEYS = 2048  # with fewer, an invariant decode would split further, and a prefill fold more often
 
 
 class Packing(NamedTuple):
@@ -71,6 +72,11 @@ def prescales(problem: Problem) -> bool:
     return needs_true_scores or (problem.softcap or problem.scale) < _SMALLEST_FOLDED_SCALE
 
 
+def chunk_tiles(problem: Problem, tile_keys: int) -> int:
+    """See attention/forward/key_chunks.cuh. Sparse lists are never split."""
+    return CHUNK_KEYS // tile_keys if problem.invariant and not problem.sparse else 0
+
+
 def macros(problem: Problem, rows: int, keys: int, tile_map: bool = False) -> dict[str, Constant]:
     dim, value_dim = widths(problem)[:2]
     eight_bits = problem.q.dtype.itemsize == 1
@@ -83,6 +89,7 @@ def macros(problem: Problem, rows: int, keys: int, tile_map: bool = False) -> di
         "PADDED": (dim, value_dim) != (problem.q.shape[3], problem.v.shape[3]),
         "TILE_ROWS": rows,
         "KEYS": keys,
+        "CHUNK_TILES": chunk_tiles(problem, keys),
         "SOURCE": source(problem),
         "TILE_MAP": tile_map,
         "VECTORS": has_vector_rows(problem),

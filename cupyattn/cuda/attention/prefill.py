@@ -51,9 +51,13 @@ def schedule(
         if varies
         else 0,
     }
-    return least(max_tiles, resident_blocks), {
+    # More than a `Folded` of key_chunks.cuh for each warp, a producer's included.
+    blocks = least(max_tiles, resident_blocks)
+    room = blocks, packing.heads * packing.tokens * 3 // 2, widths.value_dim + 64, widths.sum_size
+    folded = program.scratch(room) if params.chunk_tiles(problem, tile_keys) else None
+    return blocks, {
         "attention": params.values(problem, packing, lengths)
-        | {"tile_map": classify_tiles(program, problem, packing, tile_keys, lengths)},
+        | {"tile_map": classify_tiles(program, problem, packing, tile_keys, lengths), "folded": folded},
         "schedule": tile_schedule,
     }
 

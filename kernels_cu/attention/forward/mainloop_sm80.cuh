@@ -3,7 +3,7 @@
 // The warps form a grid: ROW_WARPS of them split the rows, KEY_WARPS split the keys of each tile, and
 // COLUMN_WARPS split head dims that are too wide for one warp's registers.
 #include "attention/shared/score.cuh"
-#include "attention/forward/online_softmax.cuh"
+#include "attention/forward/key_chunks.cuh"
 #include "common/products.cuh"
 
 constexpr int WARPS = ROW_WARPS * KEY_WARPS * COLUMN_WARPS, THREADS = 32 * WARPS;
@@ -56,11 +56,12 @@ class Mainloop {
   const int key_warp = warp / COLUMN_WARPS % KEY_WARPS, first_key = key_warp * WARP_KEYS;
   const int first_row = warp / COLUMN_WARPS / KEY_WARPS * WARP_ROWS;
   const int first_column = warp % COLUMN_WARPS * (VALUE_DIM / COLUMN_WARPS);
+  bool only_loads = false;  // may be set for a warp that has no rows
 
   // The state of this warp's rows over its keys.
   struct Result {
     Sums sums[M_TILES];
-    OnlineSoftmax softmax[M_TILES];
+    ChunkedSoftmax<VALUE_DIM / COLUMN_WARPS> softmax[M_TILES];
     bool met_bad_page = false;
   };
 
@@ -101,7 +102,7 @@ class Mainloop {
     const int reach = work.seen_by_any(p, 0, p.packing.heads.quotient(first_row + WARP_ROWS - 1)).end;
     Real scales[M_TILES][2];
     UNROLL
-    for (int m = 0; m < M_TILES; m++) result.sums[m].clear();
+    for (int m = 0; m < M_TILES; m++) result.sums[m].clear(), result.softmax[m].start_at(last_tile);
 
     TileCursor at = TILE_MAP ? work.start() : TileCursor{last_tile}, following;
     do {
@@ -132,7 +133,7 @@ class Mainloop {
       Scores scores[M_TILES] = {};
       Weights<Factor, WARP_KEYS> weights[M_TILES] = {};
       const ConsecutiveKeys positions = {tile * KEYS + first_key};
-      const bool busy = !SKIP_IDLE_WARPS || uniform(positions.first < reach);
+      const bool busy = !only_loads && (!SKIP_IDLE_WARPS || uniform(positions.first < reach));
       if (busy) score_keys(scores, work, unmasked, keys, positions, at.is_full(), scales);
 
       // Of two warps that share a warp scheduler, one loads while the other exponentiates.
@@ -145,7 +146,7 @@ class Mainloop {
 
       UNROLL
       for (int m = 0; m < M_TILES && busy; m++) {
-        result.softmax[m].absorb(p, scores[m]).apply(result.sums[m]);
+        result.softmax[m].absorb(p, scores[m], tile, {}, m).apply(p, result.sums[m]);
         drop_weights(p, work, first_row + 16 * m, scores[m], positions);
         weights[m].keep(scores[m]);
       }
@@ -153,7 +154,10 @@ class Mainloop {
       if (busy) multiply_weights<Factor>(result.sums, weights, value_tile(), first_key, first_column);
     } while ((at = following).tile >= first_tile);
     UNROLL
-    for (int m = 0; m < M_TILES; m++) reorder_columns<Factor, Stored>(result.sums[m]);
+    for (int m = 0; m < M_TILES; m++) {
+      result.softmax[m].close(p, m).apply(p, result.sums[m]);
+      reorder_columns<Factor, Stored>(result.sums[m]);
+    }
   }
 
   // Between runs, nothing is loading into this one.

@@ -94,6 +94,12 @@ class OnlineSoftmax {
     return {row_max[half], across_row(sum[half], [](Real a, Real b) { return a + b; })};
   }
 
+ protected:
+  // For stats() alone: no more can be absorbed after this.
+  DEVICE void set_stats(int half, RowStats stats) {
+    row_max[half] = stats.row_max, sum[half] = lane_id() % 4 ? 0 : stats.sum;
+  }
+
  private:
   template <int N>
   DEVICE void exponentiate(const AttentionParams& p, Accumulator<N, Real>& s, ScoreUnits units,

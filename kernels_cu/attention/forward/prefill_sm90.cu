@@ -4,6 +4,7 @@
 // A consumer sees one unbroken stream of key tiles. Each tile's softmax runs while the tensor cores add the
 // previous tile's P V, even where one tile of queries ends and the next begins.
 #include "attention/forward/epilogue.cuh"
+#include "attention/forward/key_chunks.cuh"
 #include "attention/forward/producer_sm90.cuh"
 #include "sm90/wgmma.cuh"
 
@@ -126,7 +127,7 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
   ConsumerPipeline<KeyTile, PAIRED> keys(shared.keys, shared.key_barriers, consumer);
   ConsumerPipeline<ValueTile, PAIRED && !TRANSPOSES> values(shared.values, shared.value_barriers, consumer);
   const PingPongBarrier<CONSUMERS> ping_pong(consumer);
-  OnlineSoftmax softmax;
+  ChunkedSoftmax<VALUE_DIM> softmax;
   Accumulator<KEYS> scores;
   LeftOperand<KEYS, Choose<EIGHT_BITS, e4m3, u16>> weights;  // of the tile before
   Accumulator<VALUE_DIM> sums;
@@ -183,11 +184,12 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
   auto drop = [&] { drop_weights(p, *work, first_row, scores, {at.tile * KEYS}); };
   auto await_qk = [&] { await_product<1>(scores); };  // P V stays in flight
   auto first_softmax_step = [&](auto await_qk, bool first_product) {
-    score_tile(await_qk, first_product), softmax.restart(p, scores, queries.units(key_scale)), drop();
+    score_tile(await_qk, first_product), softmax.restart(p, scores, at.tile, queries.units(key_scale)),
+        drop();
   };
   auto softmax_step = [&] {
     score_tile(await_qk, false);
-    const Rescale rescale = softmax.absorb(p, scores, queries.units(key_scale));
+    const auto rescale = softmax.absorb(p, scores, at.tile, queries.units(key_scale));
     drop();
     return rescale;
   };
@@ -232,11 +234,11 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
     sums.clear();
     while ((at = work->next(at)).tile >= run_end) {
       ping_pong.wait(), issue_qk(), issue_pv(), ping_pong.signal_next();
-      const Rescale rescale = softmax_step();
+      const auto rescale = softmax_step();
       finish_softmax_first();
       await_pv();  // until here the tensor cores own `sums` and `weights`
       keep_weights();
-      rescale.apply(sums);
+      rescale.apply(p, sums);
     }
     const bool continues = EIGHT_BITS && __any_sync(ALL_LANES, at.tile >= first_tile);
     if (continues) {
@@ -247,17 +249,21 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
 
     // Between two work tiles or runs, the next one's first Q K^T overlaps this one's last P V.
     ping_pong.wait(), issue_qk(), issue_pv(), ping_pong.signal_next();
+    const auto last_fold = softmax.close(p);
     const auto epilogue = close(continues);
     first_softmax_step(await_qk, !continues);
     await_pv();
     keep_weights();
     if (EIGHT_BITS) pin(weights), softmax.pin_sums();  // frees the scores' registers for the merge
+    last_fold.apply(p, sums);
     epilogue.store(p, sums, shared.staging + warp);
   }
 
   ping_pong.wait(), issue_pv(), ping_pong.signal_next();
+  const auto last_fold = softmax.close(p);
   const auto epilogue = close(false);
   await_pv();
+  last_fold.apply(p, sums);
   epilogue.store(p, sums, shared.staging + warp);
 }
 

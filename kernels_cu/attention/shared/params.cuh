@@ -11,6 +11,7 @@
 //   TILE_MAP          whether the kernel reads a tile map
 //   SOFTCAP, PRESCALE, BIASED, BIAS (its type), SCORE_MOD, MASK, MASK_MOD, MOD_FUNCTIONS: see rules.cuh
 //   DISTANCE_TERM, MASK_MOD_READS: likewise
+//   CHUNK_TILES       see key_chunks.cuh
 //   DROPOUT
 #include "common/batch.cuh"
 #include "attention/mods/captured.cuh"
@@ -69,6 +70,7 @@ struct AttentionParams {
   SparseLists sparse;
   Strided lse_remainder;  // the lse's rounding error, for the gradients of a call whose scores may be huge
   i64 first_sequence, sequence_step;  // from a sequence's index in this launch to that in the whole call
+  void* folded;                       // scratch for key_chunks.cuh
   Captured captured;
 
   // What products with float8 keys are multiplied by.

@@ -140,10 +140,19 @@ def test_a_mask_is_classified_once_for_all_that_share_it():
 @pytest.mark.parametrize("dim", [64, 128, 192, 256])
 def test_invariant_calls_all_take_the_same_keys_at_a_time(dim):
     misaligned = fake((1, 300, 4, dim + 1))[..., 1:]
-    programs = [dense(dim, queries, invariant=True) for queries in (1, 300, 9999)]
-    programs += [paged(dim, invariant=True), plan(ca.attention, *[misaligned] * 3, invariant=True)]
-    assert [entries(program) for program in programs] == [["prefill_sm90"]] * 4 + [["prefill_sm80"]]
-    assert len({dict(program.launches[0].kernel.macros)["KEYS"] for program in programs}) == 1
+    programs = [dense(dim, queries, 8192, invariant=True) for queries in (1, 300, 9999)]
+    programs += [paged(dim, keys=8192, invariant=True), plan(ca.attention, *[misaligned] * 3, invariant=True)]
+    expected = ["decode_chunks", "prefill_sm90", "prefill_sm90", "decode_chunks", "prefill_sm80"]
+    assert [entries(program) for program in programs] == [[entry] for entry in expected]
+    macros = [dict(program.launches[0].kernel.macros) for program in programs]
+    assert len({(own["KEYS"], own["CHUNK_TILES"]) for own in macros}) == 1
+
+
+@pytest.mark.parametrize("arch", [75, 90])
+def test_invariant_kernels_compile_and_keep_the_scratch_bounded(arch):
+    for program in (paged(keys=2**20, invariant=True, arch=arch), dense(64, invariant=True, arch=arch)):
+        assert_compiles(program, spills_allowed=arch != 90)
+        assert program.scratch_bytes <= 64 << 20
 
 
 @pytest.mark.parametrize("arch", SHARED_KIB)

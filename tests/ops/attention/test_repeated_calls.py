@@ -10,7 +10,7 @@ import torch
 
 import cupyattn as ca
 from cupyattn.runtime import dispatch
-from tests.support.cases import MEDIUM, Case, Inputs
+from tests.support.cases import LATENT, MEDIUM, Case, Inputs
 from tests.support.kinds import KINDS
 from tests.support.probes import assert_rows, ints, ramp, zeros
 from tests.support.sparse_lists import Lists
@@ -23,6 +23,8 @@ CASES = {
     "tokens": Case("tokens", [(1, n) for n in (3000, 17, 500)]),
     "ragged": Case("ragged", MIXED, (16, 4), causal=True, sinks=True, **MEDIUM),
     "mixed": Case("paged_ragged", MIXED, (16, 4), causal=True),
+    "latent": Case("paged", [(1, n) for n in (9000, 1, 0, 300)], (128, 1), **LATENT),
+    "invariant": Case("paged", [(1, n) for n in (9000, 1, 0, 300)], (8, 1), invariant=True, **MEDIUM),
     "sparse": Case("ragged", MIXED, lists=Lists()),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
