@@ -11,7 +11,7 @@ import torch
 
 from cupyattn.cuda.attention import quantise
 from cupyattn.jit import compiler
-from cupyattn.runtime import dispatch
+from cupyattn.runtime import call, dispatch
 from tests.support.kinds import GPU_KINDS, KINDS, gpu_problem, kind_params
 
 hypothesis.settings.register_profile(
@@ -103,4 +103,14 @@ def force_arch(monkeypatch):
         dispatch.forget_plans()
 
     yield force
+    dispatch.forget_plans()
+
+
+@pytest.fixture
+def small_card(monkeypatch):
+    """Plans as for two multiprocessors, so that a small call takes the paths of a large one."""
+    find_target = call.find_target
+    monkeypatch.setattr(call, "find_target", lambda device: find_target(device)._replace(processors=2))
+    dispatch.forget_plans()
+    yield
     dispatch.forget_plans()

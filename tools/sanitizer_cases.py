@@ -103,6 +103,25 @@ def ragged(data: Data) -> Any:
     ]
 
 
+def short_windows(data: Data) -> Any:
+    """The second window of the first image has a bad length."""
+    q, lengths = data.normal(8, 2, 49, 3, 32), np.full((8, 2), 45)
+    lengths[0, 1] = WILD
+    options = {"mask": data.mask(2, 1, 49, 49), "kv_lens": data.ints(lengths), "wrt": ("q", "k", "v", "bias")}
+    return data.with_gradients(ca.attention, q, q, q, bias=data.normal(3, 49, 49), **options)
+
+
+def short_ragged(data: Data) -> Any:
+    """One sequence is long, the last has a bad offset, and the rows are pieces of 8 bytes."""
+    q, k, offsets = (
+        data.normal(420, 4, 60),
+        data.normal(420, 2, 60),
+        data.ints([*range(0, 300, 8), 410, WILD]),
+    )
+    options = {"sinks": data.normal(4), "wrt": ("q", "k", "v", "sinks")}
+    return data.with_gradients(ca.varlen_attention, q, k, k, offsets, **options)
+
+
 def paged(page_size: int, dtype: Any = np.float16, dim: int = 128) -> Callable[[Data], Any]:
     """Appends, then attends. The last two sequences have a bad page and a bad length."""
 
@@ -255,7 +274,13 @@ CASES = {
     "Ampere's training": Case(dense(150, 170, causal=True, trains=True, invariant=True), arch=80),
     "Turing": Case(dense(150, 170, causal=True), arch=75),
     "training": Case(dense(300, 330, causal=True, trains=True)),
-    "training with split queries": Case(dense(500, 100, (2, 1), causal=True, trains=True, invariant=True)),
+    "training with split queries": Case(dense(500, 130, (2, 1), causal=True, trains=True, invariant=True)),
+    "short windows": Case(short_windows),
+    "short ragged": Case(short_ragged),
+    "few keys": Case(dense(300, 60, (4, 2), trains=True)),
+    "copied rows": Case(dense(300, 330, (4, 2), dim=124, causal=True, trains=True)),
+    "rows of words": Case(dense(150, 170, dim=122)),
+    "widest training": Case(dense(70, 50, (1, 1), dim=512, trains=True)),
     "ragged training": Case(ragged),
     "pages": Case(paged(16)),
     "small pages": Case(paged(5)),

@@ -89,7 +89,9 @@ class Problem:
     lse: View | None  # like out, without Dv
     scale: float
     softcap: float | None = None
-    bias: View | None = None  # (B, H, Lq, capacity), by key position
+    # (B, H, Lq, capacity), by key position. For the GPU's kernels of short sequences, the first length may
+    # be a divisor of B, after which the entries repeat.
+    bias: View | None = None
     score_mod: Mod | None = None  # ALiBi and then the user's function, where the bias is not -inf
     mask: View | None = None  # like bias
     mask_mod: Mod | None = None

@@ -71,6 +71,9 @@ class SequenceScan {
     return done(batch) || rows_taken == after(batch, first).rows_taken;
   }
 
+  // Before the first next(), passes over most of the packed sequences that end by `row`.
+  DEVICE void skip_to_row(const Batch& batch, int row) { skip<16>(batch, row), skip<1>(batch, row); }
+
   // Lanes past the end get a sequence without queries.
   DEVICE Sequence next(const Batch& batch) {
     const int entry = first + lane_id();
@@ -89,6 +92,23 @@ class SequenceScan {
     rows_taken = __shfl_sync(ALL_LANES, end, 31);
     if (sequence.q_begin != claimed_begin || end != claimed_end) sequence.bad = true, sequence.kv_len = 0;
     return sequence;
+  }
+
+ private:
+  template <int LOADS>
+  DEVICE void skip(const Batch& batch, int row) {
+    NO_UNROLL
+    for (; first + 32 * LOADS <= batch.count; first += 32 * LOADS) {
+      int reach = rows_taken;
+      UNROLL
+      for (int i = 0; i < LOADS; i++) {
+        const int end = batch.q_offsets(first + 32 * i + lane_id());
+        reach = within(end, batch.q_rows + 1) ? max(reach, end) : reach;
+      }
+      reach = warp_max(reach);
+      if (reach > row) return;
+      rows_taken = reach;
+    }
   }
 };
 

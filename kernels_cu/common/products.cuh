@@ -8,9 +8,13 @@ template <class T, class Stored>
 using Operands = Choose<(sizeof(T) > 2), WideOperands<SumType<T>>,
                         Choose<SAME<Stored, e4m3>, Float8Operands, HalfOperands<T>>>;
 
-// Turing's tensor cores take only float16.
+#ifndef IN_GLOBAL_MEMORY
+#define IN_GLOBAL_MEMORY 0
+#endif
+
+// Turing's tensor cores take only float16, and that only from shared memory.
 template <class T>
-constexpr bool ON_TENSOR_CORES = ARCH >= 80 || SAME<T, f16>;
+constexpr bool ON_TENSOR_CORES = ARCH >= 80 || (SAME<T, f16> && !IN_GLOBAL_MEMORY);
 
 // sums += left right^T, for rows of the tiles from multiples of 16. K_SPLITS warps can split the dimension
 // that is summed over: each then takes every K_SPLITS-th run of 16 columns.

@@ -109,9 +109,38 @@ DEVICE void end_group() {}
 DEVICE void await_all_but_last_group() {}
 #endif
 
-// For rows that are misaligned, strided, or not a whole number of chunks.
+// As copy_async, for 4, 8 or 16 bytes.
+template <int BYTES>
+DEVICE void copy_piece(u32 to, const void* from, bool zeros) {
+  if constexpr (BYTES == 16) {
+    copy_async(to, from, zeros);
+  } else if constexpr (ARCH >= 80) {
+    asm volatile(
+        "{ .reg .pred zeros; setp.ne.b32 zeros, %2, 0;"
+        "  cp.async.ca.shared.global.L2::128B [%0], [%1], %3, zeros; }" ::"r"(to),
+        "l"(from), "r"(int(zeros)), "n"(BYTES)
+        : "memory");
+  } else {
+    using Piece = Vector<u32, BYTES / 4>;
+    *static_cast<Piece*>(__cvta_shared_to_generic(to)) = zeros ? Piece{} : *static_cast<const Piece*>(from);
+  }
+}
+
+template <int BYTES>
+DEVICE void copy_in_pieces(u32 to, const char* from, int bytes_left) {
+  UNROLL
+  for (int i = 0; i < 16; i += BYTES) copy_piece<BYTES>(to + i, from + i, i >= bytes_left);
+}
+
+// For rows that are misaligned, strided, or not a whole number of chunks. Most are still whole words, and
+// those are copied asynchronously.
 template <class Item>
 __device__ __noinline__ void copy_elements(u32 to, const Item* row, int column, int columns, i64 stride) {
+  const int bytes_left = row ? (columns - column) * int(sizeof(Item)) : 0;
+  const u32 misfit = u32(reinterpret_cast<u64>(row)) | columns * sizeof(Item) | (stride != 1);
+  const char* const from = reinterpret_cast<const char*>(row + column);
+  if (misfit % 8 == 0) return copy_in_pieces<8>(to, from, bytes_left);
+  if (misfit % 4 == 0) return copy_in_pieces<4>(to, from, bytes_left);
   Vector<Item, 16 / sizeof(Item)> chunk = {};
   UNROLL
   for (int i = 0; i < 16 / sizeof(Item); i++) {

@@ -235,6 +235,13 @@ def test_sparse_attention_alone_packed_and_misaligned():
         assert_same_bits(state, expected, layout)
 
 
+def test_a_short_sequence_among_many(backend):
+    q, k, v = (torch.randn(300, 20, 2, 64, device=backend.device).half() for _ in "qkv")
+    options = {"causal": True, "invariant": True, "return_lse": True}
+    alone = backend.call(ca.attention, q[17], k[17], v[17], **options)
+    assert_same_bits([x[17] for x in backend.call(ca.attention, q, k, v, **options)], alone)
+
+
 def test_a_long_decode_among_64_short_ones(backend):
     q, k, v = (torch.randn(64, n, 1, 64).half() for n in (1, 2001, 2001))
     options = {"invariant": True, "return_lse": True}

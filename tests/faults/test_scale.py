@@ -165,7 +165,7 @@ def test_long_axes_of_keys():
 @pytest.mark.parametrize("arch", [None, 80], ids=["native", "sm80"])
 def test_long_axes_of_gradients(force_arch, arch):
     force_arch(arch)
-    lengths = [Case("dense", [pair], (1, 1), **MEDIUM) for pair in ((3, MANY), (MANY, 70))]
+    lengths = [Case("dense", [pair], (1, 1), **MEDIUM) for pair in ((3, MANY), (MANY, 130))]
     heads = [Case("dense", [(1, 3)], (MANY, kv_heads), **MEDIUM) for kv_heads in (1, MANY)]
     check_gradients(CUPY, *lengths, *heads)
 

@@ -16,7 +16,7 @@ from cupyattn.compat import flash_attn, flashinfer, vllm_flash_attn
 from cupyattn.compat.colossalai.kernel import triton as colossalai
 
 from . import functions
-from .cases import MEDIUM, Case, Inputs
+from .cases import MEDIUM, SMALL, Case, Inputs
 from .sparse_lists import Lists
 
 BATCH, QKV = 3, ("q", "k", "v")
@@ -47,14 +47,14 @@ def with_gradients(function, *args, incoming, **options):
     return *(result if isinstance(result, tuple) else [result]), *pullback(*incoming)
 
 
-def attention(form, lengths, wrt=(), **settings):
+def attention(form, lengths, wrt=(), omitted=(), **settings):
     """With `wrt`, the results are followed by those gradients."""
 
     def build(seed):
         turn = seed % len(lengths)
         options = {**MEDIUM, "causal": True, "invariant": bool(wrt), "seed": seed, **settings}
         inputs = Inputs(Case(form, lengths[turn:] + lengths[:turn], **options), "cpu")
-        arguments = inputs.arguments
+        arguments = {name: x for name, x in inputs.arguments.items() if name not in omitted}
         arguments.update(zip(ca.SparseIndex._fields, arguments.pop("index", ()), strict=False))
         bound = {name: arguments.pop(name) for name in ("score_mod", "mask_mod") if name in arguments}
         for partial in bound.values():
@@ -268,6 +268,11 @@ def colossalai_step(seed):
     return Sample(function, {**arrays, "pool": normal(50, 2, 128), "slots": ints(50, BATCH, 12)})
 
 
+_SHORT = {
+    "heads": (20, 5),
+    "invariant": False,
+    **SMALL,
+}  # enough tiles for their kernels, which always repeat
 _PREFILLS, _DECODES = ([(queries, keys) for keys in (600, 70, 200)] for queries in (150, 1))
 BUILDERS = {
     "decode": attention("paged", _DECODES),
@@ -289,6 +294,10 @@ BUILDERS = {
         (*QKV, "by_bucket"),
         score_mod=functions.bucketed,
         mask_mod=functions.same_document,
+    ),
+    "short_training": attention("padded", [(150, n) for n in (60, 7, 33)], QKV, **_SHORT),
+    "packed_short_training": attention(
+        "ragged", [(n, n) for n in (5, 0, 17, 70, 1, 9, 2, 30)], QKV, ["kv_offsets"], **_SHORT
     ),
     "sparse_training": attention("dense", [(150, 150)] * BATCH, QKV, lists=Lists()),
     "ragged_sparse_training": attention("ragged", MIXED, QKV, lists=Lists()),

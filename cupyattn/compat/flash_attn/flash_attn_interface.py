@@ -143,6 +143,8 @@ def _attend(
 ) -> Any:  # fmt: skip
     if "kv_offsets" in arrays and arrays["kv_offsets"] is None:  # the planner would take the queries' offsets
         raise TypeError("cu_seqlens_k must be an int32 or int64 array, but is None.")
+    if "kv_offsets" in arrays and arrays["kv_offsets"] is arrays["q_offsets"]:
+        arrays["kv_offsets"] = None
     arrays["alibi_slopes"] = alibi_slopes
     if dropout_p:
         dropout_p = number("dropout_p", dropout_p)

@@ -25,12 +25,16 @@ class Passes:
     """Call `before`, launch the main kernels with `macros` and `values`, and call `after`.
 
     Those add to the dQ accumulator in the order of `interleaved_sum` if `interleaved`, or else row by row.
+    If it is None there is no accumulator: the kernel finds the rows' terms and writes dQ itself. A kernel
+    that `sums_bias` is left to sum the bias's gradient.
     """
 
-    def __init__(self, program: Program, gradients: Gradients, interleaved: bool) -> None:
+    def __init__(
+        self, program: Program, gradients: Gradients, interleaved: bool | None, sums_bias: bool = False
+    ) -> None:
         problem = gradients.problem
         self.program, self.gradients, self.problem = program, gradients, problem
-        self.interleaved = interleaved
+        self.interleaved, self.accumulates = bool(interleaved), interleaved is not None
         outer, length, heads, _ = problem.q.shape
         dims = params.widths(problem)
         # The threads that share a row.
@@ -39,23 +43,28 @@ class Passes:
             raise too_many_rows(problem)
 
         real, shape = sum_dtype(problem.q.dtype), (outer, heads, length)
-        self.counters = program.scratch((2,), INT32)  # for key tiles, and for the kernel that streams keys
-        self.rows = {
-            "shifts": program.scratch(shape, real),
-            "remainders": problem.lse_remainder and program.scratch(shape, real),
-            "deltas": program.scratch(shape, real),
-            "sums": program.scratch((-(-math.prod(shape) // 8) * 8, -(-dims.dim // 32) * 32), real),
-            "semaphores": program.scratch(shape, INT32) if problem.invariant else None,
+        # For key tiles, and for the kernel that streams keys.
+        self.counters = program.scratch((2,), INT32) if self.accumulates else None
+        self.rows: dict[str, Any] = {
+            "deltas": program.scratch(shape, real) if self.accumulates or gradients.d_sinks else None,
             "order": self.row_order(problem.q),
         }
+        if self.accumulates:
+            self.rows |= {
+                "shifts": program.scratch(shape, real),
+                "remainders": problem.lse_remainder and program.scratch(shape, real),
+                "sums": program.scratch((-(-math.prod(shape) // 8) * 8, -(-dims.dim // 32) * 32), real),
+                "semaphores": program.scratch(shape, INT32) if problem.invariant else None,
+            }
         # A broadcast gradient, such as that of a sum, would otherwise rule out the fast kernels.
         d_out = gradients.d_out
-        self.copies_d_out = not mappable(d_out) and d_out.size > 0
+        self.copies_d_out = self.accumulates and not mappable(d_out) and d_out.size > 0
         self.d_out = program.scratch(d_out.shape, d_out.dtype) if self.copies_d_out else d_out
 
         self.tables = [view and TableSum(program, view, problem.invariant) for view in gradients.d_tables]
         self.bias, d_bias = None, gradients.d_bias
-        if d_bias and d_bias.size and not needs_own_bias_pass(gradients):
+        self.leaves_bias = sums_bias or needs_own_bias_pass(gradients)
+        if d_bias and d_bias.size and not self.leaves_bias:
             self.bias = TableSum(program, d_bias, problem.invariant, direct=not _is_broadcast(d_bias))
         self.functions = Functions(problem)
         self.gradient_macros = self.functions.gradient_macros(self.tables, self.bias)
@@ -86,7 +95,8 @@ class Passes:
             "d_v": strided(d_v),
             "rows": self.rows,
             "schedule": schedule.values(
-                self.counters.select(0, streams_keys), problem.invariant and not streams_keys
+                self.counters and self.counters.select(0, streams_keys),
+                problem.invariant and not streams_keys,
             ),
             "scale": {"as_double": problem.scale, "as_float": problem.scale},
         }
@@ -118,6 +128,8 @@ class Passes:
             self._launch_on_rows("add_splits", values, *totals)
 
     def before(self) -> None:
+        if not self.accumulates:
+            return
         problem, gradients = self.problem, self.gradients
         values = {
             "out": strided(problem.out),
@@ -142,7 +154,8 @@ class Passes:
             "dim": d_q.shape[3],
             "scale": problem.scale,
         }
-        self._launch_on_rows("finish_rows", values, d_q)
+        if self.accumulates:
+            self._launch_on_rows("finish_rows", values, d_q)
         for table in filter(None, (*self.tables, self.bias)):
             table.finish()
         if gradients.d_sinks and problem.sinks:

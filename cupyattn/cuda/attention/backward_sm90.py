@@ -56,6 +56,7 @@ def takes_arrays(gradients: Gradients, target: Target) -> bool:
     return (
         target.arch == 90
         and problem.q.dtype.itemsize == 2
+        and params.widths(problem).widest <= 256
         and all(map(mappable, _mapped(problem)))
         and gradients.d_k.vectorizes()
         and gradients.d_v.vectorizes()

@@ -10,28 +10,30 @@ from ...core.views import FLOAT8, Buffer, View, contiguous_strides
 from ...jit.program import Program
 from ...jit.target import Target
 from ..widening import widened
-from . import decode, decode_chunks, latent_sm90, prefill_sm80, prefill_sm90, quantise
+from . import aligned, decode, decode_chunks, latent_sm90, prefill_sm80, prefill_sm90, quantise, short_forward
 from .params import Lengths
 from .tiles import HEAD_DIMS, MAX_VALUE_DIM
 
 # Each has `takes(problem, target, lengths)` and `launch(program, problem, lengths)`. The best come first.
-KERNELS = latent_sm90, decode, decode_chunks, prefill_sm90, prefill_sm80
+KERNELS = short_forward, latent_sm90, decode, decode_chunks, prefill_sm90, prefill_sm80
 
 
 def attend(program: Program, problem: Problem) -> None:
-    _check_head_dims(problem)
+    check_head_dims(problem)
     if problem.may_quantise and quantise.pays(problem, program.target):
         quantise.attend(program, problem)
     elif problem.q.dtype == FLOAT8:
         _attend_float8(program, problem)
     else:
-        for kernel, lengths in _choose(problem, program.target):
-            kernel.launch(program, problem, lengths)
+        with aligned.forward(program, problem) as on_copies:
+            for kernel, lengths in _choose(on_copies, program.target):
+                kernel.launch(program, on_copies, lengths)
 
 
 def _choose(problem: Problem, target: Target) -> list[tuple[ModuleType, Lengths]]:
-    if latent_sm90.takes(problem, target, Lengths()):  # long and short sequences alike
-        return [(latent_sm90, Lengths())]
+    for kernel in (short_forward, latent_sm90):  # which take long and short sequences alike
+        if kernel.takes(problem, target, Lengths()):
+            return [(kernel, Lengths())]
     return [
         (next(kernel for kernel in KERNELS if kernel.takes(problem, target, lengths)), lengths)
         for lengths in decode.divide_batch(problem, target)
@@ -52,7 +54,12 @@ def _attend_float8(program: Program, problem: Problem) -> None:
         kernel.launch(program, problem if is_native else wide, lengths)
 
 
-def _check_head_dims(problem: Problem) -> None:
+def takes_cycles(problem: Problem, target: Target) -> bool:
+    """Whether the bias and the mask may repeat along the batch, as `Problem.bias` describes."""
+    return short_forward.takes(problem, target, Lengths())
+
+
+def check_head_dims(problem: Problem) -> None:
     for view, limit in ((problem.q, HEAD_DIMS[-1]), (problem.v, MAX_VALUE_DIM)):
         if view.shape[3] > limit:
             raise ValueError(

@@ -43,7 +43,7 @@ class KeySchedule(NamedTuple):
         tiles = _most_key_tiles(problem, MAX_LENGTH) * problem.k.shape[2] * splits
         return cls(problem, rows, keys, False, splits, tiles, min(tiles, resident_blocks))
 
-    def values(self, counter: View, ordered: bool) -> dict[str, Any]:
+    def values(self, counter: View | None, ordered: bool) -> dict[str, Any]:
         """With `ordered`, the tiles wait for each other on the semaphores."""
         problem, batch = self.problem, self.problem.batch
         if max(self.tiles, -(-batch.q_rows // self.rows) * problem.group) >= MAX_LENGTH:

@@ -10,11 +10,13 @@ from ...jit.compiler import Constant, Kernel
 from ...jit.target import Target
 from . import params
 from .backward_passes import Passes
-from .tiles import Widths
+from .tiles import Widths, tile_bytes
 
 _WARPS = 8  # on a multiprocessor, so that each thread may have 255 registers
 _KEPT_BYTES = 128 << 10  # of dK and dV: half of those registers
-_SHAPES = ((64, 128), (64, 64), (32, 64), (32, 32), (16, 32), (16, 16))
+_WIDEST_KEPT_BYTES = 136 << 10  # the same for 32 keys of 576 and 512 columns
+_KEPT_D_Q_BYTES = 72 << 10
+_SHAPES = ((64, 128), (64, 64), (32, 64), (64, 32), (32, 32), (16, 32), (16, 16))
 
 
 class Needs(NamedTuple):
@@ -39,23 +41,26 @@ class Tile(NamedTuple):
     def shared_bytes(self, needs: Needs) -> int:
         widths = needs.widths
 
-        def tile(rows: int, columns: int) -> int:
-            return rows * -(-columns * widths.itemsize // 128) * 128
-
         inputs = sum(
-            1024 if self.in_global_memory else tile(rows, dim)
+            1024 if self.in_global_memory else tile_bytes(rows, dim, widths.itemsize)
             for rows in (self.rows, self.keys)
             for dim in widths[:2]
         )
         terms = (self.rows * needs.row_bytes + 511) // 1024 * 1024 + 1024  # with the work
         # With their scales; or else the padding of the bias's totals.
         positions = 0 if needs.keeps_keys else 256 * widths.sum_size
-        return inputs + terms + tile(self.keys, 2 * self.rows) + positions
+        return inputs + terms + tile_bytes(self.keys, 2 * self.rows, widths.itemsize) + positions
 
     def fits(self, needs: Needs, target: Target) -> bool:
-        kept = self.keys * sum(needs.widths[:2]) * needs.widths.sum_size if needs.keeps_keys else 0
+        widths = needs.widths
+        kept, limit = self.rows * widths.dim, _KEPT_D_Q_BYTES
+        if needs.keeps_keys:
+            kept, limit = (
+                self.keys * sum(widths[:2]),
+                _KEPT_BYTES if widths.widest <= 256 else _WIDEST_KEPT_BYTES,
+            )
         memory = self.blocks * (self.shared_bytes(needs) + 1024) - 1024
-        return self.blocks * kept <= _KEPT_BYTES and memory <= target.shared_bytes
+        return self.blocks * kept * widths.sum_size <= limit and memory <= target.shared_bytes
 
 
 @functools.cache
@@ -65,7 +70,7 @@ def choose_tile(needs: Needs, target: Target) -> Tile:
     choices = [
         Tile(*shapes[0], blocks=2),
         *[Tile(*shape) for shape in shapes],
-        Tile(32, 32, in_global_memory=True),
+        *[Tile(size, size, in_global_memory=True) for size in (32, 16)],
     ]
     return next(tile for tile in choices if tile.fits(needs, target))
 

@@ -45,7 +45,7 @@ class Widths(NamedTuple):
         return next(count for count in (1, 2, 4) if self.value_dim * self.sum_size <= 1024 * count)
 
 
-def _tile_bytes(rows: int, columns: int, itemsize: int = 2) -> int:
+def tile_bytes(rows: int, columns: int, itemsize: int = 2) -> int:
     return rows * -(-columns * itemsize // 128) * 128
 
 
@@ -74,12 +74,12 @@ class HopperTile(NamedTuple):
 
     def _input_bytes(self, widths: Widths) -> int:
         size = widths.itemsize
-        keys, values = (_tile_bytes(self.keys, dim, size) for dim in widths[:2])
+        keys, values = (tile_bytes(self.keys, dim, size) for dim in widths[:2])
         if size == 1:
-            values = _tile_bytes(widths.value_dim, self.keys, size) + values * self.transposes
-        entries = sum(_tile_bytes(self.rows, self.keys, itemsize) for itemsize in self.staged_entries)
+            values = tile_bytes(widths.value_dim, self.keys, size) + values * self.transposes
+        entries = sum(tile_bytes(self.rows, self.keys, itemsize) for itemsize in self.staged_entries)
         return (
-            _tile_bytes(self.rows, widths.dim, size)
+            tile_bytes(self.rows, widths.dim, size)
             + self.stages * (keys + values)
             + entries
             + _BOOKKEEPING_BYTES
@@ -104,8 +104,8 @@ class WarpTile(NamedTuple):
         return 32 * self.row_warps * self.key_warps * self.column_warps
 
     def shared_bytes(self, widths: Widths) -> int:
-        queries = _tile_bytes(self.rows, widths.dim, widths.itemsize)
-        keys, values = (_tile_bytes(self.keys, dim, widths.stored_size) for dim in widths[:2])
+        queries = tile_bytes(self.rows, widths.dim, widths.itemsize)
+        keys, values = (tile_bytes(self.keys, dim, widths.stored_size) for dim in widths[:2])
         if self.in_global_memory:
             queries, keys, values = (_whole_kib(32 * rows) for rows in (self.rows, self.keys, self.keys))
         scores = self.rows * self.keys * widths.sum_size * self.column_warps * (self.column_warps > 1)
@@ -117,7 +117,7 @@ class WarpTile(NamedTuple):
         return _whole_kib(self.key_warps * self.rows * widths.state_row * widths.sum_size) * self.decodes
 
     def fits(self, widths: Widths, target: Target) -> bool:
-        alternates = self.state_bytes(widths) <= _tile_bytes(self.keys, widths.dim, widths.stored_size)
+        alternates = self.state_bytes(widths) <= tile_bytes(self.keys, widths.dim, widths.stored_size)
         return self.shared_bytes(widths) <= target.shared_bytes and (alternates or not self.latent)
 
     def blocks_per_processor(self, widths: Widths, target: Target) -> int:

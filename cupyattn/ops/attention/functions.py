@@ -188,6 +188,8 @@ def varlen_attention(
     >>> ca.varlen_attention(q, k, v, [0, 2, 3]).ravel()
     array([1., 1., 7.])
     """
+    if kv_offsets is q_offsets:  # the planner then knows that the lengths agree
+        kv_offsets = None
     arrays = {"q": q, "k": k, "v": v, "q_offsets": q_offsets, "kv_offsets": kv_offsets}
     return _attend(
         arrays, _RAGGED, scale, softcap, alibi_slopes, bias, score_mod, mask, mask_mod, causal, window, sinks,

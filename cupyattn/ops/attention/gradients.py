@@ -7,7 +7,7 @@ from typing import Any
 
 from ...core.arrays import Array
 from ...core.environment import loaded
-from ...core.problem import Gradients
+from ...core.problem import Gradients, Problem
 from ...core.tracing import most
 from ...core.views import View, sum_dtype
 from ...cpu.attention import backward as cpu
@@ -129,15 +129,23 @@ def _differentiate(call: Call, attention: Attention, rows: Views, wanted: Views)
     for name in qkv:
         if name in targets:
             (rows if name == "q" else keys)[f"d_{name}"] = totals.get(name, targets[name])
-    for problem, part in attention.problems(rows, keys, each, _most_sequences(attention, [*staged.values()])):
+
+    def describe(problem: Problem, part: Views, stages: Views) -> Gradients:
+        d_q, d_k, d_v = (stages.get(name) or part[f"d_{name}"] for name in qkv)
+        d_tables = (*map(totals.get, tables), *[part.get("d_alibi_slopes")] * call.has("alibi_slopes"))
+        d_bias, d_sinks = part.get("d_bias"), totals.get("sinks")
+        return Gradients(problem, part["d_out"], part.get("d_lse"), d_q, d_k, d_v, d_bias, d_sinks, d_tables)
+
+    def takes_cycles(problem: Problem, part: Views) -> bool:
+        if call.program is None or staged:
+            return False
+        return cuda.takes_cycles(describe(problem, part, {}), call.program.target)
+
+    limit = _most_sequences(attention, [*staged.values()])
+    for problem, part in attention.problems(rows, keys, each, limit, takes_cycles):
         with step(call):
             stages = {name: temporary(call, part[name].shape, out.dtype) for name in staged}
-            incoming = part["d_out"], part.get("d_lse")
-            d_q, d_k, d_v = (stages.get(name) or part[f"d_{name}"] for name in qkv)
-            d_tables = (*map(totals.get, tables), *[part.get("d_alibi_slopes")] * call.has("alibi_slopes"))
-            d_bias, d_sinks = part.get("d_bias"), totals.get("sinks")
-            gradients = Gradients(problem, *incoming, d_q, d_k, d_v, d_bias, d_sinks, d_tables)
-            call.compute(cpu.differentiate, cuda.differentiate, gradients)
+            call.compute(cpu.differentiate, cuda.differentiate, describe(problem, part, stages))
             for name, stage in stages.items():
                 if name in totals:
                     sum_into(call, stage, part[f"d_{name}"].without_broadcast(0), adds=True)

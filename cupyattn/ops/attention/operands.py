@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from ...core import index_checks
@@ -152,3 +153,20 @@ def in_pieces(
         for piece in range(-(-count // most)):  # so a plan fixes only their number
             length = min(most, count - piece * most)
             yield length, {name: view.narrow(0, piece * most, length) for name, view in views.items()}
+
+
+def cyclic_batch_axis(views: dict[str, View], sequences: tuple[int, ...]) -> dict[str, View] | None:
+    """One batch axis where only a bias or a mask is in the way, since it repeats along the outer axes.
+
+    Such an array gets a shorter axis, one cycle of it. That is the case of (batch, window) in Swin.
+    """
+    axes, count, merged = len(sequences), math.prod(sequences), {}
+    for name, view in views.items():
+        cycle = view
+        if name in ("bias", "mask", "d_bias") and any(view.strides[:axes]):
+            outermost = next(axis for axis in range(axes) if view.strides[axis])
+            cycle = view.without_broadcast(*range(outermost))
+        [merged[name]] = collapse([cycle], axes)
+        if merged[name].ndim != view.ndim - axes + 1:
+            return None
+    return merged if any(view.shape[0] < count for view in merged.values()) else None

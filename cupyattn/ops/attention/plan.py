@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -30,7 +30,15 @@ from ...cuda.attention import forward as cuda_attention
 from ...runtime.call import Call
 from ..sequences import describe_batch
 from .mods import read_mod
-from .operands import SPARSE_NAMES, in_pieces, leading_shape, one_batch_axis, read_qkv, read_sparse_lists
+from .operands import (
+    SPARSE_NAMES,
+    cyclic_batch_axis,
+    in_pieces,
+    leading_shape,
+    one_batch_axis,
+    read_qkv,
+    read_sparse_lists,
+)
 from .options import AttentionOptions
 
 Views = dict[str, View]
@@ -60,7 +68,11 @@ def describe_attention(
         results.append(call.output(name, attention.lse_axes.shape, sum_dtype(out.dtype)))
         rows[name] = attention.lse_axes.in_order(results[-1])
     has_work = call.computes and any(view.size for view in rows.values())
-    parts = attention.problems(rows, {}, {}) if has_work else ()
+
+    def takes_cycles(problem: Problem, part: Views) -> bool:
+        return call.program is not None and cuda_attention.takes_cycles(problem, call.program.target)
+
+    parts = attention.problems(rows, {}, {}, takes_cycles=takes_cycles) if has_work else ()
     return [problem for problem, _ in parts], tuple(results) if options.return_lse else out
 
 
@@ -122,11 +134,17 @@ class Attention:
         return self.call.array("out", (BFLOAT16, FLOAT16)).dtype if self.call.has("out") else BFLOAT16
 
     def problems(
-        self, rows: Views, keys: Views, each: Views, most: int | None = None
+        self,
+        rows: Views,
+        keys: Views,
+        each: Views,
+        most: int | None = None,
+        takes_cycles: Callable[[Problem, Views], bool] | None = None,
     ) -> Iterator[tuple[Problem, Views]]:
         """Each with its part of every array. `rows`, such as out and lse, go with q, and `keys` with k.
 
-        A problem has at `most` so many sequences.
+        A problem has at `most` so many sequences. `takes_cycles` says whether the back end takes one whose
+        bias or mask repeats.
         """
         indexed, shared = self.each | each, {}
         for name, view in ({"q": self.q} | rows).items():
@@ -139,6 +157,11 @@ class Attention:
                 indexed[name] = view.broadcast_to(self.sequences + view.shape[-3:])
             else:
                 shared[name] = view.expand_dims(0) if self.form.keys == "packed" else view
+        if takes_cycles and len(self.sequences) > 1 and (part := cyclic_batch_axis(indexed, self.sequences)):
+            problem = self._problem(self.batch.count, part | shared)
+            if takes_cycles(problem, part):
+                yield problem, part | shared
+                return
         for count, part in in_pieces(one_batch_axis(indexed, self.sequences), most):
             part |= shared
             yield self._problem(count, part), part

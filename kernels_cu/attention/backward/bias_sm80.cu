@@ -1,5 +1,6 @@
 // The repeatable gradient of a broadcast bias. A block has one tile of it, and works out dS again for every
-// tile of scores that the tile is broadcast to. So its sums have a fixed order.
+// tile of scores that the tile is broadcast to. So its sums have a fixed order. Where the tiles are few,
+// several slices share out their sequences and heads, and each adds to a copy of its own.
 #include "attention/backward/step_sm80.cuh"
 
 struct Shared {
@@ -53,19 +54,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   await_prior_kernel();
 
   bool bad = false;
-  for (int index = sequences.begin; index < sequences.end; index++) {
-    const Sequence sequence = with_keys(batch, index, 0, batch.q_rows);
+  const int slice = number, head_count = heads.end - heads.begin;
+  for (int n = slice; n < (sequences.end - sequences.begin) * head_count; n += g.d_bias_slices) {
+    const Sequence sequence = with_keys(batch, sequences.begin + n / head_count, 0, batch.q_rows);
+    const int head = heads.begin + n % head_count;
     bad |= sequence.bad;
-    for (int head = heads.begin; head < heads.end; head++) {
-      for (int tile = key_tiles.begin; tile < key_tiles.end; tile++) {
-        const Range rows = {sequence.kv_begin, batch.capacity};
-        if (threadIdx.x == 0)
-          KeyTileScheduler::describe(shared.inputs.work, g, sequence, rows, tile,
-                                     g.schedule.group.quotient(head));
-        __syncthreads();
-        add_steps(g, head, query_tiles, shared);
-        __syncthreads();
-      }
+    for (int tile = key_tiles.begin; tile < key_tiles.end; tile++) {
+      const Range rows = {sequence.kv_begin, batch.capacity};
+      if (threadIdx.x == 0)
+        KeyTileScheduler::describe(shared.inputs.work, g, sequence, rows, tile,
+                                   g.schedule.group.quotient(head));
+      __syncthreads();
+      add_steps(g, head, query_tiles, shared);
+      __syncthreads();
     }
   }
 
@@ -84,6 +85,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
       for (int c = column; c < column + columns; c++) part += shared.totals[r][c];
       total += part;
     }
-    add_atomically(g.d_bias.at<Real>(sequences.begin, heads.begin, query) + key * strides[3], total);
+    Real* const row_sums = g.d_bias.at<Real>(sequences.begin, heads.begin, query) + slice * g.d_bias_slice;
+    add_atomically(row_sums + key * strides[3], total);
   }
 }

@@ -22,8 +22,10 @@ struct KeySchedule {
 struct BackwardParams {
   AttentionParams attention;
   Strided d_out, d_k, d_v;  // d_k and d_v have `schedule.splits` heads per KV head, unless keys are sparse
-  Strided d_bias;           // for bias_sm80.cu alone
-  Strided listed_keys;      // (sequence, KV head, row of k): a byte that says whether any query sees that key
+  Strided d_bias;           // for the kernels that sum it themselves
+  i64 d_bias_slice;         // in bias_sm80.cu, the stride from one slice's copy of it to the next
+  int d_bias_slices;
+  Strided listed_keys;  // (sequence, KV head, row of k): a byte that says whether any query sees that key
   RowScratch rows;
   KeySchedule schedule;
   Scalar scale;

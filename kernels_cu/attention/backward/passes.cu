@@ -105,9 +105,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_rows(const __grid_
     sums_at<SUMS>(p.rows, index, column) = start;
   }
   if (coord.lane) return;
-  *p.rows.shift(index) = lse == -INF ? INF : lse * Real(p.shift_per_lse);
-  if (p.lse_remainder) *p.rows.remainder(index) = *coord.in<Real>(p.lse_remainder) * Real(-LOG2_E);
-  *p.rows.delta(index) = lse == -INF ? 0 : delta - d_lse;
+  const Real remainder = p.lse_remainder ? *coord.in<Real>(p.lse_remainder) : 0;
+  const RowTerm term = RowTerm::of(lse, remainder, delta - d_lse, p.shift_per_lse);
+  *p.rows.shift(index) = term.shift, *p.rows.delta(index) = term.delta;
+  if (p.lse_remainder) *p.rows.remainder(index) = term.remainder;
   if (p.rows.semaphores) p.rows.semaphores[index] = 0;
   if (index == 0) p.counters[0] = p.counters[1] = 0;
 }

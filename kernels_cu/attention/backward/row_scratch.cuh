@@ -21,6 +21,15 @@ struct RowOrder {
   }
 };
 
+// What scores.cuh needs to know of a query. RowScratch says what each term is.
+struct RowTerm {
+  Real shift, remainder, delta;
+
+  static DEVICE RowTerm of(Real lse, Real lse_remainder, Real delta, Real shift_per_lse) {
+    return {lse == -INF ? INF : lse * shift_per_lse, lse_remainder * Real(-LOG2_E), lse == -INF ? 0 : delta};
+  }
+};
+
 struct RowScratch {
   void* shifts;      // the lse as scores.cuh wants it; +inf if the row has no key
   void* remainders;  // if REMAINDER: the lse's rounding error, times -log2(e)

@@ -26,6 +26,15 @@ struct RowTerms {
     }
   }
 
+  // For a kernel that works out the terms itself. This one's query is in a `row` of the step's tile.
+  DEVICE void set(const BackwardParams& g, const KeyWork& work, Step step, u32 row, const RowTerm& term) {
+    const u32 column = row % N, run = column / 16 * 4 + column % 8 / 2, i = column / 8 % 2 * 2 + column % 2;
+    shifts[run].items[i] = term.shift, deltas[run].items[i] = term.delta;
+    if (REMAINDER) remainders[run].items[i] = term.remainder;
+    if (DROPOUT)
+      patterns[run].items[i] = DropoutRow::of(g.attention, work.sequence, step.head, step.query + row);
+  }
+
   // Those of a thread's i-th column.
   DEVICE Real shift(int i) const { return own(shifts, i); }
   DEVICE Real delta(int i) const { return own(deltas, i); }
@@ -52,11 +61,21 @@ struct RowTerms {
   }
 };
 
+// Reads the bias and the mask straight from global memory, at a pair that exists.
+struct EntriesInPlace {
+  DEVICE Real bias(const AttentionParams& p, const KeyWork&, Pair at, int, int) const {
+    return read_bias(p, at);
+  }
+  DEVICE bool mask(const AttentionParams& p, const KeyWork&, Pair at, int, int) const {
+    return read_mask(p, at);
+  }
+};
+
 // A warp's 16 keys against N queries. The rows of Q, dO, K and V that are not live must have been zeros.
 //
 // Beside score_mod, the generated code has score_mod_gradient(p, score, pair, gradient), the chain rule
 // through it. GRADIENT_READS_SCORE says whether that, or a table's term, needs the score.
-template <int N>
+template <int N, class Entries = EntriesInPlace>
 class Scores {
   using Products = Accumulator<N, Real>;
   // Then the weights are formed only once V dO^T is there, since there are no registers for them and the
@@ -66,6 +85,7 @@ class Scores {
   const KeyWork& work;
   Step step;
   int keys[2];
+  Entries entries;
   u32 visible[2] = {~0u, ~0u};  // a bit for each of the thread's columns
   Real listings[2] = {1, 1};    // how often each key counts
   DistanceTerms<N, SOURCE != SPARSE> distance_terms;
@@ -74,8 +94,9 @@ class Scores {
  public:
   // `upper` and `lower` are the positions of the thread's two keys. They need not be live. The masks are
   // evaluated here, which needs neither product.
-  DEVICE Scores(const BackwardParams& g, const KeyWork& work, Step step, int upper, int lower)
-      : p(g.attention), work(work), step(step), keys{upper, lower} {
+  DEVICE Scores(const BackwardParams& g, const KeyWork& work, Step step, int upper, int lower,
+                const Entries& entries = {})
+      : p(g.attention), work(work), step(step), keys{upper, lower}, entries(entries) {
     const int last_key = upper - Products::row(0) + 15;
     distance_terms.evaluate(p, [&](int column) { return pair_with(step.query + column, last_key); });
     if (!HAS_MASK || step.full) return;
@@ -87,7 +108,7 @@ class Scores {
       UNROLL
       for (int half = 0; half < 2; half++) {
         if (mask_mod(p, pair(half, i)).visible) visible[half] |= 1u << i;
-        if (!read_mask(p, existing(half, i))) visible[half] &= ~(1u << i);
+        if (!entries.mask(p, work, existing(half, i), half, i)) visible[half] &= ~(1u << i);
       }
     }
   }
@@ -141,7 +162,7 @@ class Scores {
       for (int half = 0; half < 2; half++) {
         Real &x = s.at(half, i), &d_x = d_p.at(half, i);
         const Real cap_slope = SOFTCAP ? 1 - x * x : 1;
-        const Real score = GRADIENT_READS_SCORE ? biased(p, x, read_bias(p, existing(half, i))) : 0;
+        const Real score = GRADIENT_READS_SCORE ? biased(p, x, bias(half, i)) : 0;
         if (KEEPS_SCORES) x = counted(weight(x, shift, remainder, half, i), half, i);
         const bool kept = !DROPOUT || terms.pattern(i).keeps(p, keys[half]);
         d_x = x * ((!DROPOUT ? d_x : kept ? d_x * p.value_scale : 0) - delta);
@@ -178,6 +199,8 @@ class Scores {
     return pair_with(min(pair(half, i).query, work.q_len - 1), min(max(keys[half], 0), work.live.end - 1));
   }
 
+  DEVICE Real bias(int half, int i) const { return entries.bias(p, work, existing(half, i), half, i); }
+
   DEVICE Real counted(Real weight, int half, int i) const {
     return !(visible[half] & 1u << i) ? 0 : LISTED_BLOCKS ? weight * listings[half] : weight;
   }
@@ -185,7 +208,7 @@ class Scores {
   // A true score may be as low as a float goes, so there the lse is subtracted before the change of base.
   DEVICE Real weight(Real capped, Real shift, Real remainder, int half, int i) const {
     const Real term = distance_terms.at(p, pair(half, i), half, i);
-    const Real x = modified(p, capped, read_bias(p, existing(half, i)), pair(half, i), term);
+    const Real x = modified(p, capped, bias(half, i), pair(half, i), term);
     if (REMAINDER) return pow2(fma(x - shift, Real(LOG2_E), remainder));
     return pow2(PRESCALE ? (x - shift) * Real(LOG2_E) : fma(x, Real(p.softmax_scale_log2), -shift));
   }

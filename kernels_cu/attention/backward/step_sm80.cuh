@@ -1,6 +1,6 @@
 // What the mma.sync backward kernels have in common: the tiles of one step, and the way to its P and dS.
-#include "attention/backward/fragments_sm80.cuh"
 #include "attention/backward/scores.cuh"
+#include "attention/backward/stores_sm80.cuh"
 
 template <int ROWS, int COLUMNS>
 using InputTile = Choose<IN_GLOBAL_MEMORY, GlobalTile<ROWS, COLUMNS, T>, Tile<ROWS, COLUMNS, T>>;
@@ -26,17 +26,6 @@ DEVICE void load_rows(AnyTile& tile, const Strided& array, int columns, const T*
   const int first = threadIdx.x / 32 * ROWS_PER_WARP<ROWS>;
   if (ROWS_PER_WARP<ROWS> * WARPS == ROWS || first < ROWS)
     gather_rows<ROWS_PER_WARP<ROWS>, VECTORS>(tile, first, columns, array.strides[3], start);
-}
-
-template <int N>
-DEVICE void store_m_tile(ScoreTile& tile, Accumulator<N, Real>& m_tile, u32 first_row, u32 first_column) {
-  UNROLL
-  for (int i = 0; i < N / 4; i++) {
-    const u32 at = (first_column + i / 2 * 8) * sizeof(T), own = m_tile.first_column() * sizeof(T);
-    const int place = opaque((first_row + m_tile.row(0)) * 128 + (at % 128 ^ own ^ m_tile.row(0) * 16));
-    *reinterpret_cast<Vector<T, 2>*>(tile.bytes + at / 128 * tile.PANEL_BYTES + i % 2 * 8 * 128 + place) =
-        Vector<T, 2>::narrowed({m_tile.values[2 * i], m_tile.values[2 * i + 1]});
-  }
 }
 
 // Where this lane's row of a step starts, in q and in d_out.
@@ -118,7 +107,8 @@ struct Inputs {
   }
 };
 
-DEVICE void add_to_sums(QueryGradient& d_q, const BackwardParams& g, const KeyWork& work, Step step) {
+template <class AnyGradient>
+DEVICE void add_to_sums(AnyGradient& d_q, const BackwardParams& g, const KeyWork& work, Step step) {
   const i64 index = work.row_index(g, step) + d_q.first_token();
   const int queries = work.q_len - step.query - d_q.first_token();
   Real* const sums[2] = {g.rows.interleaved_sum(index, d_q.first_feature()),

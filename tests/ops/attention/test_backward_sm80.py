@@ -37,7 +37,7 @@ def planned(arch, bias=None, sparse=False, **settings):
         problem.sparse = SparseLists(*[array((4, 16, 64), INT32), array((4, 16, 64, 9), INT32)] * 2)
     program = Program(Target.of(arch))
     backward.differentiate(program, gradients)
-    passes = "prepare_rows", "finish_rows", "sum_terms"
+    passes = "prepare_rows", "finish_rows", "sum_terms", "copy_rows"
     program.launches = [launch for launch in program.launches if launch.kernel.entry not in passes]
     return program
 
@@ -55,6 +55,7 @@ def planned(arch, bias=None, sparse=False, **settings):
         (90, {"dim": 128, "sparse": True}),
         (90, {"dim": 128, "sparse": True, "invariant": True}),
         (100, {"dim": 256}),
+        (90, {"dim": 512}),
         (120, {"dim": 96, "dtype": FLOAT32}),
     ],
     ids=str,
@@ -65,12 +66,13 @@ def test_the_kernels_compile(arch, settings):
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_some_tile_fits_each_card(arch):
-    target, dims = Target.of(arch), [dim for dim in tiles.HEAD_DIMS if dim <= backward.MAX_HEAD_DIM]
-    for dim, value_dim, size, *flags in itertools.product(dims, dims, (2, 4, 8), *[(False, True)] * 2):
+    target, dims = Target.of(arch), tiles.HEAD_DIMS
+    for dim, value_dim, size, *flags in itertools.product(dims, dims[:-1], (2, 4, 8), *[(False, True)] * 2):
         needs = step_sm80.Needs(tiles.Widths(dim, value_dim, size, size), *flags)
         tile = step_sm80.choose_tile(needs, target)
         assert tile.blocks * tile.shared_bytes(needs) <= target.shared_bytes
         assert not tile.in_global_memory or (dim + value_dim) * size > 1536
+        assert not tile.in_global_memory or size > 2 or arch == 75
 
 
 def test_two_blocks_fit_an_a100_at_head_dim_64():
@@ -82,13 +84,14 @@ def test_two_blocks_fit_an_a100_at_head_dim_64():
     [
         ({"dtype": BFLOAT16}, ["backward_sm90"]),
         ({"dtype": FLOAT32}, ["backward_sm80"]),
-        ({"dim": 63}, ["backward_sm80"]),
+        ({"dim": 512}, ["backward_sm80"]),
+        ({"dim": 63}, ["backward_sm90"]),
         ({"bias": (4096, 4096)}, ["classify_tiles", "backward_sm90"]),
         ({"bias": (4096, 4096), "invariant": True}, ["classify_tiles", "backward_sm90", "bias_backward"]),
         ({"sparse": True}, ["map_blocks", "backward_sm90", "sparse_backward"]),
-        ({"sparse": True, "dim": 63}, ["sparse_backward"]),
+        ({"sparse": True, "dim": 512}, ["sparse_backward"]),
         (
-            {"sparse": True, "dim": 63, "invariant": True},
+            {"sparse": True, "dim": 512, "invariant": True},
             ["bound_sums", "start_sums", "sparse_backward", "finish_sums"],
         ),
     ],
@@ -99,15 +102,17 @@ def test_what_hopper_leaves_to_them(settings, entries):
 
 
 @pytest.mark.parametrize(
-    ("shape", "blocks"), [((16, 4096, 4096), 16 * 64 * 64), ((4, 1, 1, 4096), 4 * 64), ((1,), 1)], ids=str
+    ("shape", "blocks"),
+    [((16, 4096, 4096), 16 * 64 * 64), ((4, 1, 1, 4096), 2 * 4 * 64), ((1,), 4 * 16)],
+    ids=str,
 )
-def test_a_block_for_each_tile_of_the_bias(shape, blocks):
+def test_the_fewer_tiles_a_bias_has_the_more_blocks_share_each(shape, blocks):
     assert planned(90, bias=shape, invariant=True).launches[-1].blocks == blocks
 
 
 def test_a_head_dim_that_is_too_wide():
-    with pytest.raises(NotImplementedError, match=r"head dims 64 and 257, .* up to 256"):
-        planned(90, dim=64, value_dim=257)
+    with pytest.raises(ValueError, match=r"head dim 513, .* 512 for values"):
+        planned(90, dim=64, value_dim=513)
 
 
 @pytest.mark.parametrize("invariant", [False, True])
@@ -146,6 +151,34 @@ def test_amperes_tiles(force_arch, size, invariant):
 def test_the_widest_heads(force_arch):
     force_arch(80)
     check_gradients(CUPY, *training_forms(causal=True, **LARGE))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("arch", "settings"),
+    [
+        (None, {"dim": 512, "dtype": torch.bfloat16}),
+        (None, {"dim": 570, "value_dim": 300, "dtype": torch.float32, "invariant": True}),
+        (75, {"dim": 576, "value_dim": 512, "dtype": torch.float16}),
+    ],
+    ids=str,
+)
+def test_head_dims_past_256(force_arch, arch, settings):
+    force_arch(arch)
+    check_gradients(CUPY, Case("ragged", [(130, 70), (3, 0), (40, 100)], (2, 1), causal=True, **settings))
+
+
+@pytest.mark.gpu
+def test_sparse_lists_at_head_dim_512():
+    check_gradients(CUPY, Case("dense", [(70, 150)], (2, 1), dim=512, lists=Lists()))
+
+
+@pytest.mark.gpu
+def test_a_shared_bias_is_summed_in_slices():
+    cases = [
+        Case("dense", [(70, 133)] * 3, (2, 2), bias=axes, invariant=True, **SMALL) for axes in ("qk", "hk")
+    ]
+    check_gradients(CUPY, *cases)
 
 
 @pytest.mark.gpu

@@ -197,7 +197,7 @@ def test_drafts_of_unequal_lengths_read_their_keys_once(tokens):
 def test_hopper_falls_back_where_the_copy_engine_cannot_read():
     x = fake((1, 4096, 8, 136))
     assert entries(plan(ca.attention, *[x[..., :128]] * 3)) == ["prefill_sm90"]
-    assert entries(plan(ca.attention, *[x[..., 1:129]] * 3)) == ["prefill_sm80"]
+    assert entries(plan(ca.attention, *[x[:, :200, :, 1:129]] * 3)) == ["prefill_sm80"]
     assert entries(plan(ca.attention, *[x[:, ::-1, :, :128]] * 3)) == ["prefill_sm80"]
 
 
@@ -210,8 +210,9 @@ def test_lengths_make_only_a_few_variants():
     lengths = [1, 2, 5, 9, 17, 100, 129, 999, 4096, 70000]
     programs = [dense(queries=m, keys=n) for m in lengths for n in lengths]
     kernels = {launch.kernel for program in programs for launch in program.launches}
-    # Three heights of tile, each in two sizes; blocks alone or in pairs.
-    assert sorted(kernel.entry for kernel in kernels) == ["decode"] * 6 + ["prefill_sm90"] * 2
+    # Three heights of tile, each in two sizes; blocks alone or in pairs; three numbers of few keys.
+    expected = ["decode"] * 6 + ["prefill_sm90"] * 2 + ["short_forward"] * 3
+    assert sorted(kernel.entry for kernel in kernels) == expected
 
 
 @pytest.mark.parametrize("dim", [64, 128, 192, 256])
