@@ -261,7 +261,7 @@ class Traced:
 
     def __eq__(self, other: Any) -> bool:
         if not isinstance(other, Traced | int):
-            return int(self) == other
+            return other is not None and int(self) == other  # as in `window == (None, None)`
         if not isinstance(difference := self - other, Traced):
             return difference == 0
         if difference.value == 0:
@@ -319,7 +319,10 @@ class TracedFloat:
     __pow__, __rpow__ = _float_operator("**", operator.pow)
     __lt__, __le__ = _float_test("<", operator.lt), _float_test("<=", operator.le)
     __gt__, __ge__ = _float_test(">", operator.gt), _float_test(">=", operator.ge)
-    __eq__ = _float_test("==", operator.eq)
+    _equals = _float_test("==", operator.eq)
+
+    def __eq__(self, other: Any) -> bool:
+        return other is not None and self._equals(other)
 
     def __neg__(self) -> Any:
         return self * -1.0

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import cupyattn as ca
+from cupyattn.compat.flash_attn import flash_attn_with_kvcache
 
 HEADS, KV_HEADS, DIM, PAGES = 32, 8, 128, 500
 
@@ -141,6 +142,17 @@ def swiglu(x, s):
     return partial(ca.swiglu, x(s.tokens, 14336), x(s.tokens, 14336))
 
 
+def clamped_swiglu(x, s):
+    return partial(swiglu(x, s), limit=50 * s.scale)
+
+
+def stand_in_with_a_window(x, s):
+    new = [x(s.batch, 1, KV_HEADS, DIM) for _ in "kv"]
+    given = x(s.batch, 1, HEADS, DIM), *_caches(x), *new, x(8192, 64), x(8192, 64), x.ints(s.batch)
+    options = {"block_table": x.ints(s.batch, s.pages), "window_size": (s.tokens, 0)}
+    return partial(flash_attn_with_kvcache, *given, **options)
+
+
 def merge_pair(x, s):
     states = [array for _ in "ab" for array in (x(s.tokens, HEADS, DIM), x.floats(s.tokens, HEADS))]
     return partial(ca.merge_state, *states)
@@ -162,4 +174,5 @@ CALLS = [
     *(with_functions, documents, float8_queries, quantised),
     *(varlen, varlen_with_context, tokens, dense, dropout, append, append_by_lists),
     *(rotary, norm, swiglu, merge_pair, merge_stack, merge_segments),
+    *(clamped_swiglu, stand_in_with_a_window),
 ]
