@@ -139,6 +139,8 @@ class _Samples:
                 return x.reshape(tail)
         leading = self.leading if self.flat else own
         final = (self.count * math.prod(leading),) if self.flat else (self.count, *leading)
+        if not self.count:  # an empty list would lose its shape
+            self.arrays[name] = x = torch.as_tensor(x, device=self.device)
         if isinstance(x, torch.Tensor):
             x = self._each(name).reshape(self.count, *own, *tail)
             return x.expand(self.count, *leading, *tail).reshape(*final, *tail)
@@ -160,6 +162,9 @@ class _Samples:
             if source not in self.shapes:
                 continue
             offsets = self.arrays[source]
+            if not self.count:
+                folded[name], self.orders[letter] = [0], None
+                continue
             if not isinstance(offsets, torch.Tensor) and (offsets[0], offsets[-1]) == (0, rows.get(letter)):
                 ends = [
                     int(sample * offsets[-1] + end) for sample in range(self.count) for end in offsets[1:]

@@ -89,11 +89,19 @@ def test_a_rank_drops_the_weights_that_its_part_of_the_whole_call_does(torch_kin
         dist.destroy_process_group()
 
 
-def test_there_may_be_no_samples():
-    x = torch.zeros(0, 2, 5, 4, 8)
-    assert (
-        torch.vmap(torch.func.grad(lambda x: ca.attention(x, x, ca.swiglu(x, x)).sum()))(x).shape == x.shape
-    )
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ca.attention(x, x, ca.swiglu(x, x)),
+        lambda x: ca.attention(x[None], x, x, kv_lens=[3], alibi_slopes=[0.5] * 4),
+        lambda x: ca.varlen_attention(x, x, x, torch.tensor([0, 2, 4])),
+        lambda x: ca.rotary(x, torch.ones(9, 4), torch.ones(9, 4), positions=[1, 5, 2, 0, 8]),
+    ],
+    ids=["dense", "lists", "packed", "rotary"],
+)
+def test_there_may_be_no_samples(function):
+    x = torch.zeros(0, 5, 4, 8)
+    assert torch.vmap(torch.func.grad(lambda x: function(x).sum()))(x).shape == x.shape
 
 
 def test_a_jacobian_is_that_of_the_formula():
