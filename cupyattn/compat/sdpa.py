@@ -9,11 +9,12 @@ from typing import Any
 
 from ..core.arrays import Array, is_proxy, is_tensor
 from ..core.checks import finite, flag
+from ..core.environment import loaded
 from ..ops.attention.gradients import ATTENTION
 from ..ops.attention.options import NO_DROPOUT, AttentionOptions, one_seed
 from ..ops.sequences import Form
 from .any_kind import as_array, namespace
-from .translate import run_as
+from .translate import number, run_as
 
 _HEADS_FIRST, _TOKENS_FIRST = Form("dense", layout="hsd"), Form("dense")
 _RAGGED = Form("packed", packed=True)
@@ -64,6 +65,7 @@ def scaled_dot_product_attention(
         arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
         return query.tracer.create_proxy("call_function", scaled_dot_product_attention, arguments, {})
     q, k, v = as_array("query", query), as_array("key", key), as_array("value", value)
+    scale, dropout_p = _read("scale", scale), _read("dropout_p", dropout_p)
     rate = NO_DROPOUT if dropout_p is None or dropout_p == 0 else finite("dropout_p", dropout_p)
     if not 0 <= rate <= 1:
         raise ValueError(f"dropout_p is {dropout_p}, but must be from 0 to 1.")
@@ -77,6 +79,16 @@ def scaled_dot_product_attention(
     else:
         result = _dense(q, k, v, attn_mask, top_left, flag("enable_gqa", enable_gqa), options)
     return result * 0 if rate == 1 else result
+
+
+def _read(name: str, value: Any) -> Any:
+    """Torch takes a 0-d tensor for a number. A tracer leaves it to the op, which reads it at each run."""
+    if not hasattr(value, "shape"):
+        return value
+    traced = loaded.torch is not None and (
+        loaded.torch.compiler.is_compiling() or loaded.torch.jit.is_tracing()
+    )
+    return value if traced else number(name, value)
 
 
 def _attend(form: Form, arrays: dict[str, Array], options: dict[str, Any]) -> Array:
@@ -106,6 +118,10 @@ def _dense(
         elif not options["causal"]:  # query i is at position i - (queries - keys)
             options["window"] = None, queries - keys
     if mask is not None:
+        if "int" in str(mask.dtype):
+            raise TypeError(
+                f"attn_mask has dtype {mask.dtype}, but must be bool, or floats to add to the scores."
+            )
         arrays["mask" if str(mask.dtype).endswith("bool") else "bias"] = mask
     if not _tokens_lie_first(q, k, v):
         return _attend(_HEADS_FIRST, arrays, options)
@@ -149,7 +165,8 @@ def _repeat_heads(x: Array, heads: int) -> Array:
     """A view if `x` has one head."""
     x = x if x.ndim > 2 else x[None]
     *leading, own, length, dim = x.shape
-    repeated = namespace(x).broadcast_to(x[..., None, :, :], (*leading, own, heads // own, length, dim))
+    copies = heads // own if own else 0
+    repeated = namespace(x).broadcast_to(x[..., None, :, :], (*leading, own, copies, length, dim))
     return repeated.reshape(*leading, heads, length, dim)
 
 

@@ -73,6 +73,22 @@ def test_the_result_lies_in_memory_as_the_query_does(causal):
         torch.testing.assert_close(with_gradients(out, [q, k, mask]), expected)
 
 
+def test_numbers_may_be_tensors():
+    def attend(scale):
+        return scaled_dot_product_attention(q, q, q, scale=scale)
+
+    q = torch.randn(2, 3, 8)
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    for scale in (torch.tensor(0.7), torch.tensor(2.0)):
+        torch.testing.assert_close([attend(scale), compiled(scale)], [TORCHS(q, q, q, scale=scale)] * 2)
+    assert not scaled_dot_product_attention(q, q, q, dropout_p=torch.tensor(1.0)).any()
+
+
+def test_an_empty_batch_broadcasts():
+    q, k, v = torch.zeros(0, 5, 4), torch.zeros(0, 2, 4), torch.zeros(2, 3)
+    assert scaled_dot_product_attention(q, k, v).shape == (0, 5, 3)
+
+
 def test_torchs_causal_biases():
     q, k = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 7, 8)
     for make, diagonal in ((bias.causal_upper_left, 0), (bias.causal_lower_right, 4)):
@@ -110,8 +126,10 @@ def test_dropout_follows_torchs_seed():
         ({"query": [[0.0]]}, TypeError, "query must be"),
         ({"attn_mask": torch.zeros(3, 4)}, ValueError, "attn_mask has shape"),
         ({"attn_mask": torch.zeros(3, 3), "is_causal": True}, ValueError, "attn_mask has shape"),
-        ({"attn_mask": torch.ones(3, 5, dtype=torch.int64)}, TypeError, "attn_mask has dtype"),
+        ({"attn_mask": torch.ones(3, 5, dtype=torch.int64)}, TypeError, "attn_mask has dtype.*bool"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
+        ({"scale": torch.ones(2)}, TypeError, "scale must be a number"),
+        ({"scale": torch.ones((), requires_grad=True)}, NotImplementedError, "scale requires a gradient"),
         ({"is_causal": "yes"}, TypeError, "is_causal"),
     ],
 )
