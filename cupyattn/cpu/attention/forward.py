@@ -32,7 +32,7 @@ def fill_spare_rows(problem: Problem, view: View, value: float) -> None:
 
 def _attend_rows(problem: Problem, queries: Queries) -> None:
     q = queries.read(problem.q)
-    softmax = _Softmax(q, problem.v.shape[-1], sinks_of(problem, queries))
+    softmax = _OnlineSoftmax(q, problem.v.shape[-1], sinks_of(problem, queries))
     for keys in key_blocks(problem, queries):
         scores = capped_scores(problem, queries, q, keys)
         add_terms_and_masks(problem, queries, keys, scores)
@@ -56,37 +56,37 @@ def sinks_of(problem: Problem, queries: Queries) -> np.ndarray | None:
 
 
 def lse_in_parts(problem: Problem, queries: Queries, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's peak, and the rest of its lse. Scores here can be wider than an lse and its remainder."""
-    softmax = _Softmax(q, 0, sinks_of(problem, queries))
+    """Each row's row_max, and the rest of its lse. Scores here can be wider than an lse and its remainder."""
+    softmax = _OnlineSoftmax(q, 0, sinks_of(problem, queries))
     for keys in key_blocks(problem, queries):
         scores = capped_scores(problem, queries, q, keys)
         add_terms_and_masks(problem, queries, keys, scores)
         softmax.absorb(scores)
-    return softmax.peak[..., 0], np.log(softmax.total[..., 0])
+    return softmax.row_max[..., 0], np.log(softmax.total[..., 0])
 
 
-class _Softmax:
+class _OnlineSoftmax:
     """A running weighted sum of values, held relative to each row's highest score so far."""
 
     def __init__(self, q: np.ndarray, value_dim: int, sinks: np.ndarray | None) -> None:
-        self.peak = np.full((*q.shape[:-1], 1), -np.inf, q.dtype)
+        self.row_max = np.full((*q.shape[:-1], 1), -np.inf, q.dtype)
         if sinks is not None:
-            self.peak[:] = sinks[..., None, None]
-        self.total = (self.peak != -np.inf).astype(q.dtype)
+            self.row_max[:] = sinks[..., None, None]
+        self.total = (self.row_max != -np.inf).astype(q.dtype)
         self.weighted = np.zeros((*q.shape[:-1], value_dim), q.dtype)
 
     def absorb(self, scores: np.ndarray) -> np.ndarray:
         """The weights, in the scores' memory, with which to add the keys' values to `weighted`."""
-        peak = np.maximum(self.peak, scores.max(axis=-1, keepdims=True))
-        origin = np.where(peak == -np.inf, 0, peak)  # -inf less -inf would be NaN
-        shrink = np.exp(self.peak - origin)
+        row_max = np.maximum(self.row_max, scores.max(axis=-1, keepdims=True))
+        origin = np.where(row_max == -np.inf, 0, row_max)  # -inf less -inf would be NaN
+        rescale = np.exp(self.row_max - origin)
         scores -= origin
         weights = np.exp(scores, out=scores)
-        self.peak = peak
-        self.total = self.total * shrink + weights.sum(axis=-1, keepdims=True)
-        self.weighted *= shrink
+        self.row_max = row_max
+        self.total = self.total * rescale + weights.sum(axis=-1, keepdims=True)
+        self.weighted *= rescale
         return weights
 
     def finish(self) -> tuple[np.ndarray, np.ndarray]:
         out = np.where(self.total == 0, 0, self.weighted / self.total)
-        return out, (self.peak + np.log(self.total))[..., 0]
+        return out, (self.row_max + np.log(self.total))[..., 0]
