@@ -165,6 +165,8 @@ def test_both_sides_count_but_hidden_pairs_do_not(backend):
     assert spoilt(score_mod=score, causal=True) == spoilt(mask_mod=mask, causal=True) == [4, 5]
     assert spoilt(score_mod=score, mask=seen) == spoilt(score_mod=score, bias=seen.float().log()) == [1, 4]
     assert spoilt(score_mod=score, kv_lens=torch.tensor(4)) == []
+    hide = functools.partial(lambda s, b, h, i, j, seen: torch.where(seen[i, j], s, -torch.inf), seen=seen)
+    assert spoilt(score_mod=hide, mask_mod=mask) == [1, 4]
 
 
 def test_checked_follows_an_index_that_depends_on_the_score():

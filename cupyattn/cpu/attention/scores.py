@@ -42,12 +42,18 @@ def add_terms_and_masks(
         inputs = _indices(problem, queries, keys) | {"score": scores.copy() if nodes else scores}
         values = _evaluate(problem, mod, inputs, nodes)
         scores[...] = values.of_nodes[len(mod.graph.nodes) - 1]
+        spoilt = spoilt & ~_hidden_by(values, len(mod.graph.nodes) - 1) if spoilt.any() else spoilt
         spoilt = spoilt | visible & values.bad if values.bad.any() else spoilt
     if not visible.all():
         np.copyto(scores, -np.inf, where=~visible)
     if spoilt.any():
         np.copyto(scores, np.nan, where=spoilt)
     return values
+
+
+def _hidden_by(score_values: Values, result: int = -1) -> np.ndarray:
+    """Where the score function gives -inf. That excuses a bad index in the mask function."""
+    return (score_values.of_nodes[result] == -np.inf) & ~score_values.bad
 
 
 def by_query_head(problem: Problem, queries: Queries, scales: View) -> np.ndarray:
@@ -64,24 +70,27 @@ def places_in_bias(queries: Queries, keys: Keys, heads: int) -> tuple[np.ndarray
 @np.errstate(all="ignore")
 def check_function_indices(problem: Problem) -> None:
     """Raise IndexError if a function's index is out of range at a pair that is otherwise visible."""
-    needs_scores = problem.score_mod is not None and problem.score_mod.graph.indexes_by_score()
+    score_mod, mask_mod = problem.score_mod, problem.mask_mod
+    needs_scores = score_mod and (score_mod.graph.indexes_by_score() or (mask_mod and mask_mod.arrays))
     k = problem.k if needs_scores else problem.k.narrow(3, 0, 0)
     problem = replace(problem, k=k, v=problem.v.narrow(3, 0, 0), invariant=False)
     for queries in query_blocks(problem):
         for keys in key_blocks(problem, queries):
             bias, visible = _bias_and_visible(problem, queries, keys)
             inputs = _indices(problem, queries, keys) | {"score": np.zeros(())}
-            if problem.mask_mod:
-                visible = visible & _checked_values(problem, problem.mask_mod, inputs, visible)
             if needs_scores:
                 scores = capped_scores(problem, queries, queries.read(problem.q), keys)
                 inputs["score"] = scores if bias is None else scores + bias.astype(scores.dtype)
-            if problem.score_mod:
-                _checked_values(problem, problem.score_mod, inputs, visible)
+            values = _evaluate(problem, score_mod, inputs) if score_mod else None
+            if mask_mod:
+                mask = _evaluate(problem, mask_mod, inputs)
+                _check_loads(mask_mod, mask, inputs, visible & ~_hidden_by(values) if values else visible)
+                visible = visible & mask.of_nodes[-1]
+            if score_mod and values:
+                _check_loads(score_mod, values, inputs, visible)
 
 
-def _checked_values(problem: Problem, mod: Mod, inputs: dict[str, Any], visible: np.ndarray) -> np.ndarray:
-    values = _evaluate(problem, mod, inputs)
+def _check_loads(mod: Mod, values: Values, inputs: dict[str, Any], visible: np.ndarray) -> None:
     for place, (_, bad) in values.loads.items():
         if bad.any() and (bad & visible).any():
             _, _, args, array = mod.graph.nodes[place]
@@ -93,7 +102,6 @@ def _checked_values(problem: Problem, mod: Mod, inputs: dict[str, Any], visible:
                 f"{view.name} is an array of shape {view.shape}, but the function reads it at {found[4:]} "
                 f"where {', '.join(f'{name} is {value}' for name, value in pair)}."
             )
-    return values.of_nodes[-1]
 
 
 def _bias_and_visible(problem: Problem, queries: Queries, keys: Keys) -> tuple[Any, np.ndarray]:
