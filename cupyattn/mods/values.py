@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -19,6 +20,7 @@ from .scalars import is_tensor, simplest
 from .spellings import BINARY, FUNCTIONS, SUPPORTED, UNARY, dtype_name
 
 _DTYPES = {"bool": "bool", "int": "int32", "long": "int64"}
+_CUPY_PREFIX = re.compile("^cupyx?_(scipy_)?(special_)?")
 
 # Of an array: its keyword in a partial, the steps that give its first indices, and dtypes to convert it to.
 Given = tuple[str | None, tuple[int, ...], tuple[str, ...]]
@@ -73,7 +75,8 @@ class Tape:
         except TypeError as error:
             if error is self.mistake:
                 raise
-            self.refuse(f"calls {name} in a way that cannot be traced ({error}). Pass it only its operands.")
+            why = re.sub(r"^\S+\(\) ", "", str(error))  # less the name of our own function
+            self.refuse(f"calls {name} in a way that cannot be traced ({why}). Pass it only its operands.")
 
     def place(self, x: Any) -> int:
         """The step that gives `x`."""
@@ -205,8 +208,7 @@ class SymbolicValue:
         return self.tape.call(function.__name__, args, kwargs)
 
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        name = kernel.name.removeprefix("cupy_").removeprefix("cupyx_").removeprefix("scipy_special_")
-        return self.tape.call(name, args, kwargs)
+        return self.tape.call(_CUPY_PREFIX.sub("", kernel.name), args, kwargs)
 
     def __pos__(self) -> Any:
         return self
@@ -235,7 +237,8 @@ class SymbolicValue:
         option = self.tape.option
         self.tape.refuse(
             "indexes a list, or an array that cannot be reached, such as an object's attribute. Pass an "
-            f"array of q's kind as a parameter: {option}=functools.partial(function, table=table)."
+            f"array of q's kind as a parameter: {option}=functools.partial(function, table=table). "
+            "To convert a value, write x.astype(dtype), not np.float32(x) or np.asarray(x)."
         )
 
     __index__ = __array__
@@ -290,8 +293,20 @@ class IndexedArray(SymbolicValue):
 
     shape = property(lambda self: self.array.shape[len(self.given[1]) :])
     ndim = property(lambda self: len(self.shape))
-    size = property(lambda self: math.prod(self.shape))
     dtype = property(lambda self: self.array.dtype)
+
+    @property
+    def size(self) -> Any:
+        """A method in torch, and a number elsewhere."""
+        if is_tensor(self.array):
+            return lambda dim=None: self.shape if dim is None else self.shape[dim]
+        return self.numel()
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def dim(self) -> int:
+        return self.ndim
 
     @property
     def place(self) -> int:  # type: ignore[override]

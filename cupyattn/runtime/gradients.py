@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -142,6 +143,14 @@ def _keyword_only(function: Function) -> frozenset[str]:
     return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
 
 
+def _not_available(function: Function, available: tuple[str, ...], wanted: str) -> str:
+    named = tuple(name for name in available if not re.fullmatch(r"score_mod\[\d+\]", name))
+    message = f"wrt names {wanted!r}, but {function.__qualname__} has gradients for {named}."
+    if "score_mod" in _keyword_only(function):
+        message += " To name a float array of score_mod, pass it as a keyword of a functools.partial."
+    return message
+
+
 def _chosen(function: Function, available: tuple[str, ...], wrt: Sequence[str] | None) -> tuple[str, ...]:
     if wrt is None:
         return tuple(name for name in available if parameter_of(name) not in _keyword_only(function))
@@ -150,9 +159,7 @@ def _chosen(function: Function, available: tuple[str, ...], wrt: Sequence[str] |
         matches = [name for name in available if wanted in (name, parameter_of(name))]
         matches = matches or [name for name in available if name == f"score_mod[{wanted}]"]
         if not matches:
-            raise ValueError(
-                f"wrt names {wanted!r}, but {function.__qualname__} has gradients for {available}."
-            )
+            raise ValueError(_not_available(function, available, wanted))
         chosen += matches
     if not chosen or len(set(chosen)) < len(chosen):
         raise ValueError(f"wrt is {wrt!r}, but must name at least one argument, and none twice.")

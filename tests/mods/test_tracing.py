@@ -131,6 +131,13 @@ def test_the_rest_follows_numpy():
         assert_scores(actual, function(np, np.ones(KEYS), INTEGERS.numpy()))
 
 
+def test_cupys_special_functions():
+    special = pytest.importorskip("cupyx.scipy.special")
+    actual = scores(lambda s, b, h, i, j: special.log1p(j) + special.expit(j) + special.exp2(-j))
+    keys = torch.arange(KEYS, dtype=torch.float64)
+    assert_scores(actual, keys.log1p() + keys.sigmoid() + 2**-keys)
+
+
 @on_host
 def test_torchs_combinators(kind):
     flags = kind(torch.tensor([True, False, True, True, False, False]))
@@ -263,7 +270,8 @@ def test_one_plan_serves_new_functions_arrays_and_numbers():
         ("score_mod", "s.sum()", "uses .sum"),
         ("score_mod", "s.clamp_(0, 1)", "uses .?clamp_"),
         ("score_mod", "round(s)", "could not be traced"),
-        ("score_mod", "torch.add(s, s, alpha=2)", "only its operands"),
+        ("score_mod", "torch.add(s, s, alpha=2)", r"\(got an unexpected .* only its operands"),
+        ("score_mod", "s + np.float32(j)", "astype"),
         ("score_mod", "s + torch.tensor(j)", "Write|partial"),
         ("score_mod", "s + {0: 1.0}[h]", "could not be traced"),
         ("score_mod", "s + table[j]", r"shape \(2, 6\) with 1 indices"),

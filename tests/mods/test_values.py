@@ -233,10 +233,19 @@ def test_wrt_names_the_keywords_of_a_partial():
         actual = vjp(wrt=("first", "bias", "unread"))[1](convert(v))
         torch.testing.assert_close([torch.as_tensor(x) for x in actual], expected)
         assert len(vjp()[1](convert(v))) == 3
-        with pytest.raises(ValueError, match="wrt names 'counts'"):
+        with pytest.raises(ValueError, match=r"wrt names 'counts'[^\d]*float array .* functools\.partial"):
             vjp(wrt="counts")
         with pytest.raises(TypeError, match="outside the function"):  # its gradient would be lost
             vjp(wrt="x", score_mod=functools.partial(lambda s, b, h, i, j, x: (2 * x)[j], x=closed))
+
+
+def test_a_tensor_in_a_partial_tells_its_size_under_vjp_too():
+    def score_mod(score, b, h, q_idx, kv_idx, table):
+        return score * table[h, kv_idx % table.size(1)] / (table.dim() + table.size()[0] + table.numel())
+
+    x, function = torch.randn(5, 2, 3), functools.partial(score_mod, table=torch.randn(2, 3))
+    out, _ = ca.vjp(ca.attention, x, x, x, score_mod=function, wrt="table")
+    torch.testing.assert_close(out, ca.attention(x, x, x, score_mod=function))
 
 
 def test_the_pictures_show_what_the_page_says():
