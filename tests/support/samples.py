@@ -16,7 +16,7 @@ from cupyattn.compat import flash_attn, flashinfer, vllm_flash_attn
 from cupyattn.compat.colossalai.kernel import triton as colossalai
 
 from . import functions
-from .cases import MEDIUM, SMALL, Case, Inputs
+from .cases import MEDIUM, Case, Inputs
 from .sparse_lists import Lists
 
 BATCH, QKV = 3, ("q", "k", "v")
@@ -268,11 +268,7 @@ def colossalai_step(seed):
     return Sample(function, {**arrays, "pool": normal(50, 2, 128), "slots": ints(50, BATCH, 12)})
 
 
-_SHORT = {
-    "heads": (20, 5),
-    "invariant": False,
-    **SMALL,
-}  # enough tiles for their kernels, which always repeat
+_SHORT = {"heads": (20, 5), "invariant": False}  # enough tiles for their kernels, which always repeat
 _PREFILLS, _DECODES = ([(queries, keys) for keys in (600, 70, 200)] for queries in (150, 1))
 BUILDERS = {
     "decode": attention("paged", _DECODES),
