@@ -24,7 +24,7 @@ from benchmarks.workloads.eight_bits import EightBitAccuracy, Float8Products, Qu
 from benchmarks.workloads.key_mass import KeyMass
 from benchmarks.workloads.latent import Float8Latent, TopK
 from benchmarks.workloads.models import UNPATCHED, ModelStep
-from benchmarks.workloads.ordinary import Ordinary, OrdinaryTraining, draw_calls
+from benchmarks.workloads.ordinary import OddRowsTraining, Ordinary, OrdinaryTraining, draw_calls
 from benchmarks.workloads.sparse import BlockSparse, SparseBackward, SparseTraining, VerticalSlash
 from benchmarks.workloads.stand_ins import AttentionStandIn
 from benchmarks.workloads.training import Backward, Training
@@ -76,6 +76,7 @@ ATTENTION = [
     functions.LearnedTable(((64, 64),), **SMALL),
     functions.SpelledOut(((40, 40),), **SMALL, window=7, softcap=1.0),
     SparseTraining(((1024, 1024),), **SMALL),
+    OddRowsTraining(((16, 16),), 2, 2, 12),
     Ordinary(((9, 17),) * 2, **SMALL, padding=True, dropout=0.1),
     *(
         OrdinaryTraining(((16, 16),) * 3, **SMALL, **{option: True})

@@ -46,7 +46,7 @@ from .host import PLAIN, Host, HostWithFunctions
 from .key_mass import FORWARD, KeyMass
 from .latent import BFLOAT16, FLASH_MLA, Float8Latent, PagedLatent, TopK
 from .models import UNPATCHED, ModelStep
-from .ordinary import DRAWN, EVERYDAY
+from .ordinary import DRAWN, EVERYDAY, ODD_ROWS, SHORT
 from .sparse import BlockSparse, SparseBackward, SparseTraining, VerticalSlash
 from .stand_ins import NATIVE, AttentionStandIn, MergeStandIn
 from .training import Backward, Training, TrainingStep
@@ -311,6 +311,8 @@ GROUPS = [
     Group("everyday", 1.50, 1.00, _TORCH, EVERYDAY),
     Group("drawn", 1.40, 0.97, _TORCH, DRAWN),
     Group("drawn: mma", 0.95, None, ("FA2",), DRAWN, arch=80),
+    Group("short", None, 0.50, ("copy",), SHORT),
+    Group("odd-rows", None, 1 / 1.25, ("aligned",), ODD_ROWS),
     Group("masks", 1.10, 0.95, _FLEX, MASKS),
     Group("masks: as arrays", 0.90, 0.75, _FLEX, [replace(row, mask=True) for row in MASKS]),
     Group("masks: a million tokens", None, 1 / 1.3, (VARLEN,), [MILLION]),

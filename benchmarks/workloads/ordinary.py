@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import timing
-from benchmarks.harness.workload import Contenders, Draw, Inputs
+from benchmarks.harness import timing, yardsticks
+from benchmarks.harness.workload import OURS, Contenders, Draw, Inputs
 
 from .attention import Attention
 from .training import Training
@@ -60,6 +60,36 @@ class OrdinaryTraining(Ordinary, Training):
         return f"{super().name}, training"
 
 
+@dataclass(frozen=True)
+class Short(Ordinary):
+    """Rated against a copy of as many bytes, which is the limit at such lengths."""
+
+    def contenders(self) -> Contenders:
+        return {**super().contenders(), "copy": yardsticks.copy}
+
+
+@dataclass(frozen=True)
+class OddRows(Ordinary):
+    """Rated against ourselves at the next head dim whose rows are whole pieces of 16 bytes."""
+
+    def contenders(self) -> Contenders:
+        return dict.fromkeys((OURS, "aligned"), super().contenders()[OURS])
+
+    def measure(
+        self, contenders: Contenders, method: timing.Method
+    ) -> tuple[timing.Results, dict[str, float]]:
+        rows = {OURS: self, "aligned": replace(self, dim=-(-self.dim // 8) * 8)}
+        builders = {
+            name: row.builders(row.input_sets(), {OURS: contenders[OURS]})[OURS] for name, row in rows.items()
+        }
+        return timing.race(builders, method), {}
+
+
+@dataclass(frozen=True)
+class OddRowsTraining(OddRows, OrdinaryTraining):
+    pass
+
+
 def both(batch: int, queries: int, keys: int, heads: int, dim: int, **options: Any) -> list[Ordinary]:
     lengths = ((queries, keys),) * batch
     return [kind(lengths, heads, heads, dim, **options) for kind in (Ordinary, OrdinaryTraining)]
@@ -75,6 +105,18 @@ EVERYDAY = [
     *both(64, 256, 256, 16, 72),
     *both(1, 8192, 8192, 1, 512),
     *both(8, 1024, 1024, 8, 64, dtype=torch.float32),
+]
+
+SHORT = [
+    *(Short(((n, n),) * (65536 // n), 8, 8, 64) for n in (16, 32, 64)),
+    Short(((64, 64),) * 512, 8, 8, 128),
+    Short(((49, 49),) * 8192, 3, 3, 32, bias=True),
+    Short(tuple((n, n) for n in random.Random(0).choices(range(16, 65), k=2048)), 8, 8, 64),
+]
+ODD_ROWS = [
+    kind(((n, n),) * (16384 // n), 16, 16, 100)
+    for n in (64, 256, 1024, 4096)
+    for kind in (OddRows, OddRowsTraining)
 ]
 
 
