@@ -41,6 +41,8 @@ def by_distance(nodes: Sequence[Node]) -> list[bool]:
             drifts.append(None)
         elif not any(known):
             drifts.append(0)
+        elif op in COMPARISONS and all(nodes[arg].op in ("q_idx", "kv_idx") for arg in args):
+            drifts.append(0)  # not for sums of them, which may wrap
         elif kind not in ("int", "long"):
             drifts.append(None)
         elif op in ("add", "sub", "neg"):

@@ -67,6 +67,18 @@ def test_random_masks_compile_with_their_bounds():
     run()
 
 
+@pytest.mark.parametrize(
+    ("index", "by_distance"),
+    [("(j > i) * 16 + abs(i - j) % 16", True), ("(j > 2 * i) * 1", False), ("(j > h) + i - j", False)],
+)
+def test_a_table_by_distance_is_read_and_summed_once_for_each_diagonal(index, by_distance):
+    score_mod = eval(f"lambda s, b, h, i, j, table: s + table[h, {index}]")
+    programs = trained(score_mod=functools.partial(score_mod, table=fake((4, 32), "float32")), wrt="table")
+    forward, backward = ("".join(x.kernel.source(90) for x in program.launches) for program in programs)
+    assert ("#define DISTANCE_TERM 1" in forward) == by_distance
+    assert ("constexpr Varies VARIES = Varies::BY_DISTANCE" in backward) == by_distance
+
+
 def test_the_map_takes_a_few_bits_for_each_tile():
     length = 1 << 20
     x, ids = fake((1, length, 16, 128)), fake((1, length), "int32")
