@@ -95,4 +95,4 @@ def test_other_numbers_and_arrays_need_no_other_kernel():
 
         return [launch.kernel for launch in plan(ca.attention, x, x, x, score_mod=score_mod).launches]
 
-    assert kernels(30.0, 32768) == kernels(7.5, 65536)  # long enough to get the same tile
+    assert kernels(30.0, 32768) == kernels(7.5, 65536)  # both long enough for clusters of two blocks
