@@ -8,23 +8,19 @@ from __future__ import annotations
 import contextvars
 import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import devices, foreign
 from .environment import import_cupy, loaded
-from .tracing import Layouts
-from .views import BFLOAT16, BOOL, BYTE, FLOAT8, FLOATS, INT32, INT64, VECTOR_BYTES, Shape
+from .views import BFLOAT16, BOOL, BYTE, FLOAT8, FLOATS, INT32, INT64, Shape
 
 Array = Any  # a NumPy or CuPy array, or a torch tensor
 HOST = -1  # the device number of host memory
 WORD_VALUES = 2**64
 GRAPH_OWNS_POOL = contextvars.ContextVar("cupyattn.capture", default=False)
-_LOW_BITS = VECTOR_BYTES - 1
-_HOST_VALUES = list, tuple, range, np.ndarray, np.generic
-Signature = tuple[tuple[Hashable, ...], Layouts, list[Any]]
 
 
 class Layout(NamedTuple):
@@ -51,6 +47,10 @@ class Library:
     borrow: Callable[[int, int], tuple[int, Any]]  # bytes on a stream: an address, and an object to hold
     give_back: Callable[[int], None] | None = None  # in stream order; None if dropping that object does it
 
+    def __init__(self) -> None:
+        self.plain_types: set[type] = set()  # of device arrays
+        self.readers: dict[tuple[str, ...], Any] = {}  # by the arguments' names: see signature.py
+
     def layout(self, name: str, array: Array) -> Layout:
         strides = self.in_elements(name, array.shape, array.strides, array.itemsize or 1)
         return Layout(array.dtype, array.shape, strides, array.ctypes.data, HOST)
@@ -61,13 +61,9 @@ class Library:
             raise ValueError(f"{name} has byte strides {strides}, which must be multiples of {itemsize}.")
         return tuple([stride // itemsize for stride in strides])
 
-    def signature(self, arrays: dict[str, Array], key: tuple[Hashable, ...]) -> Signature | None:
-        """All that planning may depend on, gathered as fast as can be, and then the addresses.
-
-        Shapes and strides come apart from the rest, which extends `key`. None if the call is on the host, or
-        if an argument has to go through a first call's checks. `_describe` takes those of other kinds.
-        """
-        return None
+    def is_usual(self, value: Any) -> bool:
+        """Whether it is a plain device array of this library."""
+        return type(value) in self.plain_types
 
     def own_dtype(self, dtype: np.dtype) -> Any:
         return dtype
@@ -102,13 +98,14 @@ class CuPy(Library):
     noun = "CuPy array"
 
     def __init__(self) -> None:
+        super().__init__()
         self.cupy = cupy = import_cupy()
         get_device, get_stream, ndarray = (
             cupy.cuda.runtime.getDevice,
             cupy.cuda.get_current_stream,
             cupy.ndarray,
         )
-        self.ndarray, self.address = ndarray, operator.attrgetter("data.ptr")
+        self.plain_types, self.address = {ndarray}, operator.attrgetter("data.ptr")
         self.is_current = lambda device: get_device() == device
         self.stream = lambda device: get_stream(device).ptr
         self.empty = lambda shape, strides, dtype: ndarray(shape, dtype)
@@ -117,24 +114,6 @@ class CuPy(Library):
     def layout(self, name: str, array: Array) -> Layout:
         strides = self.in_elements(name, array.shape, array.strides, array.itemsize or 1)
         return Layout(array.dtype, array.shape, strides, array.data.ptr, array.data.device_id)
-
-    def signature(self, arrays: dict[str, Array], key: tuple[Hashable, ...]) -> Signature | None:
-        ndarray = self.ndarray
-        addresses: list[Any] = []
-        layouts: Layouts = ()
-        for name, array in arrays.items():
-            if array is not None:
-                if type(array) is not ndarray:
-                    if not (other := _describe(name, array, addresses)):
-                        return None
-                    key, layouts = key + other[0], layouts + other[1]
-                    continue
-                data = array.data
-                address = data.ptr
-                addresses.append(address)
-                key += name, array.dtype, data.device_id, address & _LOW_BITS
-                layouts += array.shape, array.strides
-        return key, layouts, addresses
 
     def allocator(self, shape: Shape, dtype: np.dtype, device: int) -> Callable[[], Array]:
         return functools.partial(self.cupy.ndarray, shape, dtype)
@@ -172,6 +151,7 @@ class Torch(Library):
     counts_writes = True
 
     def __init__(self) -> None:
+        super().__init__()
         self.torch = torch = loaded.torch
         self.dtypes = {d: getattr(torch, d.name) for d in (*FLOATS, FLOAT8, INT32, INT64, BOOL, BYTE)}
         self.address = torch.Tensor.data_ptr
@@ -265,29 +245,8 @@ class Torch(Library):
     def in_elements(self, name: str, shape: Shape, strides: Shape, itemsize: int) -> Shape:
         return strides
 
-    def signature(self, arrays: dict[str, Array], key: tuple[Hashable, ...]) -> Signature | None:
-        plain = self.plain_types
-        addresses: list[Any] = []
-        layouts: Layouts = ()
-        for name, array in arrays.items():
-            if array is not None:
-                if type(array) not in plain or not array.is_cuda:
-                    if not addresses or not (other := _describe(name, array, addresses)):
-                        return None
-                    key, layouts = key + other[0], layouts + other[1]
-                    continue
-                if array.requires_grad and self.torch.is_grad_enabled():
-                    return None
-                try:
-                    address = array.data_ptr()
-                    layouts += array.shape, array.stride()
-                except RuntimeError:  # sparse or nested
-                    return None
-                if array.is_neg() or (not address and array.numel()):
-                    return None
-                addresses.append(address)
-                key += name, array.dtype, self.several_devices and array.get_device(), address & _LOW_BITS
-        return key, layouts, addresses
+    def is_usual(self, value: Any) -> bool:
+        return type(value) in self.plain_types and value.is_cuda
 
     def own_dtype(self, dtype: np.dtype) -> Any:
         return self.dtypes[dtype]
@@ -351,26 +310,3 @@ def adopt(array: Any) -> tuple[Library | None, Array]:
     if library is None and (imported := foreign.import_array(array)) is not None:
         return cupy_library(), imported
     return library, array
-
-
-def _describe(name: str, value: Any, addresses: list[Any]) -> tuple[tuple[Any, ...], Layouts] | None:
-    """An argument's part of the key and the layouts, if it is not one of the call's usual device arrays.
-
-    An int stands for its own address: see `Call.word`. In place of an address, host values give an array.
-    """
-    if (kind := type(value)) is int:
-        addresses.append(value % WORD_VALUES)
-        return (name,), ((), ())
-    library = library_of(kind)
-    try:
-        if isinstance(value, _HOST_VALUES) or (type(library) is Torch and value.is_cpu):
-            addresses.append(values := value.numpy() if type(library) is Torch else np.asarray(value))
-            return (name, kind, values.dtype), (values.shape, ())
-        if library is None or library.needs_gradient(value):
-            return None
-        dtype, shape, strides, address, device = library.layout(name, value)
-    except (TypeError, ValueError, RuntimeError):  # a first call says what is wrong
-        return None
-    addresses.append(address)
-    strides = strides if type(library) is Torch else value.strides
-    return (name, kind, dtype, device, address & _LOW_BITS), (shape, strides)

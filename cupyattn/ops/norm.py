@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..core.arrays import Array
 from ..core.checks import finite
+from ..core.environment import loaded
 from ..core.views import View
 from ..cpu import norm as cpu
 from ..cuda import norm as cuda
@@ -37,6 +38,20 @@ class NormOptions(NamedTuple):
         if type(eps) is float and offset is _ZERO:
             return self
         return NormOptions(float(eps), wrt, finite("offset", offset))
+
+
+_latest = NormOptions()
+
+
+def _options(eps: Any, offset: Any) -> NormOptions:
+    """The same objects give the same record as last time, which saves making and checking another."""
+    global _latest
+    if (torch := loaded.torch) is not None and torch.compiler.is_dynamo_compiling():
+        return NormOptions(eps, (), offset)
+    options = _latest
+    if eps is not options.eps or offset is not options.offset:
+        options = _latest = NormOptions(eps, (), offset)
+    return options
 
 
 @differentiable
@@ -79,7 +94,7 @@ def rms_norm(
     >>> ca.rms_norm(x, np.array([4.0, 9.0]), eps=0, offset=1, residual=residual)
     (array([ 1., 14.]), array([1., 7.]))
     """
-    options = NormOptions(eps, (), offset)
+    options = _options(eps, offset)
     if residual is None:
         return run(RMS_NORM, {"x": x, "weight": weight, "out": out}, options)
     arrays = {"x": x, "weight": weight, "residual": residual}

@@ -22,7 +22,7 @@ class Call:
 
     The first argument decides the array library and the device. `program` collects the launches of a GPU
     call, and is None on the host, where the planner computes at once on `View.numpy()`. `layouts`, in the
-    form of `Library.signature`, stands in for the arguments' own shapes and strides.
+    form of a `Signature`, stands in for the arguments' own shapes and strides.
     """
 
     computes = True  # False where only the results' shapes are wanted, and no back end may be called
@@ -42,7 +42,7 @@ class Call:
         self.device = library.layout(self.leader, first).device
         self.download = download  # fetch index arrays, so that the host can check them
         self.objects = [array for array in arrays.values() if array is not None]  # by slot
-        self.addresses: list[Any] = [0] * len(self.objects)  # as `Library.signature` gives them
+        self.addresses: list[Any] = [0] * len(self.objects)  # as a `Signature` has them
         self.allocated: list[View] = []  # in the slots after the arguments'
         self.other_libraries: list[Library] = []  # whose streams may be using an argument
         self.written: list[View] = []

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from ..core.arrays import Library, adopt, library_of
 from ..core.environment import loaded
 from ..core.foreign import end_loans, loans
+from ..core.signature import read_anew
 from ..core.tracing import Layouts
 from ..core.views import View
 from .call import Call
@@ -30,7 +31,7 @@ _MAX_PLANS = 4096
 _MAX_PASSING = 1024  # routes of one family that have no plan of their own
 # A Route for each key, a Family for each key without its numbers, and the latest call of each op.
 _plans: dict[Hashable, Any] = {}
-_NO_CALL: Any = None, None, None, None
+_NO_CALL: Any = (None, None), None, None, None
 _misses = 0
 _checking = contextvars.ContextVar("cupyattn.checked", default=False)
 # Set by rehearsal.py, whose arrays have no memory and hence no signature.
@@ -48,17 +49,21 @@ class Route(NamedTuple):
 
 def execute(op: Op, arrays: Arrays, options: Options, library: Library | None) -> Any:
     """`entry.run`, for arrays that have memory and their final dtypes. `library` is that of the first."""
-    options = options.checked()
+    known, known_layouts, route, replay = _plans.get(op, _NO_CALL)
+    if options is not known[1]:  # that very record has passed, and cannot have changed
+        options = options.checked()
     if intercepting.get():
         raise Intercepted(op, arrays, options)
     if loans:
         end_loans()
-    signature = library and library.signature(arrays, (op, options))
+    if library is None:
+        return _run_without_plans(op, arrays, options)
+    read = library.readers.get(tuple(arrays))
+    signature = read(arrays, op, options) if read else read_anew(library, arrays, op, options)
     if not signature or _checking.get():
         return _run_without_plans(op, arrays, options)
     key, layouts, addresses = signature
     # The layers of a model repeat one call, and comparing with it is quicker than hashing.
-    known, known_layouts, route, replay = _plans.get(op, _NO_CALL)
     if key != known:
         try:
             route = _plans.get(key) or _find_route(key)
@@ -66,7 +71,7 @@ def execute(op: Op, arrays: Arrays, options: Options, library: Library | None) -
             route = None
         if route is None:
             return _plan_and_run(op, arrays, options)[0]
-    elif layouts == known_layouts and replay:
+    elif replay and layouts == known_layouts:
         return replay(arrays, addresses, layouts)
 
     replay = route.exact.get(layouts)

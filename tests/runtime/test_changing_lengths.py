@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 import cupyattn as ca
 from cupyattn.core import arrays
 from cupyattn.core.arrays import Torch, cupy_library
+from cupyattn.core.signature import read_anew
 from cupyattn.core.tracing import Trace, computed, least, most, spell
 from cupyattn.runtime import dispatch, entry, variants
 from tests.support.fake_gpu import SCRATCH, STREAM, FakeGpu, fake
@@ -283,7 +284,8 @@ def test_torch_tensors_take_the_same_path(monkeypatch):
             ca.attention(q, k[:, :keys], k[:, :keys], out=out)
         assert gpu.record(call) == gpu.record_fresh(call)
     # A lazy negation has the layout and the address of its base, but must not find its plan.
-    assert library.signature({"v": k}, ()) and not library.signature({"v": torch._neg_view(k)}, ())
+    assert read_anew(library, {"v": k}, None, ())
+    assert not library.readers["v",]({"v": torch._neg_view(k)}, None, ())
 
 
 def test_threads_share_a_plan_but_not_its_parameters():

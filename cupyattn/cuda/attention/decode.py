@@ -50,7 +50,7 @@ def _all_short(packed_count: int, q_rows: int, short: int) -> bool:
 
 def _needs_split_keys(q_rows: int, rows: int, capacity: int, processors: int) -> bool:
     """Whether a prefill has too few tiles of queries to occupy the card, and keys enough to split."""
-    return rows <= 32 * processors and capacity >= max(1024, 4 * q_rows)
+    return rows <= 32 * processors and capacity >= 1024 and capacity >= 4 * q_rows
 
 
 def _choose_tile(problem: Problem, target: Target, lengths: Lengths) -> tiles.WarpTile | None:

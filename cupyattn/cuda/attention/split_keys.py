@@ -40,9 +40,11 @@ def _may_pay(
     blocks: int,
 ) -> bool:
     """The tiles leave blocks idle, or else one long sequence among short ones might."""
+    if keys < _FEWEST_KEYS or window + tokens < _FEWEST_KEYS:
+        return False
     fewest_tiles = outer * -(-q_rows // tokens) * packs
     skewed = uneven and count > 1 and keys >= 4 * q_rows and fewest_tiles <= 2 * blocks
-    return min(keys, window + tokens) >= _FEWEST_KEYS and (100 * fewest_tiles <= 85 * blocks or skewed)
+    return 100 * fewest_tiles <= 85 * blocks or skewed
 
 
 def allocate(program: Program, problem: Problem, rows: int, blocks: int) -> tuple[int, dict[str, Any]]:

@@ -14,7 +14,7 @@ from ..sequences import Form
 from .gradients import ATTENTION
 from .mods import run_with_functions
 from .operands import SPARSE_NAMES
-from .options import NO_DROPOUT, AttentionOptions, Window, number_or_array, one_seed
+from .options import NO_DROPOUT, AttentionOptions, Window, number_or_array, one_seed, usual_options
 
 _DENSE, _RAGGED, _TOKENS = Form("dense"), Form("packed", packed=True), Form("tokens")
 _HEADS_FIRST = Form("dense", layout="hsd")
@@ -417,14 +417,16 @@ def _attend(
         arrays["seed"] = one_seed(seed, arrays["q"])
     else:
         dropout = NO_DROPOUT
-    if k_scale is not None or v_scale is not None:
+    if "seed" not in arrays and k_scale is None and v_scale is None:
+        options = usual_options(form, scale, softcap, causal, window, return_lse, invariant)
+    else:
         k_scale, v_scale = (
             number_or_array(arrays, "k_scale", k_scale),
             number_or_array(arrays, "v_scale", v_scale),
         )
-    options = AttentionOptions(
-        form, scale, softcap, causal, window, return_lse, invariant, dropout, k_scale, v_scale
-    )
+        options = AttentionOptions(
+            form, scale, softcap, causal, window, return_lse, invariant, dropout, k_scale, v_scale
+        )
     if q_scale is not None or precision is not None:
         options = options._replace(q_scale=number_or_array(arrays, "q_scale", q_scale), precision=precision)
     if score_mod is None and mask_mod is None:

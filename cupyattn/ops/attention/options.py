@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ...core.arrays import Array, is_proxy, is_tensor
 from ...core.checks import finite, flag, positive
+from ...core.environment import loaded
 from ...core.problem import MAX_LENGTH
 from ...runtime.registry import Arrays
 from ..sequences import Form
@@ -76,6 +77,28 @@ class AttentionOptions(NamedTuple):
 
 
 NO_DROPOUT = AttentionOptions().dropout
+_latest = AttentionOptions()
+
+
+def usual_options(
+    form: Form, scale: Any, softcap: Any, causal: Any, window: Any, return_lse: Any, invariant: Any
+) -> AttentionOptions:
+    """The same objects give the same record as last time, which saves making and checking another."""
+    global _latest
+    if (torch := loaded.torch) is not None and torch.compiler.is_dynamo_compiling():
+        return AttentionOptions(form, scale, softcap, causal, window, return_lse, invariant)
+    options = _latest
+    if not (
+        form is options.form
+        and scale is options.scale
+        and softcap is options.softcap
+        and causal is options.causal
+        and window is options.window
+        and return_lse is options.return_lse
+        and invariant is options.invariant
+    ):
+        options = _latest = AttentionOptions(form, scale, softcap, causal, window, return_lse, invariant)
+    return options
 
 
 def number_or_array(arrays: Arrays, name: str, value: Any) -> Any:
