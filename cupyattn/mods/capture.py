@@ -25,7 +25,8 @@ class Capture:
 
     def call(self, function: Any, arguments: list[Any]) -> Any:
         try:
-            return self.function(function)(*arguments)
+            copy = self._function(function) if type(function) is FunctionType else self.function(function)
+            return copy(*arguments)
         finally:  # the copies refer back to this, and would hold the arrays until the collector runs
             self._copies.clear()
 
@@ -69,25 +70,28 @@ class Capture:
         library = _library(names.get("__name__"))
         if library in _LIBRARIES:
             return function
-        if not (function.__closure__ or function.__defaults__ or function.__kwdefaults__):
-            for name in _names_in(function.__code__):
-                if name in names and (type(names[name]) in _SEARCHED or is_array_type(type(names[name]))):
-                    break
-            else:
-                return function
-        if library != "torch":  # and_masks has the user's functions in its closure
-            if id(names) not in self._copies:
-                self._copies[id(names)] = _Globals(self, names)
-            names = self._copies[id(names)]
-        cells, pending = [], []
+        cells, pending, has_arrays = [], [], False
+        q_type = type(self.tape.q) if library_of(type(self.tape.q)) else None
         for cell in function.__closure__ or ():
             try:
                 value = cell.cell_contents
             except ValueError:  # not yet assigned
                 value = None
-            if type(value) in _SEARCHED or is_array_type(type(value)):
+            if type(value) is q_type:  # the usual case, which needs no search
+                cell, has_arrays = CellType(IndexedArray(self.tape, value)), True
+            elif type(value) in _SEARCHED or is_array_type(type(value)):
                 pending.append((cell := CellType(), value))
             cells.append(cell)
+        # Torch's globals hold no array of the user's, but and_masks has the user's functions in its closure.
+        for name in _names_in(function.__code__) if library != "torch" else ():
+            if name in names and (type(names[name]) in _SEARCHED or is_array_type(type(names[name]))):
+                if id(names) not in self._copies:
+                    self._copies[id(names)] = _Globals(self, names)
+                names = self._copies[id(names)]
+                break
+        else:
+            if not (has_arrays or pending or function.__defaults__ or function.__kwdefaults__):
+                return function
         copy = self._copies[id(function)] = FunctionType(function.__code__, names, None, None, tuple(cells))
         for cell, value in pending:
             cell.cell_contents = self.copy(value)

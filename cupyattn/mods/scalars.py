@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import sys
 from typing import Any
@@ -13,7 +14,12 @@ from .spellings import dtype_name
 
 
 def is_tensor(x: Any) -> bool:
-    return hasattr(type(x), "grad_fn")
+    return _has_gradients(type(x))
+
+
+@functools.cache  # since a class is slow to say that it lacks an attribute
+def _has_gradients(kind: type) -> bool:
+    return hasattr(kind, "grad_fn")
 
 
 def simplest(x: Any, q: Any) -> Any:

@@ -96,7 +96,7 @@ class _History:
             fixed = [a if a == b else None for a, b in zip(given, fixed or given, strict=True)]
             changing, text = [i for i, value in enumerate(fixed) if value is None], self._lower(fixed)
             self.latest = fixed, changing, text
-        return text, [integers[i] for i in changing]
+        return text, [integers[i] for i in changing] if changing else []
 
     def _lower(self, integers: list[int | None]) -> str:
         lowering = Lowering(self.option, self.steps, integers)

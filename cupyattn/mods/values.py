@@ -189,7 +189,12 @@ class SymbolicValue:
         name, kwargs = function.__name__, kwargs or {}
         if name == "__getitem__":
             index = args[1]
-            return _find_tape(index if type(index) is tuple else (index,)).index(args[0], index)
+            tape = (
+                index.tape
+                if type(index) is SymbolicValue
+                else _find_tape(index if type(index) is tuple else (index,))
+            )
+            return tape.index(args[0], index)
         tape = _find_tape(args) or _find_tape(kwargs.values())
         if name.endswith("_"):  # an operator, or its in-place form, which here leaves the tensor as it is
             name = name.strip("_")

@@ -9,7 +9,7 @@ import cupyattn as ca
 from cupyattn.runtime import dispatch
 from tests.runtime import serving
 from tests.runtime.test_changing_lengths import Arrays
-from tests.support.fake_gpu import FakeGpu
+from tests.support.fake_gpu import FakeGpu, fake
 
 
 def misses(calls):
@@ -73,3 +73,33 @@ def test_a_stored_plan_refuses_what_a_first_call_does(good, bad):
         with pytest.raises(first.type) as later:
             call(**{"scale": 0.3} | bad)
     assert str(later.value) == str(first.value) and next(iter(bad)) in str(first.value)
+
+
+@pytest.mark.parametrize(
+    "functions", [{}, {"mask_mod": lambda b, h, i, j: i >= j}], ids=["plain", "mask_mod"]
+)
+def test_a_list_that_is_changed_in_place_is_read_and_checked_again(functions):
+    x, window = fake((1, 256, 2, 64)), [64, 0]
+
+    def call():
+        return ca.attention(x, x, x, window=window, **functions)
+
+    with FakeGpu() as gpu:
+        wide = [gpu.record(call) for _ in range(3)][-1]
+        window[0] = 32
+        assert wide != gpu.record(call) == gpu.record_fresh(call)
+        window[0] = 32.0
+        with pytest.raises(TypeError, match="window"):
+            call()
+
+
+def test_an_argument_may_change_its_kind_between_calls():
+    x = fake((2, 16, 2, 64))
+    kinds = [None, fake((2,), "int32"), [3, 4], 5, np.array([3, 4])]
+    calls = [lambda lens=lens: ca.attention(x, x, x, kv_lens=lens) for lens in kinds]
+    with FakeGpu() as gpu:
+        expected = [gpu.record_fresh(call) for call in calls]
+        for before in calls:
+            for call, events in zip(calls, expected, strict=True):
+                before()
+                assert gpu.record(call) == events

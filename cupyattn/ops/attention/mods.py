@@ -22,6 +22,8 @@ from ...runtime.registry import Arrays, Op, Options, intercepting, parameter_of
 POSITIONS = "position_step", "q_origin", "kv_origin"
 
 _DTYPES = (*FLOATS, FLOAT8, BOOL, *(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)))
+# What `with_functions` last took and gave. Giving the same record again saves making and checking another.
+_latest: tuple[Options, Options] = None, None
 
 
 def run_with_functions(op: Op, arrays: Arrays, options: Options, score_mod: Any, mask_mod: Any) -> Any:
@@ -35,15 +37,19 @@ def run_with_functions(op: Op, arrays: Arrays, options: Options, score_mod: Any,
 
 def with_functions(arrays: Arrays, options: Options, score_mod: Any, mask_mod: Any) -> Options:
     """The options with the functions' graphs. What the functions read is added to `arrays`."""
+    global _latest
     if is_proxy(next(iter(arrays.values()))):
         raise TypeError(
             f"{'mask_mod' if score_mod is None else 'score_mod'} is a function, for which "
             "torch.fx.symbolic_trace lacks the dtypes. Use torch.export, or torch.fx.wrap around the call."
         )
-    return options._replace(
-        score_mod=None if score_mod is None else trace("score_mod", score_mod, arrays, intercepting.get()),
-        mask_mod=None if mask_mod is None else trace("mask_mod", mask_mod, arrays),
-    )
+    score = None if score_mod is None else trace("score_mod", score_mod, arrays, intercepting.get())
+    mask = None if mask_mod is None else trace("mask_mod", mask_mod, arrays)
+    given, result = _latest
+    if options is not given or score != result.score_mod or mask != result.mask_mod:
+        result = options._replace(score_mod=score, mask_mod=mask)
+        _latest = options, result
+    return result
 
 
 def read_mod(call: Call, option: str, text: str | None, q: View) -> Mod | None:
