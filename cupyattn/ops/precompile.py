@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..core.arrays import HOST, adopt
+from ..core.environment import loaded
 from ..core.views import INT64, VECTOR_BYTES, Buffer, Shape, View, contiguous_strides
 from ..jit import loading
 from ..runtime.call import Call
@@ -44,6 +44,8 @@ def precompile(function: Callable[..., Any], *args: Any, **options: Any) -> None
     >>> q = np.zeros((1, 16, 8, 64), np.float16)
     >>> ca.precompile(ca.attention, q, q, q, causal=True)
     """
+    if (torch := loaded.torch) is not None and torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(precompile)(function, *args, **options)
     op, arrays, plain, wrt = _example(function, args, options)
     arrays = {name: x.detach() if getattr(x, "requires_grad", False) else x for name, x in arrays.items()}
     call = _UnrunCall(arrays)
@@ -64,7 +66,7 @@ def _example(function: Any, args: Sequence[Any], options: dict[str, Any]) -> tup
         function, args, options = function.func, (*function.args, *args), function.keywords | options
     tensor = next((x for x in (*args, *options.values()) if hasattr(x, "new_empty")), None)
     if options.get("dropout") and options.get("seed") is None and tensor is not None:
-        options["seed"] = tensor.new_empty(1, dtype=sys.modules["torch"].int64)  # as drawn, but with no draw
+        options["seed"] = tensor.new_empty(1, dtype=loaded.torch.int64)  # as drawn, but with no draw
     if function is vjp and args:
         _check_function(args[0])
         return differentiated_call(args[0], args[1:], options.pop("wrt", None), options)

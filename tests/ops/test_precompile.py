@@ -210,6 +210,15 @@ def test_on_the_host_it_only_checks():
         ca.precompile(ca.attention, q, q, q, kv_lens=[10])
 
 
+def test_inside_compiled_code():
+    def layer(q):
+        ca.precompile(ca.attention, q, q, q)
+        return ca.attention(q, q, q)
+
+    q = torch.randn(1, 9, 2, 8)
+    torch.testing.assert_close(torch.compile(layer, backend="eager")(q), ca.attention(q, q, q))
+
+
 def test_a_tensor_that_requires_a_gradient_brings_in_the_backward_pass():
     q, k, planned = torch.randn(1, 9, 2, 8, requires_grad=True), torch.randn(1, 9, 2, 8), []
     real = rehearsal.Rehearsal._plan_one
