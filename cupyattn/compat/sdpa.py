@@ -109,11 +109,14 @@ def _dense(
     if top_left:
         queries, keys = q.shape[-2], k.shape[-2]
         width = mask.shape[-1] if mask is not None and mask.ndim else 1
+        unguarded = is_tensor(q) and loaded.torch.jit.is_tracing()  # one trace must serve all lengths
         # No query sees the later keys. Lengths that disagree stay, to be refused.
-        if queries < keys and v.shape[-2] == keys and width in (1, keys):
+        if (unguarded or queries < keys) and v.shape[-2] == keys and width in (1, keys):
             arrays["k"], arrays["v"] = k[..., :queries, :], v[..., :queries, :]
             mask = mask if width == 1 else mask[..., :queries]
-        if queries <= keys:
+        if unguarded:
+            options["window"] = None, queries - arrays["k"].shape[-2]
+        elif queries <= keys:
             options["causal"] = True
         elif not options["causal"]:  # query i is at position i - (queries - keys)
             options["window"] = None, queries - keys

@@ -84,6 +84,18 @@ def test_numbers_may_be_tensors():
     assert not scaled_dot_product_attention(q, q, q, dropout_p=torch.tensor(1.0)).any()
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_counts_from_the_top_left_at_other_lengths():
+    def inputs(queries, keys):
+        return torch.randn(2, queries, 8), torch.randn(2, keys, 8), torch.randn(queries, keys)
+
+    traced = torch.jit.trace(
+        lambda q, k, mask: scaled_dot_product_attention(q, k, k, mask, is_causal=True), inputs(5, 5)
+    )
+    for q, k, mask in (inputs(9, 9), inputs(3, 7), inputs(7, 3)):
+        torch.testing.assert_close(traced(q, k, mask), torchs(q, k, k, mask, causal=True))
+
+
 def test_an_empty_batch_broadcasts():
     q, k, v = torch.zeros(0, 5, 4), torch.zeros(0, 2, 4), torch.zeros(2, 3)
     assert scaled_dot_product_attention(q, k, v).shape == (0, 5, 3)
