@@ -15,7 +15,7 @@ from ..core.views import INT64, VECTOR_BYTES, Buffer, Shape, View, contiguous_st
 from ..jit import loading
 from ..runtime.call import Call
 from ..runtime.dispatch import needs_autograd
-from ..runtime.gradients import differentiated_call, intercept, vjp
+from ..runtime.gradients import differentiated_call, intercept, is_differentiable, vjp
 from ..runtime.registry import Arrays, Op, Options, parameter_of, refuse_gradient, refuse_out
 from ..runtime.rehearsal import Phantom, Rehearsal
 from ..runtime.sweep import sweep
@@ -34,8 +34,9 @@ def precompile(function: Callable[..., Any], *args: Any, **options: Any) -> None
     Parameters
     ----------
     function : callable
-        One of cupyattn's functions on arrays, such as `paged_attention`. For the backward kernels too, pass
-        tensors that require a gradient, or write ``precompile(vjp, attention, q, k, v)``.
+        One of cupyattn's functions on arrays, such as `paged_attention`, or a stand-in for one of
+        FlashAttention's, other than ``flash_attn_with_kvcache``. For the backward kernels too, pass tensors
+        that require a gradient, or write ``precompile(vjp, attention, q, k, v)``.
     *args, **options
         The arguments of one call, of any size.
 
@@ -76,12 +77,16 @@ def _example(function: Any, args: Sequence[Any], options: dict[str, Any]) -> tup
 
 
 def _check_function(function: Any) -> None:
-    is_op = inspect.isroutine(function) and str(function.__module__).startswith(f"{__package__}.")
-    if not is_op or function is precompile:
+    module = str(function.__module__) if inspect.isroutine(function) else ""
+    is_stand_in = module.endswith(".flash_attn_interface") and is_differentiable(
+        function
+    )  # one op, at any size
+    if not (module.startswith(f"{__package__}.") or is_stand_in) or function is precompile:
         label = getattr(function, "__qualname__", type(function).__name__)
         raise TypeError(
             f"function is {label}, but must be one of the functions on arrays at the top level of cupyattn, "
-            "such as cupyattn.attention. For your own function or a stand-in, pass each one that it calls."
+            "such as cupyattn.attention, or a stand-in such as flash_attn_varlen_func. For any other, pass "
+            "each one that it calls."
         )
 
 

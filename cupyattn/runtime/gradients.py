@@ -26,6 +26,10 @@ def differentiable(function: SomeFunction) -> SomeFunction:
     return function
 
 
+def is_differentiable(function: Function) -> bool:
+    return function in _differentiable
+
+
 def run_forward(op: Op, arrays: Arrays, options: Options, wrt: tuple[str, ...]) -> tuple[Any, tuple]:
     """The op's result, and the other arrays that its backward pass needs."""
     if op.gradient and op.gradient.forward:

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cupyattn as ca
+from cupyattn.compat import vllm_flash_attn
 from cupyattn.runtime import call, rehearsal
 from cupyattn.runtime.rehearsal import Phantom
 from tests.support.fake_gpu import FakeGpu, fake
@@ -66,6 +67,12 @@ def paged_mass(b, m, n):
     return (fake((m, 32, 128)), k), {"page_table": table, "kv_lens": lens, "q_offsets": ints(b + 1)}
 
 
+def served(b, m, n):
+    k, v, table, lens = cache(b, n)
+    options = {"seqused_k": lens, "block_table": table, "causal": True, "out": fake((m, 32, 128))}
+    return (fake((m, 32, 128)), k, v, m, ints(b + 1), n), options
+
+
 def rotated(b, m, n):
     x, table = fake((b, m, 48, 128)), fake((4096, 64), "float32")
     return ((x[:, :, :32], x[:, :, 32:40]), table, table), {"positions": ints(b, m)}
@@ -97,6 +104,7 @@ CALLS = {
         ca.paged_attention,
         lambda b, m, n: ((fake((m, 32, 128)), *cache(b, n, FLOAT8)), {"q_offsets": ints(b + 1)}),
     ),
+    "vllm": (vllm_flash_attn.flash_attn_varlen_func, served),
     "latent": (ca.paged_attention, latent),
     "tokens": (
         ca.token_attention,
@@ -176,7 +184,7 @@ def test_no_size_compiles_anything(name, arch, example):
 
 def test_every_function_on_arrays_is_covered():
     others = {"SparseIndex", "capture", "checked", "compat", "from_torch", "to_torch", "precompile", "vjp"}
-    assert {function.__name__ for function, _ in CALLS.values()} == set(ca.__all__) - others
+    assert {function.__name__ for function, _ in CALLS.values()} >= set(ca.__all__) - others
 
 
 @pytest.mark.parametrize(
