@@ -153,6 +153,12 @@ def stand_in_with_a_window(x, s):
     return partial(flash_attn_with_kvcache, *given, **options)
 
 
+def key_mass(x, s):
+    table, lens = _lists(x, s)
+    given = x(s.batch, s.pages // 16 + 1, HEADS, DIM), _caches(x)[0]
+    return partial(ca.key_mass, *given, page_table=table, kv_lens=lens, causal=True, scale=s.scale)
+
+
 def merge_pair(x, s):
     states = [array for _ in "ab" for array in (x(s.tokens, HEADS, DIM), x.floats(s.tokens, HEADS))]
     return partial(ca.merge_state, *states)
@@ -174,5 +180,5 @@ CALLS = [
     *(with_functions, documents, float8_queries, quantised),
     *(varlen, varlen_with_context, tokens, dense, dropout, append, append_by_lists),
     *(rotary, norm, swiglu, merge_pair, merge_stack, merge_segments),
-    *(clamped_swiglu, stand_in_with_a_window),
+    *(clamped_swiglu, stand_in_with_a_window, key_mass),
 ]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...core.problem import Problem
+from ...core.tracing import least, most
 from ...core.views import View, sum_dtype
 from ...jit.compiler import Kernel
 from ...jit.program import Program
@@ -94,14 +95,14 @@ def _launch(program: Program, problem: Problem, result: View, sums: bool) -> Non
 
     # Where the keys make too few blocks for the card, several share the queries of each tile of keys.
     wanted = _WAVES * per_processor * target.processors // (streams * key_tiles)
-    most = max(min(2 * wanted, queries // (packing.tokens * _FEWEST_TILES), _MOST_SPLITS), 1)
-    splits = 1 << (most.bit_length() - 1)
+    allowed = most(least(2 * wanted, queries // (packing.tokens * _FEWEST_TILES), _MOST_SPLITS), 1)
+    splits = 1 << (allowed.bit_length() - 1)
     written = result
     if sums and splits > 1:
         written = program.scratch((*result.shape[:2], splits, batch.capacity), result.dtype)
 
-    stream_bytes = max(queries, 1) * packing.heads * problem.q.shape[3] * problem.q.dtype.itemsize
-    sections = -(-streams // max(_CACHED_BYTES // stream_bytes, 1))
+    stream_bytes = most(queries, 1) * packing.heads * problem.q.shape[3] * problem.q.dtype.itemsize
+    sections = -(-streams // most(_CACHED_BYTES // stream_bytes, 1))
     section_size = -(-streams // sections)
     mapped = sums and has_map(problem) and not batch.q_offsets and problem.group % packing.heads == 0
     tile_map = mapped and classify_tiles(program, problem, packing, tile.keys, Lengths(), lines_are_keys=True)
