@@ -59,9 +59,11 @@ class Rehearsal:
     def __init__(self, target: Target | None) -> None:
         self.target = target  # None on the host, where calls are only checked
         self.launches: dict[Hashable, Launch] = {}
+        self.latest: set[Hashable] = set()  # the kernels of the last plan
 
     def plan(self, op: Op, arrays: Arrays, options: Options, wrt: tuple[str, ...]) -> None:
         """With `wrt`, also the backward pass, for each form that the results' gradients commonly have."""
+        self.latest = set()
         token = rehearsing.set(self._plan_one)
         try:
             if not wrt:
@@ -78,7 +80,7 @@ class Rehearsal:
             rehearsing.reset(token)
 
     def _plan_one(self, op: Op, arrays: Arrays, options: Options) -> Any:
-        call = _PhantomCall(arrays, self.target and _KernelList(self.target, self.launches))
+        call = _PhantomCall(arrays, self.target and _KernelList(self.target, self.launches, self.latest))
         result = op.planner(call, options)
         return phantom_of(result) if isinstance(result, View) else result and tuple(map(phantom_of, result))
 
@@ -97,9 +99,9 @@ class _TooManyLaunches(Exception):
 
 
 class _KernelList(Program):
-    def __init__(self, target: Target, known: dict[Hashable, Launch]) -> None:
+    def __init__(self, target: Target, known: dict[Hashable, Launch], used: set[Hashable]) -> None:
         super().__init__(target)
-        self.known, self.count = known, 0
+        self.known, self.used, self.count = known, used, 0
 
     def launch(
         self, kernel: Kernel, blocks: int, threads: int, values: Mapping[str, Any], shared_bytes: int = 0
@@ -107,7 +109,10 @@ class _KernelList(Program):
         self.count += 1
         if self.count > _MOST_LAUNCHES:
             raise _TooManyLaunches
-        if blocks and (kernel, shared_bytes) not in self.known:
+        if not blocks:
+            return
+        self.used.add((kernel, shared_bytes))
+        if (kernel, shared_bytes) not in self.known:
             super().launch(kernel, blocks, threads, values, shared_bytes)
             self.known[kernel, shared_bytes] = self.launches[-1]
 

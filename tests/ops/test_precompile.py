@@ -182,6 +182,29 @@ def test_no_size_compiles_anything(name, arch, example):
         check()
 
 
+@pytest.mark.parametrize(
+    ("heads", "sizes"),
+    [
+        ((8, 2), [(1, m, 999) for m in range(2000, 3200, 50)]),  # three consumers, but too few tiles to pair
+        ((12, 12), [(b, 40, 999) for b in range(1, 20)]),  # a decode of few sequences, but too many to split
+    ],
+    ids=["queries", "batch"],
+)
+def test_kernels_for_a_narrow_range_of_sizes_are_found(heads, sizes):
+    def arguments(b, m, n):
+        q, k, v = qkv(b, m, n, heads, 64)
+        return (q[0], k[0], v[0], ints(2), ints(2)) if packed else (q, k, v)
+
+    packed = heads[0] > heads[1]
+    function = ca.varlen_attention if packed else ca.attention
+    with FakeGpu() as gpu, mock.patch.object(call, "find_target", lambda device: gpu.target):
+        ca.precompile(function, *arguments(2, 9, 9))
+        compiled = set(gpu.kernels)
+        for size in sizes:
+            function(*arguments(*size))
+        assert set(gpu.kernels) == compiled
+
+
 def test_every_function_on_arrays_is_covered():
     others = {"SparseIndex", "capture", "checked", "compat", "from_torch", "to_torch", "precompile", "vjp"}
     assert {function.__name__ for function, _ in CALLS.values()} >= set(ca.__all__) - others
