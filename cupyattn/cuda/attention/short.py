@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -54,9 +55,10 @@ def tile_shape(problem: Problem, target: Target) -> tuple[int, int] | None:
 
 
 def _dense_keys(count: int, queries: int, keys: int, heads: int, processors: int) -> int:
-    size = next((size for size in _KEYS if keys <= size), 0)
-    tiles = count * heads * -(-queries // _MOST_ROWS)
-    return size if 4 * queries >= min(size, _MOST_ROWS) and tiles >= processors else 0
+    if keys > _KEYS[-1] or count * heads * -(-queries // _MOST_ROWS) < processors:
+        return 0
+    size = _KEYS[bisect.bisect_left(_KEYS, keys)]
+    return size if 4 * queries >= min(size, _MOST_ROWS) else 0
 
 
 def _packed_keys(count: int, queries: int, keys: int, heads: int, processors: int) -> int:
