@@ -113,7 +113,7 @@ def _write_reader(library: Library, names: tuple[str, ...], kinds: tuple[_Kind, 
     return scope["read"]
 
 
-def _describe(name: str, value: Any) -> tuple[Hashable, Shape, Shape, Any] | None:
+def _describe(name: str, value: Any) -> tuple[Any, Shape, Shape, Any] | None:
     """An argument's part of the key, its shape and strides, and its address or else its host values."""
     library = library_of(kind := type(value))
     try:

@@ -92,7 +92,8 @@ class Workbench:
         skip = -start % 64
         raw, address = memoryview(memory)[skip : skip + size], start + skip
         raw[: len(launch.template)] = launch.template
-        self.words = raw.cast("N")  # as "Q", but quicker to fill
+        # "N" is as wide as "Q", but quicker to fill.
+        self.words = raw.cast("N")  # type: ignore[call-overload]
         self.numbers = {code: raw.cast(code) for code, _, _ in launch.numbers}  # type: ignore[call-overload]
         self.maps = [EncodedMap(address + at, m.view.name, m.box) for at, m in launch.maps]
         self.config, self.parameters = (

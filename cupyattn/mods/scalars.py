@@ -14,7 +14,7 @@ from .spellings import dtype_name
 
 
 def is_tensor(x: Any) -> bool:
-    return _has_gradients(type(x))
+    return _has_gradients(type(x))  # type: ignore[arg-type]
 
 
 @functools.cache  # since a class is slow to say that it lacks an attribute
