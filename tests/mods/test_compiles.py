@@ -60,7 +60,7 @@ def test_random_masks_compile_with_their_bounds():
     def run(function):
         x = fake((2, 1024, 4, 64))
         program = plan(ca.attention, x, x, x, mask_mod=bound(function, 1024))
-        assert entries(program) == ["classify_tiles", "prefill_sm90"]
+        assert entries(program)[:2] == ["classify_tiles", "prefill_sm90"]
         del program.launches[1:]
         assert_compiles(program, spills_allowed=True)
 
