@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from numpy import ndarray
 
@@ -44,7 +44,7 @@ def attention(
     q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
-    precision: str | None = None,
+    precision: Literal["8bit"] | None = None,
     invariant: bool = False,
     return_lse: bool = False,
     out: Array | None = None,
@@ -155,7 +155,7 @@ def varlen_attention(
     q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
-    precision: str | None = None,
+    precision: Literal["8bit"] | None = None,
     invariant: bool = False,
     return_lse: bool = False,
     out: Array | None = None,
@@ -220,7 +220,7 @@ def paged_attention(
     q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
-    precision: str | None = None,
+    precision: Literal["8bit"] | None = None,
     invariant: bool = False,
     return_lse: bool = False,
     out: Array | None = None,
@@ -294,7 +294,7 @@ def token_attention(
     q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
-    precision: str | None = None,
+    precision: Literal["8bit"] | None = None,
     invariant: bool = False,
     return_lse: bool = False,
     out: Array | None = None,
@@ -357,7 +357,7 @@ def sparse_attention(
     q_scale: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
-    precision: str | None = None,
+    precision: Literal["8bit"] | None = None,
     invariant: bool = False,
     return_lse: bool = False,
     out: Array | None = None,

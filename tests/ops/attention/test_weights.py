@@ -23,7 +23,8 @@ TERMS = {"bias": "bhqk", "mask": "bhqk", "alibi_slopes": "bh"}
 def arguments(inputs):
     """Those of the case's attention call that shape the softmax."""
     renamed = {name.removesuffix("_cache"): x for name, x in inputs.arguments.items()}
-    return {n: x for n, x in renamed.items() if n not in ("v", "v_scale", "out", "return_lse", "invariant")}
+    others = "v", "v_scale", "out", "return_lse", "invariant", "precision"
+    return {name: x for name, x in renamed.items() if name not in others}
 
 
 def exact_weights(inputs):
