@@ -2,7 +2,11 @@
 PYTHON ?= python3
 PYTEST_ARGS ?= -n auto --maxprocesses 12
 
-.PHONY: demo test sanitize lint clean
+# pip would compile every module, which takes a minute. Python compiles those that are used, and must keep them.
+export PIP_COMPILE = false
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test sanitize lint docs oldest oldest-nvrtc oldest-torch clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python -m cupyattn
@@ -14,13 +18,24 @@ test: .venv-test/ready
 sanitize: .venv-demo/ready
 	.venv-demo/bin/python -m tools.sanitize
 
-lint: .venv-test/ready
-	.venv-test/bin/python -m pip install --quiet -e '.[dev]'
+lint: .venv-test/tools
 	.venv-test/bin/ruff check --exclude '.venv*'
 	.venv-test/bin/ruff format --check --exclude '.venv*'
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
 	find kernels_cu benchmarks -name '*.cu' -o -name '*.cuh' | xargs .venv-test/bin/clang-format --dry-run --Werror
+
+docs: .venv-test/tools
+	.venv-test/bin/mkdocs build --strict
+
+oldest oldest-nvrtc oldest-torch:
+	.ci/$@
+
+oldest-nvrtc: .venv-test/tools
+
+.venv-test/tools: .venv-test/ready
+	.venv-test/bin/python -m pip install --quiet -e '.[dev,docs]'
+	touch $@
 
 clean:
 	rm -rf .venv-demo .venv-test build dist *.egg-info
