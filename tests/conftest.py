@@ -33,6 +33,7 @@ def require_gpu():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "exhaustive: runs only with --exhaustive")
 
 
 def digest(text):
@@ -68,6 +69,8 @@ def quantising_pays():
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and not item.config.getoption("exhaustive"):
+        pytest.skip("needs --exhaustive")
     if item.get_closest_marker("gpu"):
         require_gpu()
 

@@ -1,7 +1,6 @@
 """What can be checked of the generated CUDA without a GPU."""
 
 import functools
-import re
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ from hypothesis import Phase, given, settings
 
 import cupyattn as ca
 from tests.support import functions
-from tests.support.compiling import assert_compiles, compile_log
+from tests.support.compiling import assert_compiles, assert_launch_compiles
 from tests.support.fake_gpu import FakeGpu, fake, plan
 
 
@@ -41,9 +40,8 @@ def test_hoppers_kernels_take_functions_and_tables_with_at_most_a_few_spills():
         forward, backward = trained(length=4096, **options)
         assert "prefill_sm90" in entries(forward) and "backward_sm90" in entries(backward)
         for program in (forward, backward):
-            assert_compiles(program, spills_allowed=True)
-            logs = "".join(compile_log(launch.kernel, launch.arch) for launch in program.launches)
-            assert max(map(int, re.findall(r"(\d+) bytes spill stores", logs))) <= 32
+            for launch in program.launches:
+                assert_launch_compiles(launch, program.target, 32)
 
 
 @pytest.mark.parametrize(("arch", "dtype"), [(75, "float16"), (120, "float64")])

@@ -162,7 +162,15 @@ def precompile(name, sizes, gpu):
 @pytest.mark.parametrize(
     ("name", "arch", "example"),
     [
-        *[(name, 90, (2, 100, 300) if "training" in name else (1, 1, 32)) for name in CALLS],
+        *[
+            pytest.param(
+                name,
+                90,
+                (2, 100, 300) if "training" in name else (1, 1, 32),
+                marks=[pytest.mark.exhaustive] * (name == "biased training"),  # by far the longest sweep
+            )
+            for name in CALLS
+        ],
         ("paged", 80, (1, 1, 1)),
     ],
     ids=str,

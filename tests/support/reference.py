@@ -26,7 +26,7 @@ def attention(
     ahead = torch.arange(kv_len, device=q.device) - positions[:, None]
 
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    scores = einsum(q, k, "... i h g d, ... j h d -> ... h g i j").flatten(-4, -3) * scale
+    scores = product(q, k, "... i h g d, ... j h d -> ... h g i j").flatten(-4, -3) * scale
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     if alibi_slopes is not None:
@@ -50,8 +50,14 @@ def attention(
     if kept is not None:
         weights = weights * kept / (1 - dropout)
     lse = scores.logsumexp(dim=-1, keepdim=True).masked_fill(empty, -math.inf)
-    out = einsum(weights.unflatten(-3, q.shape[-3:-1]), v, "... h g i j, ... j h d -> ... i h g d")
+    out = product(weights.unflatten(-3, q.shape[-3:-1]), v, "... h g i j, ... j h d -> ... i h g d")
     return out.flatten(-3, -2), rearrange(lse, "... h i 1 -> ... i h")
+
+
+def product(a, b, pattern):
+    """Torch sums half types in float32 and rounds once. Written out, that is many times faster on a CPU."""
+    summed = a.dtype if a.is_cuda else torch.promote_types(a.dtype, torch.float32)
+    return einsum(a.to(summed), b.to(summed), pattern).to(a.dtype)
 
 
 def apply_functions(scores, visible, score_mod, mask_mod, first_sequence=0):

@@ -1,7 +1,6 @@
 """What can be checked of the attention kernels without a GPU: that they compile, and which are launched."""
 
 import itertools
-import re
 
 import pytest
 from hypothesis import given
@@ -11,8 +10,10 @@ import cupyattn as ca
 from cupyattn.cuda.attention import tiles
 from cupyattn.jit.structs import divisor
 from cupyattn.jit.target import SHARED_KIB, Target
-from tests.support.compiling import ARCHS, assert_compiles, compile_log
+from tests.support.compiling import ARCHS, TIGHTEST_ARCHS, assert_compiles, assert_launch_compiles, sampled
 from tests.support.fake_gpu import fake, plan
+
+WIDE = "float32", "float64"
 
 
 def dense(dim=128, queries=4096, keys=4096, dtype="bfloat16", value_dim=None, **options):
@@ -39,21 +40,23 @@ def entries(program):
 
 def assert_tuned(program):
     """No spill, save a few words where looking keys up meets accumulators that leave almost no registers."""
-    assert_compiles(program, spills_allowed=True)
     for launch in program.launches:
         macros = dict(launch.kernel.macros)
         crowded = {
             "prefill_sm80": macros["DIM"] <= 128,
             "prefill_sm90": macros["DIM"] == 256,
         }
-        [spilled] = re.findall(r"(\d+) bytes spill stores", compile_log(launch.kernel, launch.arch))
-        assert int(spilled) <= (
-            48 if crowded.get(launch.kernel.entry) and macros["SOURCE"] != "CONTIGUOUS" else 0
-        )
+        limit = 48 if crowded.get(launch.kernel.entry) and macros["SOURCE"] != "CONTIGUOUS" else 0
+        assert_launch_compiles(launch, program.target, limit)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize(
+    ("arch", "dim"),
+    sampled(
+        itertools.product(ARCHS, [64, 128, 256]),
+        [(75, 128), (80, 128), (86, 64), (90, 64), (90, 128), (90, 256), (100, 64), (120, 256)],
+    ),
+)
 def test_prefill_and_decode_compile(arch, dim):
     prefill, decode = dense(dim, arch=arch), paged(dim, arch=arch)
     assert entries(prefill) == ["prefill_sm90" if arch == 90 else "prefill_sm80"]
@@ -62,8 +65,9 @@ def test_prefill_and_decode_compile(arch, dim):
     assert_tuned(decode)
 
 
-@pytest.mark.parametrize("arch", [86, 90])
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize(
+    ("arch", "dim"), sampled(itertools.product([86, 90], [64, 128, 256]), [(86, 128), (90, 128), (90, 256)])
+)
 def test_the_other_key_sources_compile(arch, dim):
     assert_tuned(paged(dim, queries=2048, arch=arch))
     assert_tuned(sparse(dim, arch=arch))
@@ -97,8 +101,10 @@ def cached(dim, value_dim=None, dtype="bfloat16", stored=None, queries=1, **opti
     return plan(ca.paged_attention, q, k, k[..., :value_dim], table, lens, **options)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("arch", "dtype"),
+    sampled(itertools.product(ARCHS, WIDE), list(itertools.product(TIGHTEST_ARCHS, WIDE))),
+)
 def test_wide_types_compile(arch, dtype):
     assert_compiles(dense(64, dtype=dtype, arch=arch), spills_allowed=True)
     assert_compiles(cached(128, dtype=dtype, arch=arch), spills_allowed=True)
@@ -178,7 +184,8 @@ def test_some_tile_fits_each_card(arch):
         ({"queries": 1, "batch": 300}, ["decode"]),
         ({"queries": 16, "batch": 300}, ["decode"]),
         ({"queries": 17, "batch": 300}, ["prefill_sm90"]),
-        ({"queries": 100, "batch": 1}, ["decode"]),  # too few tiles for a prefill
+        ({"queries": 100, "batch": 1}, ["prefill_sm90", "merge_splits"]),  # too few tiles to fill the card
+        ({"queries": 100, "batch": 1, "arch": 80}, ["decode"]),
         ({"tokens": 300, "batch": 300}, ["decode"]),
         ({"tokens": 2112, "batch": 65}, ["prefill_sm90", "decode"]),
     ],
@@ -210,8 +217,8 @@ def test_lengths_make_only_a_few_variants():
     lengths = [1, 2, 5, 9, 17, 100, 129, 999, 4096, 70000]
     programs = [dense(queries=m, keys=n) for m in lengths for n in lengths]
     kernels = {launch.kernel for program in programs for launch in program.launches}
-    # Three heights of tile, each in two sizes; blocks alone or in pairs; three numbers of few keys.
-    expected = ["decode"] * 6 + ["prefill_sm90"] * 2 + ["short_forward"] * 3
+    # Five tiles of decode; blocks paired or not, keys split or not; two numbers of few keys.
+    expected = ["decode"] * 5 + ["merge_splits"] + ["prefill_sm90"] * 4 + ["short_forward"] * 2
     assert sorted(kernel.entry for kernel in kernels) == expected
 
 
