@@ -319,7 +319,7 @@ def test_without_a_gpu_it_says_so_and_fails(monkeypatch):
 
 
 def test_the_report_rates_against_the_best_peer_and_saves_every_row(tmp_path, capsys):
-    [group] = [group for group in groups.GROUPS if group.name == "decode"]
+    [group] = [group for group in groups.GROUPS if group.title == "decode"]
     path = tmp_path / "results.json"
     results = report.Report(path, {"card": "X"}, "abc", timing.QUICK)
     results.add(group, group.rows[0], {OURS: 10.0, "a": 30.0, "b": 20.0, "c": "missing: c", "floor": 5.0}, {})
