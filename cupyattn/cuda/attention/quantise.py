@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...core.problem import Problem
 from ...core.tracing import computed
 from ...core.views import FLOAT8, FLOAT32, FLOAT64, INT8, INT32
-from ...jit.compiler import Kernel
+from ...jit.compiler import Constant, Kernel
 from ...jit.program import Program
 from ...jit.structs import divisor
 from ...jit.target import Target
@@ -107,7 +107,7 @@ def attend(program: Program, problem: Problem) -> None:
     row_lanes = 1 << (dim // 32 - 1).bit_length()
     row_threads = -(-keys // _KEY_GROUPS * row_lanes // 32) * 32
     row_blocks = _KEY_GROUPS * q_tiles * q.shape[2] + (_KEY_GROUPS + 1) * slots * kv_heads
-    macros = {
+    macros: dict[str, Constant] = {
         "ELEMENT": q.dtype,
         "DIM": dim,
         "VALUE_DIM": value_dim,

@@ -8,7 +8,7 @@ from typing import Any
 from ...core.problem import Problem
 from ...core.tracing import computed
 from ...core.views import sum_dtype
-from ...jit.compiler import Kernel
+from ...jit.compiler import Constant, Kernel
 from ...jit.program import Program
 from . import params
 from .params import Lengths, Packing
@@ -62,7 +62,8 @@ def allocate(program: Program, problem: Problem, rows: int, blocks: int) -> tupl
 def merge(program: Program, problem: Problem, packing: Packing, blocks: int, states: dict[str, Any]) -> None:
     """Follows a kernel of as many blocks."""
     problem = replace(problem, mask=None, mask_mod=None)
-    macros = params.macros(problem, 1, 1) | {"SOURCE": "CONTIGUOUS", "SOFTCAP": False}
+    fixed: dict[str, Constant] = {"SOURCE": "CONTIGUOUS", "SOFTCAP": False}
+    macros = params.macros(problem, 1, 1) | fixed
     values = {"attention": params.values(problem, packing, Lengths()), "splits": states}
     program.launch(
         Kernel.of("attention/forward/merge_splits.cu", "merge_splits", **macros), blocks, 1024, values
