@@ -6,7 +6,6 @@ import inspect
 import os
 import re
 from pathlib import Path
-from unittest import mock
 
 import filelock
 import pytest
@@ -14,7 +13,6 @@ import pytest
 from cupyattn.jit import compiler, structs
 
 ARCHS = (75, 80, 86, 89, 90, 100, 120)
-TIGHTEST_ARCHS = (75, 86, 120)  # for each path through the source, a card with the least shared memory
 REPORTS = Path(os.environ.get("CUPYATTN_TEST_CACHE") or Path.home() / ".cache" / "cupyattn-tests")
 
 
@@ -32,39 +30,31 @@ def assert_compiles(program, spills_allowed=False):
 
 
 def assert_launch_compiles(launch, target, spill_limit):
-    """The kernel compiles cleanly, fits its architecture, and agrees with the host about its parameters.
-
-    The optimiser takes most of the time. It matters only for spills, and for warnings about wgmma.
-    """
-    log = compile_log(launch.kernel, launch.arch, spill_limit is not None or "sm90" in launch.kernel.entry)
+    """The kernel compiles cleanly, fits its architecture, and agrees with the host about its parameters."""
+    log = compile_log(launch.kernel, launch.arch)
     report = log.partition(f"entry function '{launch.kernel.entry}'")[2].partition("entry function")[0]
     assert report, log
     assert "C75" not in log and "warning" not in log, log
-    assert (
-        spill_limit is None or max(map(int, re.findall(r"(\d+) bytes spill stores", report))) <= spill_limit
-    ), log
+    spilled = max(map(int, re.findall(r"(\d+) bytes spill stores", report)))
+    assert spill_limit is None or spilled <= spill_limit, log
     static = sum(map(int, re.findall(r"(\d+) bytes smem", report)))
     assert static + launch.shared_bytes <= target.shared_bytes
 
 
 @functools.cache
-def compile_log(kernel, arch, optimised=True):
+def compile_log(kernel, arch):
     name = structs.parameter_name(kernel.file, kernel.entry)
     layout = structs.read_type(kernel.file, name)
     checks = [f"sizeof({name}) == {layout.size}"]
     checks += [f"sizeof({name}::{field}) == {kind.size}" for field, (_, kind) in layout.fields.items()]
     source = kernel.source(arch) + "".join(f"static_assert({check});\n" for check in checks)
-    options = compiler._options()
-    if not optimised and compiler._nvrtc_version() >= (12, 9):
-        options += ("--Ofast-compile=max",)
-    with mock.patch.object(compiler, "_options", lambda: options):
-        return _stored_log(source, arch)
+    return _stored_log(source, arch)
 
 
 def _stored_log(source, arch):
     """The assembler's report, kept on disk so that only a kernel that has changed is compiled again."""
     how = compiler._nvrtc_version(), compiler._options(), inspect.getsource(compiler.compile_cubin)
-    path = REPORTS / hashlib.sha256(repr((source, arch, how)).encode()).hexdigest()
+    path = REPORTS / hashlib.sha256(repr((how, arch, source)).encode()).hexdigest()
     REPORTS.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(path.with_suffix(".lock")):
         if not path.exists():

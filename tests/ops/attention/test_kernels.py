@@ -10,10 +10,8 @@ import cupyattn as ca
 from cupyattn.cuda.attention import tiles
 from cupyattn.jit.structs import divisor
 from cupyattn.jit.target import SHARED_KIB, Target
-from tests.support.compiling import ARCHS, TIGHTEST_ARCHS, assert_compiles, assert_launch_compiles, sampled
+from tests.support.compiling import ARCHS, assert_compiles, assert_launch_compiles, sampled
 from tests.support.fake_gpu import fake, plan
-
-WIDE = "float32", "float64"
 
 
 def dense(dim=128, queries=4096, keys=4096, dtype="bfloat16", value_dim=None, **options):
@@ -103,14 +101,17 @@ def cached(dim, value_dim=None, dtype="bfloat16", stored=None, queries=1, **opti
 
 @pytest.mark.parametrize(
     ("arch", "dtype"),
-    sampled(itertools.product(ARCHS, WIDE), list(itertools.product(TIGHTEST_ARCHS, WIDE))),
+    sampled(
+        itertools.product(ARCHS, ["float32", "float64"]),
+        [(75, "float32"), (86, "float64"), (90, "float32"), (120, "float64")],
+    ),
 )
 def test_wide_types_compile(arch, dtype):
     assert_compiles(dense(64, dtype=dtype, arch=arch), spills_allowed=True)
     assert_compiles(cached(128, dtype=dtype, arch=arch), spills_allowed=True)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", sampled(zip(ARCHS), [(75,), (80,), (89,), (90,)]))
 def test_float8_and_latent_caches_compile(arch):
     dtype = "float16" if arch == 75 else "bfloat16"
     assert_compiles(cached(128, dtype=dtype, stored="float8_e4m3fn", arch=arch), spills_allowed=arch != 90)
