@@ -14,10 +14,11 @@ DEVICE uint2 widen_float8_word(u32 word) {
   return {widen_float8_pair(low), widen_float8_pair(high)};
 }
 
-// By one warp, which reads some rows whole before it writes them.
-template <int ROWS, int COLUMNS>
+// One warp takes the rows from BEGIN to END. It reads some whole before it writes them.
+template <int BEGIN, int END, int ROWS, int COLUMNS>
 DEVICE void widen_in_place(Tile<ROWS, COLUMNS>& tile) {
-  constexpr int PANELS = Tile<ROWS, COLUMNS>::PANELS, GROUPS = PANELS > 2 ? 1 : 4 / PANELS;  // of 8 rows
+  constexpr int PANELS = Tile<ROWS, COLUMNS>::PANELS, GROUPS = PANELS > 2 ? 1 : 2;  // of 8 rows
+  static_assert(BEGIN % 16 == 0 && END % 16 == 0);
   const int row = lane_id() % 8, chunk = lane_id() / 8;
   const auto& landed = reinterpret_cast<const Tile<ROWS, (COLUMNS + 3) / 4, u32>&>(landing_place<e4m3>(tile));
   Vector<u32, 4> values[GROUPS][PANELS];
@@ -25,7 +26,7 @@ DEVICE void widen_in_place(Tile<ROWS, COLUMNS>& tile) {
     values[group][panel] = landed.template read<4>(row, 4 * chunk, {first + 8 * group, panel * PANEL / 4});
   };
 #pragma unroll 2
-  for (int first = 0; first < ROWS; first += 8 * GROUPS) {
+  for (int first = BEGIN; first < END; first += 8 * GROUPS) {
     UNROLL
     for (int i = 0; i < GROUPS * PANELS; i++) read(first, i / PANELS, i % PANELS);
     __syncwarp();

@@ -3,114 +3,8 @@
 //
 // With PAIRED, blocks 2i and 2i + 1 are a cluster that reads the same key tiles. Each block loads half of a
 // tile and multicasts it to both, which halves the reads from L2 and leaves more power for the products.
-#include "attention/forward/epilogue.cuh"
-#include "attention/forward/runs.cuh"
+#include "attention/forward/converters_sm90.cuh"
 #include "attention/forward/small_pages.cuh"
-#include "attention/forward/tile_scheduler.cuh"
-#include "attention/shared/score.cuh"
-#if STAGED_ENTRIES
-#include "attention/forward/staged_entries.cuh"
-#endif
-#include "sm90/tma.cuh"
-#include "sm90/transposing.cuh"
-#include "sm90/widening.cuh"
-
-constexpr int CONSUMERS = TILE_ROWS / 64;  // consumer warpgroups, each with 64 rows
-constexpr int WORK_SLOTS = 4;
-// Float8 K and V are widened beside 16-bit queries. Beside float8 ones, the Q and V warps transpose V.
-constexpr bool WIDENS = FLOAT8 && !EIGHT_BITS;
-static_assert(TRANSPOSES == (FLOAT8 && EIGHT_BITS));
-static_assert(SOURCE != SPARSE || (CONSUMERS == 2 && STAGES >= 2 && !FLOAT8 && !SPLIT_KEYS));
-
-// A producer that looks keys up needs more registers. The consumers can spare them unless their matrices are
-// large.
-constexpr int MATRIX_REGISTERS =
-    VALUE_DIM / 2 + KEYS / 2 + (KEYS + Q_IN_REGISTERS * DIM) / (EIGHT_BITS ? 8 : 4);
-constexpr bool LARGE_PRODUCER = (SOURCE != CONTIGUOUS || FLOAT8 || SPLIT_KEYS) && MATRIX_REGISTERS <= 170;
-constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : LARGE_PRODUCER ? 224 : 232;
-constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : LARGE_PRODUCER ? 56 : 40;
-
-struct HopperParams {
-  TensorMap q_map, k_map, v_map;
-  AttentionParams attention;
-  Schedule schedule;
-  int box_keys;  // in one TMA copy of K or V; 0 if pages are too small for TMA
-  Runs runs;
-  QuantisedScales scales;
-};
-
-using Operand = Choose<EIGHT_BITS, Stored, u16>;
-using QueryTile = Tile<64, DIM, Operand>;
-using KeyTile = Tile<KEYS, DIM, Operand>;
-using ValueTile = Choose<EIGHT_BITS, Tile<VALUE_DIM, KEYS, e4m3>, Tile<KEYS, VALUE_DIM>>;
-using UntransposedTile = Tile<KEYS, VALUE_DIM, e4m3>;
-
-// Passes a tile's index from the first block of a pair to the second, which is never many rounds behind.
-class ClusterMailbox {
-  static constexpr int SIZE = 8;
-  volatile u64 messages[SIZE];
-
- public:
-  DEVICE void init() {
-    for (int i = 0; i < SIZE; i++) messages[i] = 0;
-  }
-  DEVICE void send(u32 round, int value) {
-    if (lane_id() > 0) return;
-    asm volatile(
-        "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, 1; st.relaxed.cluster.shared::cluster.u64 "
-        "[there], %1; }" ::"r"(shared_address(const_cast<u64*>(messages + round % SIZE))),
-        "l"(u64(round) << 32 | value)
-        : "memory");
-  }
-  DEVICE int receive(u32 round) const {
-    while (messages[round % SIZE] >> 32 != round) __nanosleep(100);
-    return uniform(messages[round % SIZE]);
-  }
-};
-
-struct Shared {
-  QueryTile queries[CONSUMERS];
-  KeyTile keys[STAGES];
-  ValueTile values[STAGES];
-#if TRANSPOSES
-  UntransposedTile untransposed[STAGES];
-#endif
-#if STAGED_OUTPUT
-  Staging staging[4 * CONSUMERS];
-#else
-  static constexpr Staging* staging = nullptr;
-#endif
-#if STAGED_ENTRIES
-  StagedEntries entries[4 * CONSUMERS];
-#endif
-  ListedKeys listed_keys[SOURCE == SPARSE ? STAGES : 1];  // one for each stage of `keys`
-  Work works[WORK_SLOTS];
-  Split splits[WORK_SLOTS];
-  Barrier queries_filled[CONSUMERS], queries_emptied[CONSUMERS];
-  PipelineBarriers<STAGES> key_barriers, value_barriers;
-  PipelineBarriers<WORK_SLOTS> work_barriers;
-  Barrier work_wanted;
-  Barrier landed[2][STAGES];  // float8 K and V, which are yet to be widened
-  ClusterMailbox mailbox;
-  PipelineBarriers<STAGES> untransposed_barriers;
-  alignas(16) float key_scales[STAGES][KEY_GROUPS];  // one set for each stage of `keys`
-
-  DEVICE void init() {
-    UNROLL
-    for (int consumer = 0; consumer < CONSUMERS; consumer++)
-      queries_filled[consumer].init(1), queries_emptied[consumer].init(4);
-    key_barriers.init(4 * CONSUMERS << PAIRED),
-        value_barriers.init(4 * CONSUMERS << (PAIRED && !TRANSPOSES), 1 + TRANSPOSES);
-    if (TRANSPOSES) untransposed_barriers.init(2 << PAIRED);
-    work_barriers.init(4 * CONSUMERS + 3);
-    work_wanted.init(1);
-    UNROLL
-    for (int i = 0; i < 2 * STAGES && WIDENS; i++) landed[i / STAGES][i % STAGES].init(1);
-    if (PAIRED) mailbox.init();
-    publish_barriers();
-  }
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // Where two consumers' sparse lists differ, each gets a tile of its own, one after the other.
 DEVICE bool consumers_share_tile(const Work& work, int tile) {
@@ -146,38 +40,12 @@ DEVICE void schedule_work(const HopperParams& params, Shared& shared) {
   }
 }
 
-// A warp's share of transposing V. Each block of a pair does all of it, from the tiles that they share.
-#if TRANSPOSES
-class Transposer {
-  Pipeline<UntransposedTile, STAGES> from;
-  Pipeline<ValueTile, STAGES> to;
-  int part;
-
- public:
-  DEVICE Transposer(Shared& shared, int part)
-      : from(shared.untransposed, shared.untransposed_barriers),
-        to(shared.values, shared.value_barriers),
-        part(part) {}
-
-  DEVICE void next_tile() {
-    const UntransposedTile& landed = from.wait();
-    transpose<(PRODUCER_REGISTERS - 20) / 6>(to.acquire(), landed, part);
-    publish_stores(), __syncwarp();
-    to.filled().arrive(), to.advance();
-    PAIRED ? from.emptied().arrive_in_pair() : from.emptied().arrive(), from.advance();
-  }
-};
-#else
-struct Transposer {
-  DEVICE Transposer(Shared&, int) {}
-  DEVICE void next_tile() {}
-};
-#endif
-
 DEVICE void load_queries(const HopperParams& params, Shared& shared) {
   const AttentionParams& p = params.attention;
   Pipeline works(shared.works, shared.work_barriers);
   Transposer transposer(shared, 0);
+  Widener<false, true> key_widener(shared);
+  Widener<true, true> value_widener(shared);
   for (u32 round = 0;; round++, works.release()) {
     const Work& work = works.wait();
     if (work.tokens == 0) return;
@@ -194,9 +62,9 @@ DEVICE void load_queries(const HopperParams& params, Shared& shared) {
       if (lane_id() == 0) copy_box(shared.queries[consumer], 0, params.q_map, corner(consumer), filled);
     }
     __syncwarp();
-    if constexpr (TRANSPOSES) {
+    if constexpr (FLOAT8) {
       for (TileCursor at = work.start(); at.tile >= work.first_tile; at = work.next(at))
-        transposer.next_tile();
+        transposer.next_tile(), key_widener.next_tile(), value_widener.next_tile();
       __syncwarp();
     }
   }
@@ -313,22 +181,13 @@ DEVICE void load_slot(const HopperParams& params, Shared& shared, const Work& wo
   tiles.advance();
 }
 
-// Hands a float8 tile to the consumers, once it has landed.
-template <class Tiles>
-DEVICE void convert_tile(Tiles& tiles, Barrier (&landed)[STAGES]) {
-  landed[tiles.index()].wait(tiles.parity());
-  widen_in_place(tiles.acquired());
-  publish_stores(), __syncwarp(), tiles.filled().arrive();
-  tiles.advance();
-}
-
 template <bool VALUES, class Tiles>
 DEVICE void load_key_tiles(const HopperParams& params, Shared& shared, Tiles tiles) {
   Pipeline works(shared.works, shared.work_barriers);
-  Tiles unconverted = tiles;
+  Widener<VALUES, false> widener(shared);
   Transposer transposer(shared, 1);
   auto convert = [&] {
-    if constexpr (WIDENS) convert_tile(unconverted, shared.landed[VALUES]);
+    widener.next_tile();
     if constexpr (VALUES) transposer.next_tile();
   };
   bool lags = false;
