@@ -9,6 +9,7 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from .records import OURS, Json, card, figure
@@ -37,11 +38,12 @@ def draw(record: Json, folder: Path) -> Iterator[Path]:
     """Save a plot for each of its groups that the record has."""
     folder.mkdir(exist_ok=True)
     plots = {"prefill": prefill, "decode": decode, "accuracy": accuracy, "first-call": first_call}
-    for title, plot in plots.items():
+    for title, plot in (plots | {"serving: chunks": chunks}).items():
         if title in record["groups"]:
+            path = folder / f"{title.split()[-1]}.png"
             with matplotlib.rc_context(_STYLE):
-                plot(record["groups"][title]["rows"], card(record)).savefig(folder / f"{title}.png")
-            yield folder / f"{title}.png"
+                plot(record["groups"][title]["rows"], card(record)).savefig(path)
+            yield path
 
 
 def prefill(rows: list[Json], card: str) -> Figure:
@@ -77,6 +79,21 @@ def decode(rows: list[Json], card: str) -> Figure:
     )
     axes.set(xlabel="TB/s", ylabel="batch x keys; 32/8 heads and pages of 16 unless stated")
     return _with_legend(picture)
+
+
+def chunks(rows: list[Json], card: str) -> Figure:
+    ratios = {_queries_and_keys(row): row["ratio"] or math.nan for row in rows}
+    queries, keys = (sorted({pair[side] for pair in ratios}) for side in (0, 1))
+    picture = _picture(f"A chunk against a paged cache, {card}: the best peer's time over ours", 3.4)
+    axes = picture.subplots()
+    grid = [[ratios.get((m, n), math.nan) for m in queries] for n in keys]
+    axes.imshow(grid, cmap="RdBu", norm=LogNorm(0.5, 2), aspect="auto", origin="lower", alpha=0.7)
+    for (m, n), ratio in ratios.items():
+        axes.text(queries.index(m), keys.index(n), f"{ratio:.2f}", ha="center", va="center")
+    axes.set_xticks(range(len(queries)), map(str, queries))
+    axes.set_yticks(range(len(keys)), [f"{n:,}" for n in keys])
+    axes.set(xlabel="queries", ylabel="keys")
+    return picture
 
 
 def accuracy(rows: list[Json], card: str) -> Figure:
@@ -147,6 +164,12 @@ def _with_legend(picture: Figure) -> Figure:
 
 def _dim(row: Json) -> int:
     return int(re.findall(r", d (\d+)", row["name"])[0])
+
+
+def _queries_and_keys(row: Json) -> tuple[int, int]:
+    """Of one sequence. Its name leaves out a single query."""
+    queries, keys = re.findall(r" x (?:\((\d+), )?(\d+)", row["name"])[0]
+    return int(queries or 1), int(keys)
 
 
 def _length(row: Json) -> int:
