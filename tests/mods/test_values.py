@@ -91,6 +91,30 @@ def test_operations_at_their_edges(backend):
     assert (4 * (out[0, :, :9].log() + lse[0, :, None])).round().T.tolist() == expected
 
 
+def test_float_division_rounds_down(backend):
+    pairs = [
+        (1.5, math.inf),
+        (-1.5, -math.inf),
+        (-1.5, math.inf),
+        (-5.5, 2.0),
+        (5.5, -2.0),
+        (1.0, 0.1),
+        (0.0, -3.0),
+    ]
+    x, y = torch.tensor(pairs).T
+
+    def score_mod(score, b, h, q_idx, kv_idx, x, y):
+        return torch.where(h == 0, x[kv_idx] // y[kv_idx] / 4, (x[kv_idx] % y[kv_idx]).clamp(max=2.0))
+
+    zeros, eye = torch.zeros(7, 2, 16), torch.eye(7, 16)[:, None].expand(7, 2, 16)
+    function = functools.partial(score_mod, x=x, y=y)
+    out, lse = backend.call(ca.attention, zeros[:1], zeros, eye, score_mod=function, return_lse=True)
+    expected = [[a // b / 4, min(a % b, 2)] for a, b in zip(x.tolist(), y.tolist(), strict=True)]
+    torch.testing.assert_close(
+        (out[0, :, :7].log() + lse[0, :, None]).T.cpu(), torch.tensor(expected), atol=1e-4, rtol=0
+    )
+
+
 def scaled_band(score, b, h, q_idx, kv_idx, table, factor, width):
     return torch.where(q_idx - kv_idx < width, score * factor + table[kv_idx], -math.inf)
 

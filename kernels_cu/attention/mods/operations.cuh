@@ -68,11 +68,13 @@ DEVICE Int floor_remainder(Int a, Int b) {
 template <class Float>
 DEVICE Float float_floor_divide(Float a, Float b) {
   const Float quotient = floor(divide(a, b)), rest = fma(-quotient, b, a);
-  return (b > 0 ? rest < 0 : rest > 0) ? quotient - 1 : quotient;
+  const Float sign = quotient == 0 ? a : rest;  // right for an infinite divisor
+  return (b > 0 ? sign < 0 : sign > 0) ? quotient - 1 : quotient;
 }
 template <class Float>
 DEVICE Float float_floor_remainder(Float a, Float b) {
-  return fma(-float_floor_divide(a, b), b, a);
+  const Float quotient = float_floor_divide(a, b);
+  return quotient == 0 ? a : fma(-quotient, b, a);  // 0 times an infinite divisor would be NaN
 }
 
 template <class Int>
