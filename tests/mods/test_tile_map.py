@@ -11,6 +11,7 @@ from cupyattn.core.views import INT64
 from cupyattn.cuda.attention import forward
 from cupyattn.cuda.attention.params import Lengths, Packing
 from cupyattn.cuda.attention.tile_map import Layout, classify_tiles
+from cupyattn.ops.attention import plan
 from cupyattn.runtime import dispatch
 from tests.support import functions
 
@@ -37,7 +38,11 @@ def classes(tiling, **options):
                 classify_tiles(program, problem, packing, keys, Lengths(), lines_are_keys)
 
     q, k = (torch.zeros(SEQUENCES, n, HEADS, 64, device="cuda").half() for n in (QUERIES, KEYS))
-    with mock.patch.object(forward, "KERNELS", [Classifier]), mock.patch.object(dispatch, "_plans", {}):
+    with (
+        mock.patch.object(forward, "KERNELS", [Classifier]),
+        mock.patch.object(dispatch, "_plans", {}),
+        mock.patch.object(plan, "split_off_window", lambda graph: (None, None, graph)),
+    ):
         out = ca.attention(q, k, k, **options)
     shape = torch.Size([*layouts[0][:4], 2, 1])
     words = out.flatten().view(torch.int32)[: shape.numel()].view(shape)

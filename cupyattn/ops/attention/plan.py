@@ -10,7 +10,8 @@ import numpy as np
 
 from ...core import index_checks
 from ...core.arrays import adopt
-from ...core.problem import Dropout, Problem, SparseLists
+from ...core.problem import Dropout, Mod, Problem, SparseLists
+from ...core.tracing import least
 from ...core.views import (
     BFLOAT16,
     BYTE,
@@ -27,6 +28,7 @@ from ...core.views import (
 from ...cpu.attention import forward as cpu_attention
 from ...cpu.attention.scores import check_function_indices
 from ...cuda.attention import forward as cuda_attention
+from ...mods.window import split_off_window
 from ...runtime.call import Call
 from ..sequences import describe_batch
 from .mods import read_mod
@@ -119,6 +121,8 @@ class Attention:
             self._check_plain_keys("precision")
         self.score_mod = read_mod(call, "score_mod", options.score_mod, q)
         self.mask_mod = read_mod(call, "mask_mod", options.mask_mod, q)
+        if self.mask_mod:
+            self._take_window_from(self.mask_mod)
         if self.dropout or options.score_mod or options.mask_mod:
             # Never read: its offsets number the sequences, however they are dealt out to problems.
             self.each["order"] = View("", BYTE, self.sequences, contiguous_strides(self.sequences), Buffer(0))
@@ -253,6 +257,12 @@ class Attention:
         if seed.dtype != INT64 or seed.size != 1:
             raise ValueError(f"seed has dtype {seed.dtype} and shape {seed.shape}, but must be one int64.")
         return Dropout(rate, seed.restride((count,), (0,)))
+
+    def _take_window_from(self, mask_mod: Mod) -> None:
+        left, right, rest = split_off_window(mask_mod.graph)
+        self.left = self.left if left is None else least(self.left, left)
+        self.right = self.right if right is None else least(self.right, right)
+        self.mask_mod = rest and mask_mod._replace(graph=rest)
 
     def _check_function_indices(self) -> None:
         """On host copies of the arrays. Only an index that depends on the score needs those of q and k."""
