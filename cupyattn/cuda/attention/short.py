@@ -90,7 +90,7 @@ def fit(
 
 
 def schedule(problem: Problem, tile: Tile, target: Target, heads: int, splits: int) -> dict[str, Any]:
-    """The `ShortSchedule` of attention/short/walk.cuh."""
+    """The `ShortSchedule` of attention/short/tile_scheduler.cuh."""
     batch, columns = problem.batch, heads * splits
     periods = [view.shape[0] if view else 1 for view in (problem.bias, problem.mask)]
     # With a multiple of this many slices, a block always meets the same entries of the bias.

@@ -5,7 +5,7 @@
 // the softmax. Two more, the adders, each add P V to half of the columns, and load the tiles in between. The
 // batch's keys are split among the blocks as in a decode, and merge_splits.cu follows.
 #define FEW_SPARE_REGISTERS
-#include "attention/forward/latent_loader_sm90.cuh"
+#include "attention/forward/latent_producer_sm90.cuh"
 #include "attention/shared/score.cuh"
 #include "sm90/wgmma.cuh"
 #include "sm90/widening.cuh"
@@ -119,13 +119,13 @@ class Queries {
 DEVICE void run_scorer(const LatentParams& params, Shared& shared, int warp) {
   const AttentionParams& p = params.attention;
   const int first_row = 16 * warp;
-  Turn turn;
+  PipelineState position;
   auto await_item = [&]() -> Stage& {
-    shared.filled[turn.stage()].wait(turn.parity());
+    shared.filled[position.stage()].wait(position.parity());
     publish_stores();  // those of the loading warps, which cannot wait for their copies
-    return shared.stages[turn.stage()];
+    return shared.stages[position.stage()];
   };
-  auto pass_on = [&] { __syncwarp(), shared.scored[turn.stage()].arrive(), turn.advance(); };
+  auto pass_on = [&] { __syncwarp(), shared.scored[position.stage()].arrive(), position.advance(); };
 
   for (int segment = 0; uniform(shared.segments[segment].work.tokens); segment = next_segment(segment)) {
     const Work& work = shared.segments[segment].work;
@@ -145,7 +145,7 @@ DEVICE void run_scorer(const LatentParams& params, Shared& shared, int warp) {
       if (values_apart(p)) await_item(), pass_on();
       Accumulator<KEYS> scores;
       queries.multiply(scores, shared, await_item(),
-                       [&] { shared.scored[previous_stage(turn.stage())].arrive(1, withheld); });
+                       [&] { shared.scored[previous_stage(position.stage())].arrive(1, withheld); });
 
       UNROLL
       for (int i = 0; i < KEYS / 2 * FLOAT8; i++)
@@ -153,20 +153,21 @@ DEVICE void run_scorer(const LatentParams& params, Shared& shared, int warp) {
       score(p, work, work.unmasked, first_row, scores, ConsecutiveKeys{tile * KEYS});
       const Rescale rescale = softmax.absorb(p, scores);
       if (lane_id() % 4 == 0)
-        shared.factors[turn.stage()][quad(first_row)] = {rescale.factors[0], rescale.factors[1]};
+        shared.factors[position.stage()][quad(first_row)] = {rescale.factors[0], rescale.factors[1]};
       drop_weights(p, work, first_row, scores, {tile * KEYS});
 
       sync_warpgroup(0);  // every warp has read the columns that the weights replace
-      Staging& weights = reinterpret_cast<Staging*>(&shared.weights(turn.stage()))[warp];
+      Staging& weights = reinterpret_cast<Staging*>(&shared.weights(position.stage()))[warp];
       UNROLL
       for (int step = 0; step < KEYS / 16; step++)
         store_block(weights, step, narrow_block<Factor>(scores, step));
       publish_stores();
       if (tile == uniform(work.first_tile)) break;
 
-      Barrier& scored = shared.scored[turn.stage()];
-      turn.advance();
-      withheld = STAGES > 2 && !values_apart(p) && shared.filled[turn.stage()].has_passed(turn.parity());
+      Barrier& scored = shared.scored[position.stage()];
+      position.advance();
+      withheld =
+          STAGES > 2 && !values_apart(p) && shared.filled[position.stage()].has_passed(position.parity());
       __syncwarp();
       scored.arrive(1, !withheld);
     }
@@ -179,7 +180,8 @@ DEVICE void run_scorer(const LatentParams& params, Shared& shared, int warp) {
       }
     } else {
       const Epilogue<true> epilogue(p, work, first_row, softmax);
-      if (lane_id() % 4 == 0) shared.last_factors[turn.stage()][quad(first_row)] = epilogue.handed_factors();
+      if (lane_id() % 4 == 0)
+        shared.last_factors[position.stage()][quad(first_row)] = epilogue.handed_factors();
     }
     pass_on();
   }
@@ -189,38 +191,38 @@ DEVICE void run_scorer(const LatentParams& params, Shared& shared, int warp) {
 DEVICE void run_adder(const LatentParams& params, Shared& shared, int warp) {
   const AttentionParams& p = params.attention;
   const int first_row = warp % 4 * 16, first_column = warp / 4 * (VALUE_DIM / 2);
-  Loader loader(params, shared, warp);
-  Turn turn;
-  auto await_item = [&] { shared.scored[turn.stage()].wait(turn.parity()); };
+  Producer producer(params, shared, warp);
+  PipelineState position;
+  auto await_item = [&] { shared.scored[position.stage()].wait(position.parity()); };
 
   for (int segment = 0; uniform(shared.segments[segment].work.tokens); segment = next_segment(segment)) {
     const Work& work = shared.segments[segment].work;
-    turn.advance();  // past the queries
+    position.advance();  // past the queries
     Sums sums;
     sums.clear();
     int tiles = uniform(work.last_tile - work.first_tile + 1);
     do {
-      loader.replace_before(turn);
-      const Descriptor values(shared.stages[turn.stage()], {0, first_column});
-      if (values_apart(p)) await_item(), turn.advance();
+      producer.replace_before(position);
+      const Descriptor values(shared.stages[position.stage()], {0, first_column});
+      if (values_apart(p)) await_item(), position.advance();
       await_item();
-      const Vector<float, 2> factors = shared.factors[turn.stage()][quad(first_row)];
+      const Vector<float, 2> factors = shared.factors[position.stage()][quad(first_row)];
       Rescale{{factors[0], factors[1]}, bool(__any_sync(ALL_LANES, factors[0] != 1 | factors[1] != 1))}.apply(
           sums);
 
-      const Descriptor weights(shared.weights(turn.stage()));
+      const Descriptor weights(shared.weights(position.stage()));
       pin(sums);
       begin_product();
       UNROLL
       for (int step = 0; step < KEYS / 16; step++)
         wgmma_add_rows(sums, weights.plus(column_bytes<Panel>(step)), values.plus(step * 16 * 128));
       commit_product();
-      loader.prepare();
+      producer.prepare();
       await_product<0>(sums);
-      turn.advance();
+      position.advance();
     } while (--tiles);
 
-    const int stage = previous_stage(turn.stage());
+    const int stage = previous_stage(position.stage());
     if (uniform(shared.splits[segment].splits) > 1) {
       UNROLL
       for (int half = 0; half < 2; half++) {

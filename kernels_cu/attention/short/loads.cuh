@@ -1,7 +1,7 @@
 // What the kernels for short sequences read: tiles of consecutive rows, and the entries of a bias and a mask.
 #include "attention/shared/rules.cuh"
 #include "attention/shared/work.cuh"
-#include "attention/short/walk.cuh"
+#include "attention/short/tile_scheduler.cuh"
 #include "common/mma.cuh"
 
 // The block fills a tile, in pieces of PIECE_BYTES. What is not in `rows` and `columns` becomes zero.

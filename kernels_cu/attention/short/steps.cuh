@@ -6,7 +6,7 @@
 // the scores twice, but no two blocks add to the same gradient.
 #include "attention/backward/stores_sm80.cuh"
 #include "attention/backward/tile_scheduler.cuh"
-#include "attention/short/walk.cuh"
+#include "attention/short/tile_scheduler.cuh"
 
 static_assert(!PACKED || TILE_ROWS == KEYS);
 

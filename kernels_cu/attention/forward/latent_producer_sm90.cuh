@@ -58,7 +58,7 @@ DEVICE bool values_apart(const AttentionParams& p) { return p.k.data != p.v.data
 DEVICE int next_segment(int segment) { return segment == SEGMENTS - 1 ? 0 : segment + 1; }
 
 // An item's place in the stream: its stage, and the parity of that stage's barriers.
-struct Turn {
+struct PipelineState {
   u32 count = 0;  // twice the stage, plus the parity
 
   DEVICE int stage() const { return count / 2; }
@@ -70,7 +70,7 @@ DEVICE int previous_stage(int stage) { return stage ? stage - 1 : STAGES - 1; }
 
 // Each of the loading warps fills its own rows of every item. An item passes through three steps: its keys
 // are looked up, its copies are prepared, and they are started.
-class Loader {
+class Producer {
   enum Kind { NOTHING, QUERIES, KEY_TILE, VALUE_TILE, BOXED_KEY_TILE, UNPREPARED };
 
   const LatentParams& params;
@@ -82,16 +82,16 @@ class Loader {
   u64 source = 0;                                // a row's address, or a box's slot
   int kv_head = 0;
   // The first item that is still in its stage. At first, the stages hold a round of imaginary ones.
-  Turn oldest = {1};
+  PipelineState oldest = {1};
 
  public:
-  DEVICE Loader(const LatentParams& params, Shared& shared, int warp)
+  DEVICE Producer(const LatentParams& params, Shared& shared, int warp)
       : params(params), shared(shared), first_row(LOADED_ROWS * warp) {
     kind = uniform(shared.segments[0].work.tokens) ? QUERIES : NOTHING;
   }
 
-  // This warp has no more use for the items before `turn`. Once no warp has, others take their stages.
-  DEVICE void replace_before(Turn turn) {
+  // This warp has no more use for the items before `position`. Once no warp has, others take their stages.
+  DEVICE void replace_before(PipelineState position) {
     NO_UNROLL
     do {
       const int stage = oldest.stage();
@@ -107,7 +107,7 @@ class Loader {
       }
       prepared = UNPREPARED;
       oldest.advance();
-    } while (oldest.count != turn.count);
+    } while (oldest.count != position.count);
   }
 
   // The caller does this while it waits for a product, so that the copies start as soon as their stage is
