@@ -128,6 +128,17 @@ def test_more_tiles_than_blocks(size, invariant):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("invariant", [False, True])
+def test_grouped_heads_take_turns_in_a_narrow_window(invariant):
+    options = {"heads": (6, 2), "window": (300, 20), "invariant": invariant, **MEDIUM}
+    check_gradients(
+        CUPY,
+        Case("padded", [(4200, 4200), (4200, 333)], **options),
+        Case("ragged", [(3000, 3500), (0, 9), (700, 650)], **options),
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("invariant", [False, True])
 def test_fewer_tiles_than_blocks(invariant):
     options = {"invariant": invariant, **MEDIUM}
     check_gradients(
