@@ -17,7 +17,7 @@ from .._torch.autograd import record
 from ..core.arrays import Array, adopt, torch_library
 from ..core.checks import flag
 from ..core.problem import MAX_LENGTH
-from ..ops.attention.gradients import ATTENTION
+from ..ops.attention.gradients import ATTENTION, refuse_eight_bits
 from ..ops.attention.mods import POSITIONS, with_functions
 from ..ops.attention.options import AttentionOptions, Window
 from ..ops.merge import merge_state
@@ -166,6 +166,7 @@ class _Ring(NamedTuple):
 
 
 def _ring_forward(arrays: Arrays, ring: Any, wrt: tuple[str, ...] = ()) -> tuple[Any, tuple[Array, Array]]:
+    refuse_eight_bits(arrays, ring.options, wrt)
     if ring.check:
         with ring.ranks.sharing_errors():
             tensors = {name: as_tensor(name, arrays[name]) for name in "qkv"}

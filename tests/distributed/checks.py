@@ -205,6 +205,8 @@ def mistakes(kind, group):
     ]:
         with pytest.raises(ValueError, match=name):
             function(**{name: value})
+    with pytest.raises(NotImplementedError, match="a float8 q has none"):
+        ca.vjp(ring_attention, *[kind(torch.zeros(x.shape).to(torch.float8_e4m3fn))] * 3, group=group)
     with pytest.raises(TypeError, match="casual"):
         attend(casual=True)
     with pytest.raises(ValueError, match="multiple of the"):

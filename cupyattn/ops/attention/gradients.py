@@ -30,12 +30,7 @@ def forward(arrays: Arrays, options: AttentionOptions, wrt: tuple[str, ...]) -> 
             f"{wrt[0]} requires a gradient, but attention over a cache has none, because the cache may be "
             "overwritten before the backward pass. Train on dense or packed keys, or use torch.no_grad()."
         )
-    if options.precision or _is_float8(next(iter(arrays.values()))):
-        what = f"precision={options.precision!r}" if options.precision else "a float8 q"
-        raise NotImplementedError(
-            f"{wrt[0]} requires a gradient, but attention with {what} has none. Train in 16 bits, or use "
-            "torch.no_grad()."
-        )
+    refuse_eight_bits(arrays, options, wrt)
     may_be_huge = arrays.get("bias") is not None or options.score_mod is not None
     saving = options._replace(return_lse=True, with_remainder=may_be_huge)
     saved = run(ATTENTION, arrays, saving)
@@ -44,8 +39,14 @@ def forward(arrays: Arrays, options: AttentionOptions, wrt: tuple[str, ...]) -> 
     return saved[:2] if options.return_lse else saved[0], saved
 
 
-def _is_float8(array: Array) -> bool:
-    return "float8" in str(getattr(array, "dtype", ""))
+def refuse_eight_bits(arrays: Arrays, options: AttentionOptions, wrt: tuple[str, ...]) -> None:
+    float8 = "float8" in str(getattr(next(iter(arrays.values())), "dtype", ""))
+    if wrt and (options.precision or float8):
+        what = f"precision={options.precision!r}" if options.precision else "a float8 q"
+        raise NotImplementedError(
+            f"{wrt[0]} requires a gradient, but attention with {what} has none. Train in 16 bits, or use "
+            "torch.no_grad()."
+        )
 
 
 def backward(
