@@ -146,7 +146,7 @@ def eight_bits(data: Data) -> Any:
     results = []
     with (
         mock.patch.object(quantise, "_pays", lambda *sizes: True),
-        mock.patch.dict(prefill_sm90.RUN_KEYS, dict.fromkeys(prefill_sm90.RUN_KEYS, 256)),
+        mock.patch.object(prefill_sm90, "RUN_KEYS", (128, 256)),
     ):
         for dtype in (np.float16, ml_dtypes.float8_e4m3fn):
             q, k = data.normal(520, 2, 128, dtype=dtype), data.normal(530, 1, 128, dtype=dtype)

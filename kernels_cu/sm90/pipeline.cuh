@@ -163,3 +163,13 @@ class PingPongBarrier {
     asm volatile("bar.arrive %0, 256;" ::"r"(own == COUNT - 1 ? 1 : 2 + own) : "memory");
   }
 };
+
+// A vote of one consumer warpgroup, on a named barrier after those of PingPongBarrier.
+DEVICE bool any_in_consumer(bool own, int consumer) {
+  int any;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, %2, 128, p; selp.b32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(int(own)), "r"(4 + consumer)
+               : "memory");
+  return __any_sync(ALL_LANES, any);
+}

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core.problem import SPARSE_BLOCK, Problem
 from ...core.tracing import computed, least, most
-from ...core.views import FLOAT8, FLOAT16, FLOAT32, INT8, View
+from ...core.views import FLOAT8, FLOAT16, FLOAT32, View
 from ...jit.compiler import Kernel
 from ...jit.program import Program
 from ...jit.target import Target
@@ -22,9 +22,7 @@ from .tile_map import differs_by_head, has_map
 
 LONG_QUERIES = 512  # with fewer to a sequence, packing fewer heads would leave more rows empty
 _MOST_CACHE_BYTES = 16 * (2**32 - 1)  # as attention/forward/small_pages.cuh counts them
-# The keys whose eight-bit products the tensor cores sum by themselves. Their error grows with the sum, and so
-# with the keys where V is off centre, which quantised V is not.
-RUN_KEYS = {FLOAT8: 1024, INT8: 4096}
+RUN_KEYS = 1024, 4096  # whose eight-bit products the tensor cores sum: where V is off centre, and elsewhere
 
 
 def takes(problem: Problem, target: Target, lengths: Lengths) -> bool:
@@ -127,10 +125,14 @@ def _packing(problem: Problem, rows: int) -> Packing:
 
 def _runs(program: Program, problem: Problem, tile: tiles.HopperTile, blocks: int) -> dict[str, Any]:
     """The value of a `Runs` field, as in attention/forward/runs.cuh."""
-    run_tiles = RUN_KEYS[problem.q.dtype] // tile.keys
-    needed = computed(operator.gt, problem.batch.capacity, run_tiles * tile.keys)
+    short, long = (keys // tile.keys for keys in RUN_KEYS)
+    needed = computed(operator.gt, problem.batch.capacity, short * tile.keys)
     floats = tile.rows * (params.widths(problem).value_dim + 8)
-    return {"states": program.scratch((blocks * needed, floats), FLOAT32), "tiles": run_tiles}
+    return {
+        "states": program.scratch((blocks * needed, floats), FLOAT32),
+        "fewest_tiles": short,
+        "most_tiles": long,
+    }
 
 
 def _splits(problem: Problem, packing: Packing, blocks: int) -> bool:

@@ -34,7 +34,7 @@ class ConsumerPipeline {
     return tiles.wait();
   }
 
-  DEVICE void wait_again() { tiles.wait(); }
+  DEVICE const Item& wait_again() { return tiles.wait(); }
 
   DEVICE void release() {
     if (SOURCE == SPARSE || (QUANTISED && ARRIVING_LANES > 1))
@@ -136,8 +136,7 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
   TileCursor at;
   int first_tile, shared_tiles = 0;
   bool weights_shared;
-  int run_end;                          // the lowest tile of this run: see runs.cuh
-  [[maybe_unused]] int merges = false;  // the work has had a run before this one
+  [[maybe_unused]] int merges = false;  // the work has had a run before this one: see runs.cuh
   float key_scale = 1;
 
 #if STAGED_ENTRIES
@@ -147,15 +146,24 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
   auto request_entries = [](TileCursor) {};
   auto entries = [] { return DirectEntries{}; };
 #endif
-  auto begin_run = [&] {
-    run_end = EIGHT_BITS ? max(first_tile, at.tile - params.runs.tiles + 1) : first_tile;
+  // The lowest tile of the run that has just begun, whose first weights wait for their tile of V.
+  auto find_run_end = [&] {
+    if constexpr (EIGHT_BITS) {
+      int tiles = params.runs.fewest_tiles;
+      if (__all_sync(ALL_LANES,
+                     at.tile - tiles >= first_tile && work->live.holds(at.tile * KEYS, SAMPLED_KEYS)))
+        tiles = off_centre(p, values.wait_again(), consumer) ? tiles : params.runs.most_tiles;
+      return max(first_tile, at.tile - tiles + 1);
+    } else {
+      return first_tile;
+    }
   };
   auto begin = [&](const Work& next) {
     work = &next, unmasked = next.unmasked;
     at = next.start(), first_tile = uniform(next.first_tile);
     if (SOURCE == SPARSE) shared_tiles = uniform(next.shared_tiles);
     if (__any_sync(ALL_LANES, next.tokens == 0)) return false;
-    request_entries(at), begin_run();
+    request_entries(at);
     queries.fetch(params, next, first_row);
     return true;
   };
@@ -232,6 +240,7 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
 
   while (true) {
     sums.clear();
+    const int run_end = find_run_end();
     while ((at = work->next(at)).tile >= run_end) {
       ping_pong.wait(), issue_qk(), issue_pv(), ping_pong.signal_next();
       const auto rescale = softmax_step();
@@ -241,11 +250,7 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
       rescale.apply(p, sums);
     }
     const bool continues = EIGHT_BITS && __any_sync(ALL_LANES, at.tile >= first_tile);
-    if (continues) {
-      begin_run();
-    } else if (!begin(works.wait_for_next())) {
-      break;
-    }
+    if (!continues && !begin(works.wait_for_next())) break;
 
     // Between two work tiles or runs, the next one's first Q K^T overlaps this one's last P V.
     ping_pong.wait(), issue_qk(), issue_pv(), ping_pong.signal_next();

@@ -7,11 +7,33 @@
 #include "attention/forward/quantised.cuh"
 #include "attention/shared/work.cuh"
 #include "common/staging.cuh"
+#include "sm90/pipeline.cuh"
 
 struct Runs {
   void* states;  // float4[block][1 + VALUE_DIM / 8][consumer thread]; null if no work has two runs
-  int tiles;     // of keys, in a run
+  int fewest_tiles, most_tiles;  // of keys in a run: where V is off centre, and elsewhere
 };
+
+[[maybe_unused]] constexpr int SAMPLED_KEYS = 64;
+
+// Whether nearly all of a tile's first keys have the same sign in some channel. That channel's sums then
+// grow with the number of keys, not with its root, and lose their low bits early. Consumer warpgroup number
+// `consumer` calls this as one.
+template <class TransposedTile>
+DEVICE bool off_centre(const AttentionParams& p, const TransposedTile& values, int consumer) {
+  bool found = false;
+  UNROLL
+  for (int first = 0; first < VALUE_DIM; first += 128) {
+    const int channel = min(first + int(threadIdx.x % 128), p.value_columns() - 1);
+    const auto bytes = values.template read<SAMPLED_KEYS>(channel, 0);
+    u32 signs = 0;
+    UNROLL
+    for (int i = 0; i < SAMPLED_KEYS / 4; i++)
+      signs += reinterpret_cast<const u32*>(bytes.items)[i] >> 7 & 0x01010101;
+    found |= abs(int(signs * 0x01010101 >> 24) - SAMPLED_KEYS / 2) >= 18;  // 4.5 deviations
+  }
+  return any_in_consumer(found, consumer);
+}
 
 // Ends a run, in two steps like an epilogue: first its softmax, and then its sums.
 class RunEnd {

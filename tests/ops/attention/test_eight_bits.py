@@ -30,7 +30,7 @@ each_form = pytest.mark.parametrize("form", FORMS)
 
 @pytest.fixture
 def short_runs(monkeypatch):
-    monkeypatch.setattr(prefill_sm90, "RUN_KEYS", dict.fromkeys(prefill_sm90.RUN_KEYS, 256))
+    monkeypatch.setattr(prefill_sm90, "RUN_KEYS", (128, 384))
     dispatch.forget_plans()
     yield
     dispatch.forget_plans()
