@@ -1,0 +1,129 @@
+"""The benchmark's files of figures: saving, merging and comparing them, and drawing the page."""
+
+import contextlib
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.__main__ import main
+from benchmarks.harness import timing, yardsticks
+from benchmarks.harness.workload import OURS
+from benchmarks.report import page, plots, records, report
+from benchmarks.workloads import groups
+
+
+def test_the_report_rates_against_the_best_peer_and_saves_every_row(tmp_path, capsys):
+    [group] = [group for group in groups.GROUPS if group.title == "decode"]
+    path = tmp_path / "results.json"
+    results = report.Report(path, {"card": "X"}, "abc", timing.QUICK)
+    results.add(group, group.rows[0], {OURS: 10.0, "a": 30.0, "b": 20.0, "c": "missing: c", "floor": 5.0}, {})
+    assert json.loads(path.read_text())["groups"]["decode"]["rows"][0]["ratio"] == 2.0
+    results.add(group, group.rows[1], {OURS: 10.0, "a": 9.0}, {})
+    assert not results.ours_failed
+    results.add(group, group.rows[2], {OURS: "failed: why", "a": 9.0}, {})
+    results.close(group)
+    saved = json.loads(path.read_text())
+    assert results.ours_failed and saved["runs"][0]["machine"] == {"card": "X"}
+    assert saved["groups"]["decode"]["mean"] == pytest.approx(math.sqrt(2 * 0.9))
+    printed = capsys.readouterr().out
+    assert "c [missing: c], floor 5.0 (0.50)" in printed
+    assert "2 of 10 rows rated, mean 1.342 (meets 1.00), worst 0.900 (MISSES 0.95)" in printed
+    assert "256 MiB" not in printed
+    results.add(group, groups.find("decode", "16 x 4096"), {OURS: 10.0, "a": 9.0, "floor": 8.0}, {})
+    results.close(group)
+    assert "against the floor from 256 MiB 0.800 (MISSES 0.90)" in capsys.readouterr().out
+
+
+def saved_run(path, titles, time=10.0, card="X", rows=slice(None)):
+    """A file in which ours takes `time` on each row, and the first peer 20."""
+    results = report.Report(path, {"card": card, "torch": "2.0"}, path.stem, timing.QUICK)
+    for group in groups.GROUPS:
+        for work in group.rows[rows] if group.title in titles else ():
+            figures = {OURS: time, group.peers[0]: 20.0, "absent": "missing: absent"}
+            results.add(group, work, figures | dict.fromkeys(group.beside, 5.0), {})
+    return str(path)
+
+
+def test_partial_runs_merge_in_order_and_the_last_figure_counts(tmp_path):
+    merged = tmp_path / "all.json"
+    first = saved_run(tmp_path / "a.json", ["caches", "replay"], rows=slice(1, None))
+    second = saved_run(tmp_path / "b.json", ["replay", "paged"], time=40.0, rows=slice(2))
+    main(["merge", first, second, "--json", str(merged)])
+    record = records.load(merged)
+    assert list(record["groups"]) == ["paged", "replay", "caches"]
+    replay = record["groups"]["replay"]
+    assert [row["name"] for row in replay["rows"]] == [work.name for work in groups.REPLAY]
+    assert [record["runs"][row["run"]]["commit"] for row in replay["rows"]] == ["b", "b", "a"]
+    assert (replay["mean"], replay["worst"]) == (pytest.approx(0.5 ** (1 / 3)), 0.5)
+    with pytest.raises(SystemExit, match="different cards: X, Y"):
+        main(["merge", first, saved_run(tmp_path / "c.json", ["paged"], card="Y"), "--json", str(merged)])
+
+
+@pytest.mark.parametrize(
+    ("time", "card", "line"),
+    [
+        (9.0, "X", None),
+        (10.2, "X", None),
+        (11.0, "X", "+10.0%: 10.0 to 11.0 us, ratio 2.000 to 1.818"),
+        (11.0, "Y", "judged by their ratios"),
+        ("failed: why", "X", "pages of 16 | failed: why"),
+    ],
+)
+def test_compare_lists_the_rows_that_got_slower(tmp_path, capsys, time, card, line):
+    old = saved_run(tmp_path / "old.json", ["paged"])
+    new = saved_run(tmp_path / "new.json", ["paged", "mixed"], time, card, rows=slice(1))
+    capsys.readouterr()
+    with pytest.raises(SystemExit, match="1") if line else contextlib.nullcontext():
+        main(["compare", old, new])
+    printed = capsys.readouterr().out
+    assert f"{int(bool(line))} of 1 common rows lost over 3%" in printed and (line or "") in printed
+
+
+def test_the_page_changes_only_between_its_markers(tmp_path):
+    saved_run(tmp_path / "a.json", ["decode"], rows=slice(5, 6))
+    record = records.load(tmp_path / "a.json")
+    text = "".join(
+        f"{x}?\n<!-- figures: {x} -->\nstale\n<!-- end -->\n" for x in ("machine", "summary", "decode")
+    )
+    rewritten = page.rewrite(text, record)
+    assert "stale" not in rewritten and rewritten.count("?") == 3
+    assert page.rewrite(rewritten, record) == rewritten
+    assert "at commit a, with\ntorch 2.0." in rewritten
+    assert "| decode | cuDNN | 1 of 10 | 2.00 | 2.00 |" in rewritten
+    assert "| Workload | Ours, µs | cuDNN | floor | Ratio | Floor / ours | TB/s |" in rewritten
+    assert "| 64 x 4096, 32/8, d 128, pages of 16 | 10.0 | 20.0 | 5.0 | 2.00 | 0.50 | 107.48 |" in rewritten
+    with pytest.raises(ValueError, match=r"asks for .*prefill"):
+        page.rewrite(text.replace("decode", "decode; prefill"), record)
+    with pytest.raises(ValueError, match="needs each table between"):
+        page.rewrite(text.replace("<!-- end -->", "", 1), record)
+
+
+def test_drawing_needs_no_torch(tmp_path):
+    pytest.importorskip("matplotlib")
+    titles = ["accuracy", "decode", "first-call", "prefill"]
+    path = tmp_path / "page.md"
+    path.write_text("<!-- figures: summary -->\n<!-- end -->\n")
+    script = "import sys; sys.modules['torch'] = None; from benchmarks.__main__ import main; main()"
+    arguments = ["draw", saved_run(tmp_path / "a.json", titles), "--page", path]
+    subprocess.run([sys.executable, "-c", script, *arguments], cwd=yardsticks.SOURCE.parents[2], check=True)
+    assert sorted(plot.stem for plot in tmp_path.glob("plots/*.png")) == titles
+    assert "| prefill | FA3 | 18 | 2.00 | 2.00 |" in path.read_text()
+
+
+def test_another_kind_of_file_is_refused(tmp_path):
+    (tmp_path / "a.json").write_text("[]")
+    with pytest.raises(SystemExit, match=r"a\.json is not a file that"):
+        main(["compare", *[str(tmp_path / "a.json")] * 2])
+
+
+def test_the_heat_map_has_a_cell_for_each_chunk(tmp_path):
+    rows = records.load(Path(saved_run(tmp_path / "a.json", ["serving: chunks"])))["groups"][
+        "serving: chunks"
+    ]["rows"]
+    [axes] = plots.chunks(rows, "X").axes
+    assert len({text.get_position() for text in axes.texts}) == len(groups.CHUNKS)
+    assert [label.get_text() for label in axes.get_xticklabels()][::8] == ["1", "512"]
