@@ -44,7 +44,8 @@ _ANY_TYPE = {
 }
 # Unsigned arithmetic wraps, where signed overflow would be undefined.
 _INTEGER = {
-    **{"add": "{U}({0}) + {1}", "sub": "{U}({0}) - {1}", "mul": "{U}({0}) * {1}", "neg": "-{U}({0})"},
+    **{"add": "{U}({0}) + {U}({1})", "sub": "{U}({0}) - {U}({1})", "mul": "{U}({0}) * {U}({1})"},
+    "neg": "-{U}({0})",
     **{"abs": "{0} < 0 ? -{U}({0}) : {0}", "not": "~{0}", "pow": "integer_power({0}, {1})"},
     **{"floordiv": "floor_divide({0}, {1})", "mod": "floor_remainder({0}, {1})"},
     **{"shl": "shift_left({0}, {1})", "shr": "shift_right({0}, {1})"},
