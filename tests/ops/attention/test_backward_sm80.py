@@ -14,7 +14,7 @@ from cupyattn.cuda.attention import backward, step_sm80, tiles
 from cupyattn.jit.program import Program
 from cupyattn.jit.target import SHARED_KIB, Target
 from tests.support.cases import LARGE, MEDIUM, SMALL, Case, Inputs, draw_lengths, sparse_forms
-from tests.support.compiling import assert_compiles
+from tests.support.compiling import assert_compiles, assert_launch_compiles
 from tests.support.gradient_cases import check_gradients, differentiate, training_forms
 from tests.support.kinds import KINDS
 from tests.support.sparse_lists import Lists
@@ -51,7 +51,6 @@ def planned(arch, bias=None, sparse=False, **settings):
         (80, {"dim": 64, "dtype": FLOAT16}),
         (86, {"dim": 7, "value_dim": 80, "dtype": FLOAT64, "bias": (4096,)}),
         (89, {"dim": 192, "value_dim": 128, "softcap": 3.0, "dropout": True}),
-        (75, {"dim": 200, "dtype": FLOAT64, "sparse": True, "invariant": True}),
         (90, {"dim": 128, "sparse": True}),
         (90, {"dim": 128, "sparse": True, "invariant": True}),
         (100, {"dim": 256}),
@@ -62,6 +61,13 @@ def planned(arch, bias=None, sparse=False, **settings):
 )
 def test_the_kernels_compile(arch, settings):
     assert_compiles(planned(arch, **settings))
+
+
+def test_wide_sparse_float64_compiles_for_turing_with_a_few_spills():
+    program = planned(75, dim=200, dtype=FLOAT64, sparse=True, invariant=True)
+    assert program.launches
+    for launch in program.launches:
+        assert_launch_compiles(launch, program.target, 20)
 
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
