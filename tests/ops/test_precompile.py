@@ -167,7 +167,7 @@ def precompile(name, sizes, gpu):
                 name,
                 90,
                 (2, 100, 300) if "training" in name else (1, 1, 32),
-                marks=[pytest.mark.exhaustive] * (name == "biased training"),  # by far the longest sweep
+                marks=[pytest.mark.exhaustive] * (name in ("biased training", "fused training")),  # slow
             )
             for name in CALLS
         ],

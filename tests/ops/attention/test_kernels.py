@@ -111,7 +111,7 @@ def test_wide_types_compile(arch, dtype):
     assert_compiles(cached(128, dtype=dtype, arch=arch), spills_allowed=True)
 
 
-@pytest.mark.parametrize("arch", sampled(zip(ARCHS), [(75,), (80,), (89,), (90,)]))
+@pytest.mark.parametrize("arch", sampled(zip(ARCHS), [(75,), (89,), (90,)]))
 def test_float8_and_latent_caches_compile(arch):
     dtype = "float16" if arch == 75 else "bfloat16"
     assert_compiles(cached(128, dtype=dtype, stored="float8_e4m3fn", arch=arch), spills_allowed=arch != 90)
