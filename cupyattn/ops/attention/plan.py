@@ -262,7 +262,7 @@ class Attention:
         left, right, rest = split_off_window(mask_mod.graph)
         self.left = self.left if left is None else least(self.left, left)
         self.right = self.right if right is None else least(self.right, right)
-        self.mask_mod = rest and mask_mod._replace(graph=rest)
+        self.mask_mod = None if rest is None else mask_mod._replace(graph=rest)
 
     def _check_function_indices(self) -> None:
         """On host copies of the arrays. Only an index that depends on the score needs those of q and k."""
