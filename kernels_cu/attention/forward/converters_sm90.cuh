@@ -35,10 +35,7 @@ struct Transposer {
 // A warp's share of widening K or V. The Q warp HELPS with both, so it takes fewer rows of each.
 template <bool VALUES, bool HELPS>
 class Widener {
-#ifndef SHARE
-#define SHARE 3
-#endif
-  static constexpr int HELPED_ROWS = KEYS * SHARE / 8 / 16 * 16;
+  static constexpr int HELPED_ROWS = KEYS * 3 / 8 / 16 * 16;
   Shared& shared;
   Pipeline<Choose<VALUES, ValueTile, KeyTile>, STAGES> tiles;
 
