@@ -210,6 +210,7 @@ def real_model():
     return texts, peer.generate(**batch, max_new_tokens=32, do_sample=False)[:, -32:].T.tolist()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.xdist_group("real weights")  # so that they are loaded once
 def test_real_weights_give_the_greedy_tokens_of_transformers(backend, real_model):
     texts, expected = real_model

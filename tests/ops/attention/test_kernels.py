@@ -64,7 +64,7 @@ def test_prefill_and_decode_compile(arch, dim):
 
 
 @pytest.mark.parametrize(
-    ("arch", "dim"), sampled(itertools.product([86, 90], [64, 128, 256]), [(86, 128), (90, 128), (90, 256)])
+    ("arch", "dim"), sampled(itertools.product([86, 90], [64, 128, 256]), [(86, 128), (90, 128)])
 )
 def test_the_other_key_sources_compile(arch, dim):
     assert_tuned(paged(dim, queries=2048, arch=arch))
@@ -86,7 +86,7 @@ def test_the_other_tiles_compile(settings):
     assert_tuned(dense(**settings))
 
 
-@pytest.mark.parametrize(("queries", "dim"), [(1, 20), (500, 20), (500, 40)])
+@pytest.mark.parametrize(("queries", "dim"), sampled([(1, 20), (500, 20), (500, 40)], [(1, 20), (500, 40)]))
 def test_every_option_compiles_at_once(queries, dim):
     terms = {"bias": fake((500,), "float32"), "mask": fake((500,), "bool"), "alibi_slopes": fake((16,))}
     assert_compiles(dense(dim, queries, 500, softcap=5.0, **terms), spills_allowed=True)
@@ -103,7 +103,7 @@ def cached(dim, value_dim=None, dtype="bfloat16", stored=None, queries=1, **opti
     ("arch", "dtype"),
     sampled(
         itertools.product(ARCHS, ["float32", "float64"]),
-        [(75, "float32"), (86, "float64"), (90, "float32"), (120, "float64")],
+        [(75, "float32"), (120, "float64")],
     ),
 )
 def test_wide_types_compile(arch, dtype):
@@ -111,7 +111,7 @@ def test_wide_types_compile(arch, dtype):
     assert_compiles(cached(128, dtype=dtype, arch=arch), spills_allowed=True)
 
 
-@pytest.mark.parametrize("arch", sampled(zip(ARCHS), [(75,), (89,), (90,)]))
+@pytest.mark.parametrize("arch", sampled(zip(ARCHS), [(75,), (90,)]))
 def test_float8_and_latent_caches_compile(arch):
     dtype = "float16" if arch == 75 else "bfloat16"
     assert_compiles(cached(128, dtype=dtype, stored="float8_e4m3fn", arch=arch), spills_allowed=arch != 90)
