@@ -2,8 +2,8 @@
 //
 // A block takes a patch of the map: some lines, 32 tiles of each at a time. The parts of the mask function
 // that depend on the query alone or on the key alone are evaluated at every position, and reduced to an
-// interval for each tile. Interval arithmetic on those decides most tiles, and a warp looks at single pairs
-// in the others. So the classes are exact for any function, and cheap for one with structure.
+// interval for each tile. Interval arithmetic on those decides most tiles, and the block looks at single
+// pairs in the others. So the classes are exact for any function, and cheap for one with structure.
 //
 // The generated MASK_BOUNDS defines these:
 //   SIDE_VALUES                        how many values of one side the other parts read, at most
