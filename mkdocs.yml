@@ -26,6 +26,8 @@ nav:
   - support.md
   - limits.md
   - performance.md
+  - measurements.md
+  - changelog.md
   - design.md
   - CONTRIBUTING.md
 

@@ -1,4 +1,4 @@
-"""`python -m benchmarks` measures. Its commands merge, compare and draw need neither a GPU nor torch."""
+"""`python -m benchmarks` measures. Its commands, which work on the results, need neither a GPU nor torch."""
 
 from __future__ import annotations
 
@@ -9,9 +9,13 @@ from pathlib import Path
 
 from benchmarks.report import page, records
 
+ROOT = Path(__file__).parents[1]
+PUBLISHED = ROOT / "docs/results.json"
+PAGES = [ROOT / "docs/performance.md", ROOT / "docs" / page.ROWS_PAGE, ROOT / "README.md"]
+
 
 def merge(args: argparse.Namespace) -> None:
-    """Join the files of partial runs on one kind of card. Where a row is in several, the last counts."""
+    """Join the files of several runs. The last figure of a row counts, and a group keeps only one card's."""
     records.save(records.merge([records.load(path) for path in args.files]), args.json)
 
 
@@ -21,26 +25,38 @@ def compare(args: argparse.Namespace) -> None:
     pairs = records.common_rows(old, new)
     if not pairs:
         raise ValueError(f"{args.old} and {args.new} have no row in common.")
-    same_card = records.card(old) == records.card(new)
-    if not same_card:
-        print("The cards differ, so rows are judged by their ratios to the peers.")
-    slower = records.slower_rows(pairs, args.percent / 100, same_card)
+    if not all(pair.same_card for pair in pairs):
+        print("Where the cards differ, rows are judged by their ratios to the peers.")
+    slower = records.slower_rows(pairs, args.percent / 100)
     print(*slower, f"{len(slower)} of {len(pairs)} common rows lost over {args.percent:g}%.", sep="\n")
     if slower:
         sys.exit(1)
 
 
 def draw(args: argparse.Namespace) -> None:
-    """Rewrite the page's marked tables, and draw the plots in the folder `plots` beside it."""
+    """Rewrite the marked parts of the pages, and draw the plots in the folder `plots` beside the first."""
+    _draw(records.load(args.file), [args.page] if args.page else PAGES)
+
+
+def publish(args: argparse.Namespace) -> None:
+    """Merge the files into docs/results.json, and draw the performance pages and the README from that."""
+    record = records.merge([records.load(path) for path in (PUBLISHED, *args.files)])
+    _draw(record, PAGES)
+    records.save(record, PUBLISHED)
+    print(PUBLISHED)
+
+
+def _draw(record: records.Json, pages: list[Path]) -> None:
     _require("matplotlib", "Drawing needs matplotlib: pip install matplotlib")
     from benchmarks.report import plots
 
-    record = records.load(args.file)
-    args.page.write_text(page.rewrite(args.page.read_text(encoding="utf-8"), record), encoding="utf-8")
-    print(args.page, *plots.draw(record, args.page.parent / "plots"), sep="\n")
+    texts = {path: page.rewrite(path.read_text(encoding="utf-8"), record) for path in pages}
+    print(*plots.draw(record, pages[0].parent / "plots"), *pages, sep="\n")
+    for path, text in texts.items():
+        path.write_text(text, encoding="utf-8")
 
 
-COMMANDS = {command.__name__: command for command in (merge, compare, draw)}
+COMMANDS = {command.__name__: command for command in (merge, compare, draw, publish)}
 
 
 def parse_command(argv: list[str]) -> argparse.Namespace:
@@ -53,7 +69,8 @@ def parse_command(argv: list[str]) -> argparse.Namespace:
     add["compare"]("new", type=Path)
     add["compare"]("--percent", type=float, default=3, help="smaller losses are noise; 3 by default")
     add["draw"]("file", type=Path)
-    add["draw"]("--page", type=Path, default=Path("docs/performance.md"), help="%(default)s by default")
+    add["draw"]("--page", type=Path, help="only this one; by default the performance pages and the README")
+    add["publish"]("files", nargs="*", type=Path, metavar="FILE")
     return parser.parse_args(argv)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness import timing
+from benchmarks.harness import installed, timing
 from benchmarks.harness.rehearsal import compiling_only, kernels_of
 from benchmarks.harness.workload import OURS, Contenders, Workload
 from benchmarks.report.report import Report, describe_machine, find_commit
@@ -24,7 +24,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         prog="python -m benchmarks",
         description=__doc__,
         epilog=f"PEER is one of {', '.join(peers)}, in any case; flashinfer stands for all its modes. "
-        "In place of GROUP, the commands merge, compare and draw work on JSON files; see their --help.",
+        "In place of GROUP, merge, compare, draw and publish work on JSON files; see their --help.",
     )
     add = parser.add_argument
     add("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(names)}; all by default")
@@ -103,6 +103,8 @@ def run(args: argparse.Namespace) -> Report:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
+    for line in installed.absences():
+        print(line, file=sys.stderr)
     if args.list:
         for group in GROUPS:
             for work in chosen_rows(group, args):

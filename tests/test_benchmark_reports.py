@@ -3,16 +3,19 @@
 import contextlib
 import json
 import math
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import benchmarks.__main__ as commands
 from benchmarks.__main__ import main
-from benchmarks.harness import timing, yardsticks
+from benchmarks.harness import installed, timing
 from benchmarks.harness.workload import OURS
-from benchmarks.report import page, plots, records, report
+from benchmarks.report import page, plots, records, report, subjects
 from benchmarks.workloads import groups
 
 
@@ -40,11 +43,12 @@ def test_the_report_rates_against_the_best_peer_and_saves_every_row(tmp_path, ca
 
 def saved_run(path, titles, time=10.0, card="X", rows=slice(None)):
     """A file in which ours takes `time` on each row, and the first peer 20."""
-    results = report.Report(path, {"card": card, "torch": "2.0"}, path.stem, timing.QUICK)
+    results = report.Report(None, {"card": card, "torch": "2.0"}, path.stem, timing.QUICK)
     for group in groups.GROUPS:
         for work in group.rows[rows] if group.title in titles else ():
             figures = {OURS: time, group.peers[0]: 20.0, "absent": "missing: absent"}
             results.add(group, work, figures | dict.fromkeys(group.beside, 5.0), {})
+    records.save(results.record, path)
     return str(path)
 
 
@@ -59,8 +63,33 @@ def test_partial_runs_merge_in_order_and_the_last_figure_counts(tmp_path):
     assert [row["name"] for row in replay["rows"]] == [work.name for work in groups.REPLAY]
     assert [record["runs"][row["run"]]["commit"] for row in replay["rows"]] == ["b", "b", "a"]
     assert (replay["mean"], replay["worst"]) == (pytest.approx(0.5 ** (1 / 3)), 0.5)
-    with pytest.raises(SystemExit, match="different cards: X, Y"):
-        main(["merge", first, saved_run(tmp_path / "c.json", ["paged"], card="Y"), "--json", str(merged)])
+
+
+def test_a_group_keeps_the_rows_of_one_card(tmp_path):
+    first = saved_run(tmp_path / "a.json", ["paged", "decode"], card="NVIDIA H200")
+    second = saved_run(tmp_path / "b.json", ["decode"], 40.0, "NVIDIA H100 80GB HBM3", rows=slice(1))
+    record = records.merge([records.load(Path(path)) for path in (first, second)])
+    paged, decode = page.headline(record).splitlines()[2:]
+    assert paged.endswith("| FlashAttention-3 | 2.00 | 0 of 2 | H200, a |")
+    assert f"| 0.50 | 1 of 1; worst 0.50, at {groups.DECODE[0].name} | H100, b; 1 of 10 rows rated" in decode
+    assert "| NVIDIA H200 | a |" in page.machine(record) and "HBM3 | b |" in page.machine(record)
+    with pytest.raises(ValueError, match="different cards"):
+        page.table(record, ["paged", "decode"])
+    pairs = records.common_rows(records.load(Path(first)), record)
+    assert [pair.same_card for pair in pairs] == [True, True, False]
+
+
+def test_a_whole_group_replaces_rows_that_it_no_longer_has(tmp_path):
+    old, new = (records.load(Path(saved_run(tmp_path / f"{name}.json", ["paged"]))) for name in "ab")
+    old["groups"]["paged"]["rows"][0]["name"] = "since renamed"
+    assert records.merge([old, new])["groups"]["paged"]["rated"] == 2
+
+
+def test_a_new_peer_on_another_card_is_no_loss_of_speed(tmp_path):
+    old, new = (records.load(Path(saved_run(tmp_path / f"{x}.json", ["paged"], card=x))) for x in "XY")
+    for row in new["groups"]["paged"]["rows"]:
+        row["results"]["FA4"], row["ratio"] = 5.0, 0.5
+    assert not records.slower_rows(records.common_rows(old, new), 0.03)
 
 
 @pytest.mark.parametrize(
@@ -92,8 +121,8 @@ def test_the_page_changes_only_between_its_markers(tmp_path):
     rewritten = page.rewrite(text, record)
     assert "stale" not in rewritten and rewritten.count("?") == 3
     assert page.rewrite(rewritten, record) == rewritten
-    assert "at commit a, with\ntorch 2.0." in rewritten
-    assert "| decode | cuDNN | 1 of 10 | 2.00 | 2.00 |" in rewritten
+    assert "| torch 2.0 |" in rewritten
+    assert "(measurements.md#decode) | cuDNN | 2.00 | 0 of 1 | X, a; 1 of 10 rows rated |" in rewritten
     assert "| Workload | Ours, µs | cuDNN | floor | Ratio | Floor / ours | TB/s |" in rewritten
     assert "| 64 x 4096, 32/8, d 128, pages of 16 | 10.0 | 20.0 | 5.0 | 2.00 | 0.50 | 107.48 |" in rewritten
     with pytest.raises(ValueError, match=r"asks for .*prefill"):
@@ -102,16 +131,62 @@ def test_the_page_changes_only_between_its_markers(tmp_path):
         page.rewrite(text.replace("<!-- end -->", "", 1), record)
 
 
-def test_drawing_needs_no_torch(tmp_path):
+def test_every_group_has_a_subject_and_a_section_with_or_without_figures(tmp_path):
+    assert sorted(subjects.SUBJECTS) == sorted(group.title for group in groups.GROUPS)
+    titles = set(subjects.SUBJECTS) - {"latent"}
+    record = records.load(Path(saved_run(tmp_path / "a.json", titles, rows=slice(1))))
+    text = page.every_row(record)
+    assert set(re.findall("^## (.*)", text, re.MULTILINE)) == {*titles, "Not measured"}
+    assert "Not installed: absent." in text and "| `latent` |" in text
+    assert page.unmeasured(record).startswith("[1 of the")
+    assert (page.summary(record) + page.yardsticks(record)).count("](") == len(titles)
+
+
+def test_a_row_that_fails_is_lost(tmp_path):
+    record = records.load(Path(saved_run(tmp_path / "a.json", ["paged"], time="failed: why")))
+    assert "| 2 of 2; 2 failed | X, a; 0 of 2 rows rated |" in page.summary(record)
+
+
+@pytest.mark.parametrize("path", commands.PAGES, ids=lambda path: path.name)
+def test_the_pages_show_the_published_figures(path):
+    text = path.read_text(encoding="utf-8")
+    assert page.rewrite(text, records.load(commands.PUBLISHED)) == text, "run python -m benchmarks publish"
+
+
+def test_publishing_refreshes_every_page_and_needs_no_torch(tmp_path):
     pytest.importorskip("matplotlib")
-    titles = ["accuracy", "decode", "first-call", "prefill"]
-    path = tmp_path / "page.md"
-    path.write_text("<!-- figures: summary -->\n<!-- end -->\n")
+    shutil.copytree(commands.ROOT / "benchmarks", tmp_path / "benchmarks")
+    (tmp_path / "docs").mkdir()
+    pages = [Path(shutil.copy(path, tmp_path / path.relative_to(commands.ROOT))) for path in commands.PAGES]
+    published = Path(saved_run(tmp_path / "docs/results.json", ["paged"]))
     script = "import sys; sys.modules['torch'] = None; from benchmarks.__main__ import main; main()"
-    arguments = ["draw", saved_run(tmp_path / "a.json", titles), "--page", path]
-    subprocess.run([sys.executable, "-c", script, *arguments], cwd=yardsticks.SOURCE.parents[2], check=True)
-    assert sorted(plot.stem for plot in tmp_path.glob("plots/*.png")) == titles
-    assert "| prefill | FA3 | 18 | 2.00 | 2.00 |" in path.read_text()
+    arguments = ["publish", saved_run(tmp_path / "new.json", ["latent"], card="Y")]
+    subprocess.run([sys.executable, "-c", script, *arguments], cwd=tmp_path, check=True)
+    assert list(records.load(published)["groups"]) == ["paged", "latent"]
+    assert [plot.name for plot in tmp_path.glob("docs/plots/*")] == ["summary.png"]
+    for path in pages:
+        text = path.read_text(encoding="utf-8")
+        assert "X, results" in text and "Y, new" in text
+
+
+def test_peers_are_found_by_their_modules_and_the_others_are_named(tmp_path, monkeypatch):
+    builds = {
+        "Copied": {"absent_peer": "absent-peer", "copied_peer.inner": "copied-peer"},
+        "Lacking": {"copied_peer.other": "lacking-peer"},
+        "Installed": {"numpy": "numpy"},
+    }
+    (tmp_path / "copied_peer/inner").mkdir(parents=True)
+    (tmp_path / "copied_peer/inner/__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(installed, "BUILDS", builds)
+    assert installed.versions() == {
+        "copied-peer": "(version unknown)",
+        "lacking-peer": "missing",
+        "numpy": sys.modules["numpy"].__version__,
+    }
+    assert installed.absences() == ["Not installed, so not raced: Lacking (pip install lacking-peer)"]
+    loaded = timing.attempt({peer: lambda peer=peer: installed.load(peer).__name__ for peer in builds})
+    assert list(loaded.values()) == ["copied_peer.inner", "missing: copied_peer.other", "numpy"]
 
 
 def test_another_kind_of_file_is_refused(tmp_path):

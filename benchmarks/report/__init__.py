@@ -1,1 +1,1 @@
-"""Where the figures go: the terminal, the JSON files, and the performance page with its plots."""
+"""Where the figures go: the terminal, the JSON files, and the pages with their plots."""

@@ -1,10 +1,10 @@
-"""The plots of the performance page. Each is drawn from one group's rows."""
+"""The plots of the performance page. All but the summary are drawn from one group's rows."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import matplotlib
@@ -12,13 +12,16 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from .records import OURS, Json, card, figure
+from .page import PLOTS
+from .records import OURS, Json, card, figure, is_lost, short_name
+from .subjects import RACES
 
 # Colours that the colour-blind can tell apart.
 _SERIES = {
     OURS: ("cupyattn", "#0072b2"),
     "FA3": ("FlashAttention-3", "#e69f00"),
     "FA3-split": ("FlashAttention-3", "#e69f00"),
+    "FA4": ("FlashAttention-4", "#cc79a7"),
     "cuDNN": ("cuDNN", "#009e73"),
 }
 _STYLE = {
@@ -31,19 +34,44 @@ _STYLE = {
     "legend.frameon": False,
     "savefig.dpi": 130,
 }
+_LOST = "#d55e00"
 _WIDTH = 9  # inches
 
 
-def draw(record: Json, folder: Path) -> Iterator[Path]:
-    """Save a plot for each of its groups that the record has."""
+def draw(record: Json, folder: Path) -> list[Path]:
+    """Save the summary, and the plot of each group that has one."""
     folder.mkdir(exist_ok=True)
-    plots = {"prefill": prefill, "decode": decode, "accuracy": accuracy, "first-call": first_call}
-    for title, plot in (plots | {"serving: chunks": chunks}).items():
-        if title in record["groups"]:
-            path = folder / f"{title.split()[-1]}.png"
-            with matplotlib.rc_context(_STYLE):
-                plot(record["groups"][title]["rows"], card(record)).savefig(path)
-            yield path
+    plots = {
+        plot.__name__.replace("_", "-"): plot for plot in (prefill, decode, chunks, accuracy, first_call)
+    }
+    with matplotlib.rc_context(_STYLE):
+        pictures = {"summary": summary(record)}
+        for title, (stem, _) in PLOTS.items():
+            if title in record["groups"]:
+                pictures[stem] = plots[stem](record["groups"][title]["rows"], card(record, title))
+        for stem, picture in pictures.items():
+            picture.savefig(folder / f"{stem}.png")
+    return [folder / f"{stem}.png" for stem in pictures]
+
+
+def summary(record: Json) -> Figure:
+    groups = {title: group for title in RACES if (group := record["groups"].get(title)) and group["rated"]}
+    picture = _picture("Each row against its best peer; the bar is the geometric mean", 1.3 + len(groups) / 4)
+    axes = picture.subplots()
+    rows = [(place, row) for place, g in enumerate(groups.values()) for row in g["rows"] if row["ratio"]]
+    colours = [_LOST if is_lost(row) else _SERIES[OURS][1] for _, row in rows]
+    axes.scatter([row["ratio"] for _, row in rows], [place for place, _ in rows], 22, colours, alpha=0.6)
+    axes.scatter([group["mean"] for group in groups.values()], range(len(groups)), 130, "black", marker="|")
+    axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
+    axes.set_xscale("log", base=2)
+    low, high = axes.get_xlim()
+    ticks = [x for x in (0.1, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 8, 16) if low <= x <= high]
+    axes.set_xticks(ticks, [f"{x:g}" for x in ticks])
+    labels = [f"{RACES[title].work.replace('`', '')} ({short_name(card(record, title))})" for title in groups]
+    axes.set_yticks(range(len(groups)), labels)
+    axes.set(xlabel="the peer's figure over ours: above 1, we lead", ylim=(len(groups) - 0.4, -0.6))
+    axes.grid()
+    return picture
 
 
 def prefill(rows: list[Json], card: str) -> Figure:
@@ -143,7 +171,9 @@ def _bars(
         bar = axes.barh if horizontal else axes.bar
         bars = bar(list(found), list(found.values()), width, label=legend, color=colour)
         if label:
-            axes.bar_label(bars, fmt=label, fontsize=9 if horizontal else 6.5, padding=2)
+            axes.bar_label(
+                bars, fmt=label, fontsize=9 if horizontal else 19.5 / max(len(names), 3), padding=2
+            )
     axes.grid(axis="x" if horizontal else "y")
     if horizontal:
         axes.margins(x=0.12 if label else 0.03, y=0.02)

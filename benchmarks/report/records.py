@@ -3,21 +3,23 @@
 A record has `runs`, each with its machine, commit, date and method, and `groups` by title. A group has its
 targets, its summary and its `rows`. A row's `results` are each contender's figure or why there is none, and
 its `run` is an index into `runs`. Groups and rows are kept in the order of their `place`.
+
+All rows of a group come from one kind of card, so no row or mean mixes cards. Groups may differ in theirs.
 """
 
 from __future__ import annotations
 
 import json
+import re
 import statistics
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 OURS = "ours"
 LARGE_BYTES = 256 << 20  # from here up, a launch's latency is no excuse for missing the floor
 
 Json = dict[str, Any]
-RowPair = tuple[str, Json, Json]  # a group's title, and a row in each of two records
 
 
 def load(path: Path) -> Json:
@@ -34,8 +36,12 @@ def save(record: Json, path: Path) -> None:
     path.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
 
 
-def card(record: Json) -> str:
-    return record["runs"][0]["machine"]["card"]
+def card(record: Json, title: str) -> str:
+    return record["runs"][record["groups"][title]["rows"][0]["run"]]["machine"]["card"]
+
+
+def short_name(card: str) -> str:
+    return re.sub(r"^NVIDIA | \d+GB HBM.*", "", card)
 
 
 def figure(row: Json, contender: str = OURS) -> float | None:
@@ -53,6 +59,11 @@ def ratio(results: Mapping[str, float | str], beside: Collection[str] = ()) -> f
 def share_of(row: Json, contender: str) -> float | None:
     """One contender's figure over ours."""
     return ratio({name: x for name, x in row["results"].items() if name in (OURS, contender)})
+
+
+def is_lost(row: Json) -> bool:
+    """As the pages round it."""
+    return bool(row["ratio"]) and round(row["ratio"], 2) < 1
 
 
 def put_group(record: Json, title: str, group: Json) -> None:
@@ -73,36 +84,56 @@ def put_group(record: Json, title: str, group: Json) -> None:
 
 
 def merge(records: list[Json]) -> Json:
-    if len(cards := {card(record) for record in records}) > 1:
-        raise ValueError(f"These files come from different cards: {', '.join(sorted(cards))}.")
+    """A later group replaces an earlier one if it is whole or from another card. Else their rows join."""
     merged: Json = {"runs": [], "groups": {}}
     for record in records:
         for title, group in record["groups"].items():
+            whole = len(group["rows"]) >= group["size"]
+            if title in merged["groups"] and (whole or card(merged, title) != card(record, title)):
+                del merged["groups"][title]
             rows = [row | {"run": row["run"] + len(merged["runs"])} for row in group["rows"]]
             put_group(merged, title, group | {"rows": rows})
         merged["runs"] += record["runs"]
     return merged
 
 
+class RowPair(NamedTuple):
+    """One row in each of two records."""
+
+    title: str
+    old: Json
+    new: Json
+    same_card: bool
+    beside: Collection[str]
+
+    def ratios(self) -> tuple[float | None, float | None]:
+        """Against the peers that both have, so that a new peer does not look like a loss of speed."""
+        both = [name for name in self.new["results"] if figure(self.old, name) and figure(self.new, name)]
+        old, new = ({name: row["results"][name] for name in both} for row in (self.old, self.new))
+        return ratio(old, self.beside), ratio(new, self.beside)
+
+
 def common_rows(old: Json, new: Json) -> list[RowPair]:
-    before, after = (
-        {(title, row["name"]): row for title, group in record["groups"].items() for row in group["rows"]}
-        for record in (old, new)
-    )
-    return [(key[0], before[key], row) for key, row in after.items() if key in before]
+    before = {(title, row["name"]): row for title, group in old["groups"].items() for row in group["rows"]}
+    return [
+        RowPair(title, before[title, row["name"]], row, card(old, title) == card(new, title), group["beside"])
+        for title, group in new["groups"].items()
+        for row in group["rows"]
+        if (title, row["name"]) in before
+    ]
 
 
-def slower_rows(pairs: Iterable[RowPair], noise: float, same_card: bool) -> list[str]:
+def slower_rows(pairs: list[RowPair], noise: float) -> list[str]:
     """A line for each row that now fails or has lost more than `noise`, the worst first."""
     found = []
-    for title, old, new in pairs:
-        before, after = figure(old), figure(new)
+    for pair in pairs:
+        before, after, label = figure(pair.old), figure(pair.new), f"{pair.title} | {pair.new['name']}"
         if before and not after:
-            found.append((float("inf"), f"{title} | {new['name']} | {new['results'][OURS]}"))
+            found.append((float("inf"), f"{label} | {pair.new['results'][OURS]}"))
         elif before and after:
-            rated = old["ratio"] and new["ratio"]
-            loss = after / before - 1 if same_card else old["ratio"] / new["ratio"] - 1 if rated else 0
-            change = f"{loss:+.1%}: {before:.1f} to {after:.1f} {new['unit']}"
-            change += f", ratio {old['ratio']:.3f} to {new['ratio']:.3f}" if rated else ""
-            found.append((loss, f"{title} | {new['name']} | {change}"))
+            was, now = pair.ratios()
+            loss = after / before - 1 if pair.same_card else was / now - 1 if was and now else 0
+            change = f"{loss:+.1%}: {before:.1f} to {after:.1f} {pair.new['unit']}"
+            change += f", ratio {was:.3f} to {now:.3f}" if was and now else ""
+            found.append((loss, f"{label} | {change}"))
     return [line for loss, line in sorted(found, reverse=True) if loss > noise]

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 import cupyattn as ca
+from benchmarks.harness import installed
 from benchmarks.harness.timing import Method, Results
 from benchmarks.harness.workload import OURS, Workload
 from benchmarks.workloads.groups import GROUPS, Group
 
 from . import records
 
-_PEER_PACKAGES = ("fa3-fwd", "flashinfer-python", "liger-kernel", "triton")
 _MANY_ROWS, _WORST_ROWS = 20, 8  # a group with more rows repeats so many of its worst
 _VERDICTS = {"mean": "mean", "worst": "worst", "floor": "worst against the floor from 256 MiB"}
 
@@ -110,7 +110,8 @@ def describe_machine() -> dict[str, Any]:
         "nvrtc": ".".join(map(str, cupy.cuda.nvrtc.getVersion())),
         "torch": str(torch.__version__),
         "cudnn": f"{cudnn // 10000}.{cudnn // 100 % 100}" if cudnn else "missing",
-        **{package: _version(package) for package in _PEER_PACKAGES},
+        "triton": _version("triton"),
+        **installed.versions(),
     }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import cupyattn as ca
+from benchmarks.harness import installed
 from benchmarks.harness.workload import OURS, Contenders, Draw, Inputs, Run
 
 from .accuracy import Accuracy
@@ -36,7 +37,7 @@ def ours_in_float8(work: Attention, first: Inputs) -> Run:
 
 
 def flash_attention_3_in_float8(work: Attention, first: Inputs) -> Run:
-    import fa3_fwd_interface as fa3
+    fa3 = installed.load("FlashAttention-3")
 
     def run(x: Inputs) -> torch.Tensor:
         scales = dict(zip(("q_descale", "k_descale", "v_descale"), x.scales, strict=True))

@@ -1,4 +1,7 @@
-"""The groups of rows, with the peers that they are rated against and their targets."""
+"""The groups of rows, with the peers that they are rated against and their targets.
+
+A new group also needs a line in report/subjects.py, for the pages.
+"""
 
 from __future__ import annotations
 
@@ -274,6 +277,7 @@ EIGHT_BIT_ACCURACY = [EightBitAccuracy(square(1, 16384), 8, 8, data=data) for da
 FIRST_CALL = [FirstCall(subject, cached) for cached in (False, True) for subject in SUBJECTS]
 
 _TORCH = "cuDNN", "FA2", "efficient"
+_PREFILLERS = "FA3", "FA4", "cuDNN"
 _FLEX = "Flex", "Flex-FA4"
 _FLASHINFER_PREFILL = "FlashInfer-fa2", "FlashInfer-fa3"
 _DECODERS = (
@@ -288,8 +292,8 @@ _DECODERS = (
 )
 
 GROUPS = [
-    Group("prefill", 1.00, 0.95, ("FA3", "cuDNN"), PREFILL),
-    Group("shapes", 1.00, 0.95, ("FA3", "cuDNN"), SHAPES),
+    Group("prefill", 1.00, 0.95, _PREFILLERS, PREFILL),
+    Group("shapes", 1.00, 0.95, _PREFILLERS, SHAPES),
     Group("uneven", None, 0.95, ("whole-tiles",), UNEVEN),
     Group("paged", 0.97, 0.94, ("FA3", *_FLASHINFER_PREFILL), PAGED),
     Group("mixed", 1.05, 1.00, ("FA3", "FA3-split", *_FLASHINFER_PREFILL), MIXED),
@@ -297,13 +301,13 @@ GROUPS = [
     Group("serving: chunks", None, None, ("FA3", "FA3-split"), CHUNKS),
     Group("float8", 1.00, 0.95, ("FA3",), FLOAT8),
     Group("quantising", 1.20, 1.15, (SIXTEEN_BITS,), QUANTISING),
-    Group("sparse", 1.20, 1.00, ("Flex",), SPARSE),
+    Group("sparse", 1.20, 1.00, (*_FLEX, "FA4"), SPARSE),
     Group("sparse: long context", None, 7.0, ("FA3",), [VerticalSlash(square(1, 131072))], beside=("index",)),
-    Group("general", 1.05, 0.90, ("FA3", "cuDNN"), GENERAL),
+    Group("general", 1.05, 0.90, _PREFILLERS, GENERAL),
     Group("general: head dim 32", None, 0.90, ("FA3", "cuDNN"), NARROW),
     Group("general: hidden tiles", None, 3.0, (ALL_TRUE,), [HiddenTiles(square(4, 4096), 16, 16)]),
     Group("wide", 1.50, 1.30, ("efficient", "math"), WIDE),
-    Group("training", 1.00, 0.92, ("cuDNN", "FA2"), TRAINING),
+    Group("training", 1.00, 0.92, ("cuDNN", "FA2", "FA4"), TRAINING),
     Group("fa4", 1.08, 1.00, ("FA4",), FA4),
     Group("training: mma", None, 0.90, ("FA2",), BACKWARD + SHORT_BACKWARD, arch=80),
     Group("training: deterministic", None, 1 / 1.4, (DEFAULT,), invariant(TRAINING)),

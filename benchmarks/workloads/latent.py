@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 import cupyattn as ca
+from benchmarks.harness import installed
 from benchmarks.harness.workload import OURS, Contenders, Draw, Inputs, Run
 
 from .caches import Latent
@@ -32,8 +33,7 @@ class PagedLatent(Latent):
 
     def flash_mla(self, first: Inputs) -> Run:
         """It plans at its first call, which is not timed."""
-        from sgl_kernel import flash_mla
-
+        flash_mla = installed.load(FLASH_MLA)
         plan = flash_mla.get_mla_metadata()[0]
         return lambda x: flash_mla.flash_mla_with_kvcache(
             *self.batched(x.q), x.k_cache, x.page_table, x.kv_lens, self.dim_v, plan, causal=self.causal
@@ -104,8 +104,7 @@ class TopK(PagedLatent):
         return lambda x: ca.token_attention(x.q, x.k, x.k[..., : self.dim_v], x.table, x.kv_lens)
 
     def flash_mla(self, first: Inputs) -> Run:
-        from sgl_kernel import flash_mla
-
+        flash_mla = installed.load(FLASH_MLA)
         return lambda x: flash_mla.flash_mla_sparse_fwd(x.q, x.k, x.table[:, None], self.dim**-0.5)[0]
 
     def reference(self, inputs: Inputs, contender: str) -> torch.Tensor:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.harness import installed
 from benchmarks.harness.workload import Contender, Inputs, Run
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def for_attention(work: Attention) -> dict[str, Contender]:
     if not additive and not work.page_size and not work.dropout and work.dtype.itemsize == 2:
         peers["FA4"] = flash_attention_4
     if work.uniform and square and windowed:
-        peers["Flex"] = flex
+        peers |= {name: functools.partial(flex, backend=b) for name, b in FLEX_BACKENDS.items()}
     if work.page_size and not windowed and decodes:
         peers["FlashInfer-cores"] = functools.partial(flashinfer_decode, tensor_cores=False)
         peers["FlashInfer-tensor"] = functools.partial(flashinfer_decode, tensor_cores=True)
@@ -62,8 +63,7 @@ def sdpa_heads_first(work: Attention, x: Inputs, backend: SDPBackend) -> torch.T
 
 
 def flash_attention_3(work: Attention, first: Inputs, splits: int) -> Run:
-    import fa3_fwd_interface as fa3
-
+    fa3 = installed.load("FlashAttention-3")
     options = {"causal": work.causal, "softcap": work.softcap or 0.0, "num_splits": splits}
     if work.uniform:
         return lambda x: fa3.flash_attn_func(*work.batched(x.q, x.k, x.v), **options)
@@ -72,8 +72,7 @@ def flash_attention_3(work: Attention, first: Inputs, splits: int) -> Run:
 
 
 def flash_attention_4(work: Attention, first: Inputs) -> Run:
-    from flash_attn import cute
-
+    cute = installed.load("FlashAttention-4")
     window = (None, None) if work.window is None else (work.window, 0)
     options = {"causal": work.causal, "softcap": work.softcap or 0.0, "window_size": window}
     if work.uniform:
@@ -83,8 +82,8 @@ def flash_attention_4(work: Attention, first: Inputs) -> Run:
     return lambda x: cute.flash_attn_varlen_func(x.q, x.k, x.v, **options)[0]
 
 
-def flex(work: Attention, first: Inputs, blocks: torch.Tensor | None = None) -> Run:
-    return _flex(work, "TRITON", block_mask=flex_mask(work, blocks, first.q.device))
+def flex(work: Attention, first: Inputs, backend: str, blocks: torch.Tensor | None = None) -> Run:
+    return _flex(work, backend, block_mask=flex_mask(work, blocks, first.q.device))
 
 
 def with_functions() -> dict[str, Contender]:
@@ -111,6 +110,8 @@ def flex_blocks(work: Attention, first: Inputs, blocks: torch.Tensor, backend: s
 def _flex(work: Attention, backend: str, **options: Any) -> Run:
     from torch.nn.attention.flex_attention import flex_attention
 
+    if backend == "FLASH":
+        installed.load("FlashAttention-4")  # or torch would report it as a failure to compile
     torch._dynamo.config.recompile_limit = 256  # past it, a row would run uncompiled
     compiled = torch.compile(flex_attention, dynamic=False)
     options |= {"enable_gqa": True, "kernel_options": {"BACKEND": backend}}

@@ -39,7 +39,8 @@ class BlockSparse(Attention):
         return int(self.blocks.sum()) * size**2 - self.heads * self.q_lens[0] * (size - 1) // 2
 
     def contenders(self) -> Contenders:
-        return {OURS: type(self).ours, "Flex": functools.partial(peers.flex, blocks=self.blocks)}
+        flex = functools.partial(functools.partial, peers.flex, blocks=self.blocks)
+        return {OURS: type(self).ours, **{name: flex(backend=b) for name, b in peers.FLEX_BACKENDS.items()}}
 
     def index(self, x: Inputs) -> ca.SparseIndex:
         blocks = self.blocks.to(x.q.device).repeat_interleave(2, 1).repeat_interleave(2, 2)
