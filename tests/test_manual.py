@@ -94,7 +94,7 @@ def test_the_picture_shows_what_the_guide_says():
 
 
 def test_the_design_page_names_files_that_exist():
-    folders = "cupyattn", "kernels_cu", "tests", "tools"
+    folders = "cupyattn", "kernels_cu", "tests", "tools", "benchmarks"
     files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.*")]
-    named = re.findall(r"`([\w/]+\.(?:py|cu|cuh))`", (ROOT / "docs/design.md").read_text())
+    named = re.findall(r"`([\w/]+\.(?:pyi?|cuh?))`", (ROOT / "docs/design.md").read_text())
     assert named and not [name for name in named if not any(file.endswith(f"/{name}") for file in files)]
