@@ -175,7 +175,7 @@ def _keep_apart(options: Options, of_q: torch.Tensor, of_k: torch.Tensor) -> Non
     """From the sample of each query and of each key, as (batch, seq)."""
     if "kv_lens" in options or of_q.shape != of_k.shape:  # a function's q_idx would not count from 0
         _hide_unless(options, of_q[:, None, :, None] == of_k[:, None, None])
-    elif earlier := options.get("mask_mod"):
+    elif (earlier := options.get("mask_mod")) is not None:
         options["mask_mod"] = lambda b, h, q, k: (of_q[b, q] == of_k[b, k]) & earlier(b, h, q, k)
     else:
         options["mask_mod"] = lambda b, h, q, k: of_q[b, q] == of_k[b, k]

@@ -7,11 +7,14 @@ right. The options travel on it as a `Pattern`, and hold for as long as its elem
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import get_current_node
 from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import (
     bidirectional_mask_function,
@@ -20,9 +23,7 @@ from transformers.masking_utils import (
     sdpa_mask,
 )
 
-from .transformers_packing import PositionReader, Samples, can_be_read, samples_of_mask_function
-
-Options = dict[str, Any]
+from .transformers_packing import Options, PositionReader, Samples, can_be_read, samples_of_mask_function
 
 
 @dataclass
@@ -90,7 +91,22 @@ def _additive(visible: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 @torch.compiler.allow_in_graph
 def _empty_if_edited(mask: torch.Tensor) -> torch.Tensor:
     """The answer is a size, which the compiler can branch on."""
-    return mask.new_empty(int(hasattr(mask, "first_version") and mask.first_version == mask._version))
+    same_count = hasattr(mask, "first_version") and mask.first_version == mask._version
+    return mask.new_empty(int(same_count and not _assigned_uncounted(mask)))
+
+
+def _assigned_uncounted(mask: torch.Tensor) -> bool:
+    """An older compiler puts `mask[index] = number` in its graph, but does not run it on the fake tensor."""
+    if torch.__version__ >= "2.12" or get_current_node() is None:
+        return False
+    output: Any = InstructionTranslator.current_tx().output
+    finished = [x for x in output.nn_modules.values() if isinstance(x, torch.fx.GraphModule)]
+    for part in (*output.tracers, *finished):  # a checkpointed layer has a graph of its own
+        for node in part.graph.find_nodes(op="call_function", target=operator.setitem):
+            x = node.args[0].meta.get("example_value")
+            if torch.is_tensor(x) and torch._C._has_storage(x) and torch._C._is_alias_of(x, mask):  # type: ignore[attr-defined]
+                return True
+    return False
 
 
 def mask_options(mask: torch.Tensor, q_len: int, kv_len: int) -> Options:
@@ -128,7 +144,7 @@ def make_mask(
     visible = functools.partial(sdpa_mask, **in_full)
 
     options, samples, reader = _by_rule(**description), Samples(), None
-    if options == {}:
+    if options is not None and not options:  # torch 2.11's compiler fails on None == {}
         return None
     if options is not None:
         unpadded = description.get("attention_mask") is None

@@ -11,7 +11,7 @@ from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from transformers.masking_utils import create_bidirectional_mask, create_causal_mask
 
-import cupyattn as ca
+from cupyattn.compat import transformers_mask
 
 from .test_transformers import (
     LENGTH,
@@ -116,11 +116,46 @@ def test_a_model_on_the_meta_device(padded):
     assert logits.is_meta and logits.shape[:2] == (3, 8)
 
 
+def assign(x):
+    x[..., 0] = LOWEST
+
+
+def checkpointed(function, *args):
+    return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
+
+
+EDITS = {
+    "another tensor": lambda mask: assign(mask.clone()),
+    "assignment": assign,
+    "through a view": lambda mask: assign(mask[0].mT),
+    "detached": lambda mask: assign(mask.detach()),
+    "method": lambda mask: mask.add_(1),
+    "checkpointed": lambda mask: checkpointed(lambda: assign(mask) or mask.sum()),
+}
+
+
+@pytest.mark.parametrize(
+    ("edit", "in_checkpoint"), [*((edit, False) for edit in EDITS), ("assignment", True)]
+)
+def test_the_compiler_notices_an_edit(edit, in_checkpoint):
+    def has_bias(mask):
+        return torch.tensor("bias" in transformers_mask.mask_options(mask, 4, 4))
+
+    def function():
+        mask = transformers_mask.make_mask(1, 4, 4)
+        EDITS[edit](mask)
+        return checkpointed(has_bias, mask) if in_checkpoint else has_bias(mask)
+
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert torch.compile(function, fullgraph=True, backend="eager")() == (edit != "another tensor")
+
+
 def test_a_detached_mask_shares_an_edit():
     mask = causal_mask()
     twin = mask.detach()
     mask[..., 0] = LOWEST
-    assert ca.compat.transformers_mask.mask_options(twin, 4, 4)["bias"][0, 0, 3, 0] == LOWEST
+    assert transformers_mask.mask_options(twin, 4, 4)["bias"][0, 0, 3, 0] == LOWEST
 
 
 def packed(lengths, offsets, device="cpu"):
