@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array, adopt, is_tensor
+from ..core.arrays import Array, adopt_argument, is_tensor
 from ..core.environment import loaded
 
 
@@ -15,10 +15,7 @@ def as_array(name: str, array: Any) -> Array:
     """An array that can be sliced. Other CUDA arrays become CuPy's."""
     if is_tensor(array) or isinstance(array, np.ndarray):  # which torch's compiler can trace
         return array
-    library, array = adopt(array)
-    if library is None:
-        raise TypeError(f"{name} must be a CuPy, NumPy or torch array, but is {type(array).__name__}.")
-    return array
+    return adopt_argument(name, array)[1]
 
 
 def namespace(array: Array) -> Any:

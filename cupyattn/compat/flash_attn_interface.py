@@ -22,6 +22,7 @@ from .kvcache import attend_cache
 from .translate import (
     VARLEN_NAMES,
     descales,
+    grouped_heads,
     nothing_like,
     number,
     refuse,
@@ -63,16 +64,10 @@ def flash_attn_qkvpacked_func(
     """`flash_attn_func` with `qkv` of shape (B, S, 3, H, D), or (B, S, num_heads_q + 2 * Hk, D)."""
     options = _options(None, softmax_scale, softcap, causal, window_size)
     qkv = as_array("qkv", qkv)
-    if qkv.ndim == 5 and qkv.shape[2] == 3:
+    if (heads := grouped_heads(qkv, num_heads_q)) is None:
         arrays = {"qkv": qkv}
-    elif qkv.ndim == 4 and num_heads_q and qkv.shape[2] > num_heads_q > 0 == (qkv.shape[2] - num_heads_q) % 2:
-        end = (qkv.shape[2] + num_heads_q) // 2
-        arrays = {"q": qkv[:, :, :num_heads_q], "k": qkv[:, :, num_heads_q:end], "v": qkv[:, :, end:]}
     else:
-        raise ValueError(
-            f"qkv has shape {tuple(qkv.shape)} and num_heads_q is {num_heads_q}, but qkv needs "
-            "(batch, seq, 3, heads, dim) or (batch, seq, num_heads_q + 2 * kv_heads, dim)."
-        )
+        arrays = {"q": qkv[:, :, heads[0]], "k": qkv[:, :, heads[1]], "v": qkv[:, :, heads[2]]}
     descales(qkv, qkv, q_descale, k_descale, v_descale, arrays, options)
     return _attend(arrays, _DENSE, options, attention_chunk, deterministic, return_attn_probs)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array, adopt, is_proxy
+from ..core.arrays import Array, adopt_argument, is_proxy
 from ..core.environment import loaded
 from ..ops.attention.mods import run_with_functions
 from ..ops.attention.operands import SPARSE_NAMES
@@ -145,6 +145,19 @@ def shape_of(name: str, array: Array, *axes: str) -> tuple[int, ...]:
     return array.shape
 
 
+def grouped_heads(qkv: Array, num_heads_q: int | None) -> tuple[slice, slice, slice] | None:
+    """Where Q, K and V lie on the third axis, or None if that axis has just those three."""
+    if qkv.ndim == 5 and qkv.shape[2] == 3:
+        return None
+    if qkv.ndim == 4 and num_heads_q and qkv.shape[2] > num_heads_q > 0 == (qkv.shape[2] - num_heads_q) % 2:
+        end = (qkv.shape[2] + num_heads_q) // 2
+        return slice(num_heads_q), slice(num_heads_q, end), slice(end, None)
+    raise ValueError(
+        f"qkv has shape {tuple(qkv.shape)} and num_heads_q is {num_heads_q}, but qkv needs "
+        "(batch, seq, 3, heads, dim) or (batch, seq, num_heads_q + 2 * kv_heads, dim)."
+    )
+
+
 def as_indices(name: str, values: Any) -> Any:
     """A list as a NumPy array, so that it has a shape. Anything else stays as it is."""
     if not isinstance(values, (list, tuple)):
@@ -160,8 +173,6 @@ def nothing_like(name: str, array: Array, dtype: Any = None) -> Array:
     """An array of size 0, of the same kind and on the same device."""
     if dtype is None and hasattr(array, "new_empty"):  # which torch's compiler can trace
         return array.new_empty(0)
-    library, array = adopt(as_indices(name, array))
-    if library is None:
-        raise TypeError(f"{name} must be a CuPy, NumPy or torch array, but is {type(array).__name__}.")
+    library, array = adopt_argument(name, as_indices(name, array))
     layout = library.layout(name, array)
     return library.allocator((0,), dtype or layout.dtype, layout.device)()

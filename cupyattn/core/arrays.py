@@ -317,3 +317,15 @@ def adopt(array: Any) -> tuple[Library | None, Array]:
     if library is None and (imported := foreign.import_array(array)) is not None:
         return cupy_library(), imported
     return library, array
+
+
+def adopt_argument(name: str, value: Any) -> tuple[Library, Array]:
+    """`adopt`, for what must be an array."""
+    library, array = adopt(value)
+    if library is None:
+        raise not_an_array(name, value)
+    return library, array
+
+
+def not_an_array(name: str, value: Any) -> TypeError:
+    return TypeError(f"{name} must be a CuPy, NumPy or torch array, but is {type(value).__name__}.")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..core.arrays import NUMPY, Array, adopt
+from ..core.arrays import NUMPY, Array, adopt, adopt_argument
 from ..ops.summation import assign
 from ..runtime.interop import from_torch, to_torch
 
@@ -21,9 +21,7 @@ def as_tensor(name: str, array: Array) -> torch.Tensor:
     """The same memory, unless an axis is reversed."""
     if isinstance(array, torch.Tensor):
         return array
-    library, array = adopt(array)
-    if library is None:
-        raise TypeError(f"{name} must be a CuPy, NumPy or torch array, but is {type(array).__name__}.")
+    _, array = adopt_argument(name, array)
     return to_torch(array.copy() if min(array.strides, default=0) < 0 else array)
 
 

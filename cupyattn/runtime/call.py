@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import HOST, NUMPY, WORD_VALUES, Array, Library, adopt
+from ..core.arrays import HOST, NUMPY, WORD_VALUES, Array, Library, adopt, adopt_argument, not_an_array
 from ..core.environment import explained
 from ..core.overlap import Separation, check_no_self_overlap
 from ..core.tracing import Layouts
@@ -35,9 +35,7 @@ class Call:
         layouts: Layouts = (),
     ) -> None:
         self.leader = next(iter(arrays))
-        library, first = adopt(arrays[self.leader])
-        if library is None:
-            raise _not_an_array(self.leader, first)
+        library, first = adopt_argument(self.leader, arrays[self.leader])
         self.library = library
         self.device = library.layout(self.leader, first).device
         self.download = download  # fetch index arrays, so that the host can check them
@@ -66,9 +64,7 @@ class Call:
 
     def array(self, name: str, dtypes: Sequence[np.dtype] = FLOATS, like: View | None = None) -> View:
         """An argument of the call's own library and device, with one of `dtypes` or the dtype of `like`."""
-        library, array = adopt(self._argument(name))
-        if library is None:
-            raise _not_an_array(name, array)
+        library, array = adopt_argument(name, self._argument(name))
         view = self._view(name, library, array)
         if library is not self.library:
             raise self._mixed(name, library, library.layout(name, array).device)
@@ -162,7 +158,7 @@ class Call:
 
     def _argument(self, name: str) -> Any:
         if name not in self.slots:
-            raise _not_an_array(name, None)
+            raise not_an_array(name, None)
         return self.objects[self.slots[name]]
 
     def _view(self, name: str, library: Library, array: Array) -> View:
@@ -245,7 +241,3 @@ def _from_list(name: str, values: Any, dtype: type | None = None) -> np.ndarray:
         return np.asarray(values, dtype)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be an array or a rectangular list of numbers: {error}") from None
-
-
-def _not_an_array(name: str, value: Any) -> TypeError:
-    return TypeError(f"{name} must be a CuPy, NumPy or torch array, but is {type(value).__name__}.")

@@ -8,7 +8,7 @@ from ...core.problem import Problem
 from ...core.views import View
 from .blocks import Queries, grouped_matmul, key_blocks, query_blocks
 from .dropout import kept
-from .scores import add_terms_and_masks, by_query_head, capped_scores
+from .scores import by_query_head, final_scores
 
 
 def attend(problem: Problem) -> None:
@@ -34,9 +34,7 @@ def _attend_rows(problem: Problem, queries: Queries) -> None:
     q = queries.read(problem.q)
     softmax = _OnlineSoftmax(q, problem.v.shape[-1], sinks_of(problem, queries))
     for keys in key_blocks(problem, queries):
-        scores = capped_scores(problem, queries, q, keys)
-        add_terms_and_masks(problem, queries, keys, scores)
-        weights = softmax.absorb(scores)
+        weights = softmax.absorb(final_scores(problem, queries, q, keys))
         if problem.dropout:
             weights *= kept(problem, queries.sequences.ids, q.shape[1], queries.rows, keys.positions)
         softmax.weighted += grouped_matmul(weights, keys.v)
@@ -59,9 +57,7 @@ def lse_in_parts(problem: Problem, queries: Queries, q: np.ndarray) -> tuple[np.
     """Each row's row_max, and the rest of its lse. Scores here can be wider than an lse and its remainder."""
     softmax = _OnlineSoftmax(q, 0, sinks_of(problem, queries))
     for keys in key_blocks(problem, queries):
-        scores = capped_scores(problem, queries, q, keys)
-        add_terms_and_masks(problem, queries, keys, scores)
-        softmax.absorb(scores)
+        softmax.absorb(final_scores(problem, queries, q, keys))
     return softmax.row_max[..., 0], np.log(softmax.total[..., 0])
 
 

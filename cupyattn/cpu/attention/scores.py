@@ -27,6 +27,12 @@ def capped_scores(problem: Problem, queries: Queries, q: np.ndarray, keys: Keys)
     return scores
 
 
+def final_scores(problem: Problem, queries: Queries, q: np.ndarray, keys: Keys) -> np.ndarray:
+    scores = capped_scores(problem, queries, q, keys)
+    add_terms_and_masks(problem, queries, keys, scores)
+    return scores
+
+
 def add_terms_and_masks(
     problem: Problem, queries: Queries, keys: Keys, scores: np.ndarray, nodes: Sequence[Node] = ()
 ) -> Values | None:

@@ -10,7 +10,7 @@ from ...core.problem import Problem
 from ...core.views import View
 from .blocks import Queries, key_blocks, query_blocks
 from .forward import lse_in_parts
-from .scores import add_terms_and_masks, capped_scores
+from .scores import final_scores
 
 
 def write_weights(problem: Problem, weights: View) -> None:
@@ -45,8 +45,7 @@ def _weight_blocks(problem: Problem, queries: Queries) -> Iterator[tuple[slice, 
     empty = peak == -np.inf
     peak, rest = np.where(empty, 0, peak), np.where(empty, 0, rest)
     for keys in key_blocks(problem, queries):
-        scores = capped_scores(problem, queries, q, keys)
-        add_terms_and_masks(problem, queries, keys, scores)
+        scores = final_scores(problem, queries, q, keys)
         scores -= peak
         scores -= rest
         yield _as_slice(keys.positions), np.exp(scores, out=scores)

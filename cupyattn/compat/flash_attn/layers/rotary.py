@@ -10,7 +10,7 @@ from ....ops.rotary import rotary
 from ....runtime.dispatch import needs_autograd
 from ....runtime.gradients import differentiable
 from ...any_kind import as_array, beside, indices_beside, namespace
-from ...translate import rename, shape_of
+from ...translate import grouped_heads, rename, shape_of
 
 __all__ = [
     "apply_rotary_emb",
@@ -58,17 +58,8 @@ def apply_rotary_emb_qkv_(
 ) -> Array:  # fmt: skip
     """Rotates Q and K in place. `qkv` is (B, S, 3, H, D), or (B, S, num_heads_q + 2 * Hk, D)."""
     qkv = as_array("qkv", qkv)
-    q: Any
-    k: Any
-    if qkv.ndim == 5 and qkv.shape[2] == 3:
-        q, k = 0, 1
-    elif qkv.ndim == 4 and num_heads_q and qkv.shape[2] > num_heads_q > 0 == (qkv.shape[2] - num_heads_q) % 2:
-        q, k = slice(num_heads_q), slice(num_heads_q, (qkv.shape[2] + num_heads_q) // 2)
-    else:
-        raise ValueError(
-            f"qkv has shape {tuple(qkv.shape)} and num_heads_q is {num_heads_q}, but qkv needs "
-            "(batch, seq, 3, heads, dim) or (batch, seq, num_heads_q + 2 * kv_heads, dim)."
-        )
+    heads = grouped_heads(qkv, num_heads_q)
+    q, k = (0, 1) if heads is None else heads[:2]
     parts = [(q, cos, sin), (k, cos if cos_k is None else cos_k, sin if sin_k is None else sin_k)]
     return _rotate_parts("qkv", qkv, parts, seqlen_offsets, interleaved)
 
