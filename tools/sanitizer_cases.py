@@ -62,8 +62,10 @@ def dense(
 def bias_and_mask(data: Data) -> Any:
     q, k = data.normal(1, 150, 3, 128), data.normal(1, 528, 3, 128)
     mask = data.upload(np.arange(528) % 300 <= np.arange(150)[:, None])
-    options = {"mask": mask, "wrt": ("q", "bias")}
+    options, odd = {"mask": mask, "wrt": ("q", "bias")}, k[:, :527]
     return (
+        data.with_gradients(ca.attention, q, odd, odd, bias=data.normal(150, 527), mask=data.mask(527)),
+        ca.attention(q, odd, odd, mask=data.mask(150, 527)),
         data.with_gradients(ca.attention, q, k, k, bias=data.normal(3, 150, 528), **options),
         data.with_gradients(ca.attention, q, k, k, bias=data.normal(150, 528), invariant=True, **options),
     )

@@ -94,6 +94,12 @@ DEVICE void copy_async(u32 to, const void* from, bool zeros) {
       : "memory");
 }
 
+// Reads only the first `count` of the 16 bytes, and writes zeros after them.
+DEVICE void copy_first_bytes(u32 to, const void* from, int count) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(count)
+               : "memory");
+}
+
 // Waits for this thread's copies.
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

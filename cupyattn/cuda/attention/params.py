@@ -72,6 +72,16 @@ def prescales(problem: Problem) -> bool:
     return needs_true_scores or (problem.softcap or problem.scale) < _SMALLEST_FOLDED_SCALE
 
 
+def has_key_mask(problem: Problem) -> bool:
+    """Whether all queries and heads share the mask, as for padding. It is then read once for each key."""
+    mask = problem.mask
+    return mask is not None and not problem.sparse and not mask.strides[1] and not mask.strides[2]
+
+
+def mask_macros(problem: Problem, by_key: bool) -> dict[str, Constant]:
+    return {"MASK": problem.mask is not None and not by_key, "KEY_MASK": by_key}
+
+
 def chunk_tiles(problem: Problem, tile_keys: int) -> int:
     """See attention/forward/key_chunks.cuh. Sparse lists are never split."""
     return CHUNK_KEYS // tile_keys if problem.invariant and not problem.sparse else 0
@@ -97,7 +107,7 @@ def macros(problem: Problem, rows: int, keys: int, tile_map: bool = False) -> di
         "PRESCALE": prescales(problem),
         "BIASED": problem.bias is not None,
         "BIAS": problem.bias.dtype if problem.bias else "float",
-        "MASK": problem.mask is not None,
+        **mask_macros(problem, has_key_mask(problem)),
         "DROPOUT": problem.dropout is not None,
         **Functions(problem).macros(),
     }

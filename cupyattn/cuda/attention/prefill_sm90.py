@@ -51,9 +51,7 @@ def splits_keys(problem: Problem, target: Target) -> bool:
 def choose_tile(problem: Problem, processors: int) -> tiles.HopperTile:
     batch = problem.batch
     rows = batch.q_rows * packed_heads(problem) // (most(batch.count, 1) if batch.q_offsets else 1)
-    arrays = [view for view in (problem.bias, problem.mask) if view]
-    staged = tuple(view.dtype.itemsize for view in arrays) * all(view.vectorizes() for view in arrays)
-    entries = None if not arrays else () if problem.sparse else staged
+    entries = _entries(problem)
     # Three consumers have no registers for a score function, and would leave blocks idle in a small call.
     all_rows = problem.q.shape[0] * batch.q_rows * problem.q.shape[2]
     rows = 0 if problem.score_mod else rows * least(all_rows // (128 * processors), 1)
@@ -88,7 +86,8 @@ def launch(
         ONE_HEAD=packing.heads == 1 and distance_term(problem) is not None,
         SPLIT_KEYS=splits,
         STAGED_OUTPUT=tile.stages_output(widths),
-        STAGED_ENTRIES=bool(tile.staged_entries),
+        STAGED_ENTRIES=bool(tile.staged.itemsizes),
+        SHIFTED_ENTRIES=tile.staged.shifted,
         TRANSPOSES=tile.transposes,
         SHARED_BYTES=shared_bytes,
         WGMMA_FUNCTIONS=wgmma_functions(
@@ -113,6 +112,18 @@ def launch(
     program.launch(kernel, blocks, tile.threads, values, shared_bytes)
     if splits:
         split_keys.merge(program, problem, packing, blocks, values["schedule"]["split_states"])
+
+
+def _entries(problem: Problem) -> tiles.Entries | None:
+    """None if no array is read for each pair. If invariant, the tile must not depend on a mask's strides."""
+    by_key = params.has_key_mask(problem)
+    arrays = [view for view in (problem.bias, None if by_key else problem.mask) if view]
+    if not arrays:
+        return tiles.Entries() if by_key and problem.invariant else None
+    shifted = not all(view.vectorizes() for view in arrays)
+    if problem.sparse or (shifted and any(view.strides[3] != 1 for view in arrays)):
+        return tiles.Entries()
+    return tiles.Entries(tuple(view.dtype.itemsize for view in arrays), shifted)
 
 
 def _packing(problem: Problem, rows: int) -> Packing:

@@ -12,6 +12,7 @@ from ...core.views import BFLOAT16, FLOAT16, FLOAT32, View
 from ...jit.compiler import Constant
 from ...jit.structs import divisor
 from ...jit.target import Target
+from . import params
 
 _KEYS = 16, 32, 64, 80, 128  # of a tile; 80 is for the 77 tokens of a text prompt
 _DTYPES = FLOAT16, BFLOAT16, FLOAT32
@@ -31,6 +32,7 @@ class Tile(NamedTuple):
     def macros(self, problem: Problem, piece_bytes: int) -> dict[str, Constant]:
         return {
             "VECTORS": True,
+            **params.mask_macros(problem, by_key=False),  # its entries stay in registers anyway
             "PIECE_BYTES": piece_bytes,
             "PACKED": problem.batch.q_offsets is not None,
             "WARPS": self.warps,

@@ -128,7 +128,7 @@ def _kernel(problem: Problem) -> Kernel:
     return Kernel.of(
         "attention/mods/classify_tiles.cu",
         "classify_tiles",
-        **params.macros(problem, 1, 1) | unused | fixed,
+        **params.macros(problem, 1, 1) | unused | fixed | params.mask_macros(problem, by_key=False),
         MASK_BOUNDS=Functions(problem).bounds(),
         ALIGNED_MASK=problem.mask is not None and problem.mask.vectorizes(),
         ALIGNED_BIAS=problem.bias is not None and problem.bias.vectorizes(),

@@ -53,12 +53,24 @@ def _whole_kib(nbytes: int) -> int:
     return -(-nbytes // 1024) * 1024
 
 
+class Entries(NamedTuple):
+    """The bias and the mask that pass through shared memory, as in attention/forward/staged_entries.cuh."""
+
+    itemsizes: tuple[int, ...] = ()
+    shifted: bool = False  # their rows are not whole aligned chunks
+
+    def shared_bytes(self, rows: int, keys: int) -> int:
+        if self.shifted:  # a row has one more chunk, and its start
+            return _whole_kib(sum(rows * (keys * itemsize + 20) for itemsize in self.itemsizes))
+        return sum(tile_bytes(rows, keys, itemsize) for itemsize in self.itemsizes)
+
+
 class HopperTile(NamedTuple):
     rows: int
     keys: int
     stages: int  # of K and of V
     q_in_registers: bool = False
-    staged_entries: tuple[int, ...] = ()  # the itemsizes of a bias and a mask that pass through shared memory
+    staged: Entries = Entries()
     transposes: bool = False  # float8 V, which lands in stages of its own
 
     @property
@@ -77,11 +89,10 @@ class HopperTile(NamedTuple):
         keys, values = (tile_bytes(self.keys, dim, size) for dim in widths[:2])
         if size == 1:
             values = tile_bytes(widths.value_dim, self.keys, size) + values * self.transposes
-        entries = sum(tile_bytes(self.rows, self.keys, itemsize) for itemsize in self.staged_entries)
         return (
             tile_bytes(self.rows, widths.dim, size)
             + self.stages * (keys + values)
-            + entries
+            + self.staged.shared_bytes(self.rows, self.keys)
             + _BOOKKEEPING_BYTES
         )
 
@@ -137,16 +148,16 @@ class WarpTile(NamedTuple):
 
 
 def hopper_tile(
-    widths: Widths, rows: int, source: str, entries: tuple[int, ...] | None, invariant: bool
+    widths: Widths, rows: int, source: str, entries: Entries | None, invariant: bool
 ) -> HopperTile:
     """`rows` is about how many a sequence has per KV head.
 
-    `entries` is None unless there is a bias or a mask, and then holds the itemsizes of those that can be
-    staged. If `invariant`, the number of keys depends on neither these nor the rows nor paging.
+    `entries` is None unless a bias or a mask is read for each pair, and empty if that cannot be staged.
+    If `invariant`, the number of keys depends on neither its contents nor the rows nor paging.
     """
     if entries is not None:
-        roomy = widths.widest <= 128 and 0 < sum(entries) <= 2 and not invariant
-        tile = HopperTile(128, 128 if roomy else 64, 2, staged_entries=entries)
+        roomy = widths.widest <= 128 and 0 < sum(entries.itemsizes) <= 2 and not invariant
+        tile = HopperTile(128, 128 if roomy else 64, 2, staged=entries)
         return tile if tile.shared_bytes(widths) <= Target.of(90).shared_bytes else HopperTile(128, 64, 2)
     if widths.widest > 192:
         return HopperTile(128, 64, 2)
@@ -165,17 +176,16 @@ def hopper_tile(
 
 
 def eight_bit_tile(
-    widths: Widths, rows: int, source: str, entries: tuple[int, ...] | None, transposes: bool
+    widths: Widths, rows: int, source: str, entries: Entries | None, transposes: bool
 ) -> HopperTile:
     """As `hopper_tile`, for eight-bit products."""
     if entries is not None:
-        tile = HopperTile(
-            128, 128 if widths.widest <= 128 and 0 < sum(entries) <= 2 else 64, 2, False, entries, transposes
-        )
+        roomy = widths.widest <= 128 and 0 < sum(entries.itemsizes) <= 2
+        tile = HopperTile(128, 128 if roomy else 64, 2, False, entries, transposes)
         return (
             tile
             if tile.shared_bytes(widths) <= Target.of(90).shared_bytes
-            else tile._replace(staged_entries=())
+            else tile._replace(staged=Entries())
         )
     if widths.widest > 128:
         return HopperTile(128, 96, 2, transposes=transposes)

@@ -100,16 +100,10 @@ class Scores {
     const int last_key = upper - Products::row(0) + 15;
     distance_terms.evaluate(p, [&](int column) { return pair_with(step.query + column, last_key); });
     if (!HAS_MASK || step.full) return;
-    BadPairs<N> bad;  // they count as visible, so that their row's NaN reaches the gradients
-    bad.find(p, [&](int half, int i) { return pair(half, i); });
-    visible[0] = bad.bits[0], visible[1] = bad.bits[1];
+    if (MASK || MASK_MOD) find_visible_pairs();
     UNROLL
-    for (int i = 0; i < Products::PER_ROW; i++) {
-      UNROLL
-      for (int half = 0; half < 2; half++) {
-        if (mask_mod(p, pair(half, i)).visible) visible[half] |= 1u << i;
-        if (!entries.mask(p, work, existing(half, i), half, i)) visible[half] &= ~(1u << i);
-      }
+    for (int half = 0; half < 2; half++) {
+      if (!read_key_mask(p, work.sequence, existing(half, 0).key)) visible[half] = 0;
     }
   }
 
@@ -135,7 +129,8 @@ class Scores {
       }
     }
     // The vote tells the compiler that the warp cannot diverge here.
-    const bool unmasked = work.unmasked.holds(step.query, N) && (step.full || !(HAS_MASK || LISTED_BLOCKS));
+    const bool shown = !(MASK || MASK_MOD || LISTED_BLOCKS) && visible[0] && visible[1];
+    const bool unmasked = work.unmasked.holds(step.query, N) && (step.full || shown);
     if (__builtin_expect(__all_sync(ALL_LANES, unmasked), true)) return;
     UNROLL
     for (int half = 0; half < 2; half++) {
@@ -192,6 +187,20 @@ class Scores {
   }
   DEVICE Pair pair(int half, int i) const {
     return pair_with(ConsecutiveKeys{step.query}.position(i), keys[half]);
+  }
+
+  DEVICE void find_visible_pairs() {
+    BadPairs<N> bad;  // they count as visible, so that their row's NaN reaches the gradients
+    bad.find(p, [&](int half, int i) { return pair(half, i); });
+    visible[0] = bad.bits[0], visible[1] = bad.bits[1];
+    UNROLL
+    for (int i = 0; i < Products::PER_ROW; i++) {
+      UNROLL
+      for (int half = 0; half < 2; half++) {
+        if (mask_mod(p, pair(half, i)).visible) visible[half] |= 1u << i;
+        if (!entries.mask(p, work, existing(half, i), half, i)) visible[half] &= ~(1u << i);
+      }
+    }
   }
 
   // The nearest pair that has an entry in the bias and the mask.

@@ -11,7 +11,7 @@
 using Factor = Choose<EIGHT_BITS, e4m3, Choose<FLOAT8, f16, T>>;  // the type of the weights
 // Unless the rules need true products, the softmax takes over the scales of eight-bit ones.
 constexpr bool FOLDS_SCALES = EIGHT_BITS && !SOFTCAP && !PRESCALE;
-static_assert(!QUANTISED || (FOLDS_SCALES && !MASK && !MASK_MOD && !DROPOUT));
+static_assert(!QUANTISED || (FOLDS_SCALES && !HAS_MASK && !DROPOUT));
 
 // A consumer's end of the K or V pipeline, which skips the tiles that are for the other consumer alone.
 // Despite skipping, it cannot mistake an earlier phase for the one that it waits for: the consumers

@@ -9,8 +9,8 @@
 //   SOURCE            CONTIGUOUS, PAGED or SPARSE
 //   VECTORS           whether every row of q, k, v and out is whole aligned chunks
 //   TILE_MAP          whether the kernel reads a tile map
-//   SOFTCAP, PRESCALE, BIASED, BIAS (its type), SCORE_MOD, MASK, MASK_MOD, MOD_FUNCTIONS: see rules.cuh
-//   DISTANCE_TERM, MASK_MOD_READS: likewise
+//   SOFTCAP, PRESCALE, BIASED, BIAS (its type), SCORE_MOD, MASK, KEY_MASK, MASK_MOD: see rules.cuh
+//   MOD_FUNCTIONS, DISTANCE_TERM, MASK_MOD_READS: likewise
 //   CHUNK_TILES       see key_chunks.cuh
 //   DROPOUT
 #include "common/batch.cuh"

@@ -6,7 +6,9 @@
 #include "attention/mods/operations.cuh"
 #include "attention/shared/params.cuh"
 
-[[maybe_unused]] constexpr bool HAS_BIAS = BIASED, HAS_MASK = MASK || MASK_MOD;
+// MASK is read for each pair. KEY_MASK takes its place if all queries and heads share the mask, as for
+// padding.
+[[maybe_unused]] constexpr bool HAS_BIAS = BIASED, HAS_MASK = MASK || KEY_MASK || MASK_MOD;
 using Bias = BIAS;
 
 // The user's functions and ALiBi, as cuda/attention/functions.py writes them:
@@ -23,13 +25,16 @@ DEVICE Real capped(const AttentionParams& p, Real product) {
   return sizeof(T) > 2 ? tanh(product * p.cap_input) : fast_tanh(product * p.cap_input);
 }
 
-// For these two, the query and the key must exist.
+// For these three, the query and the key must exist.
 DEVICE Real read_bias(const AttentionParams& p, Pair at) {
   return HAS_BIAS ? widen(p.bias.at<const Bias>(at.sequence, at.head, at.query)[at.key * p.bias.strides[3]])
                   : 0;
 }
 DEVICE bool read_mask(const AttentionParams& p, Pair at) {
   return !MASK || p.mask.at<const u8>(at.sequence, at.head, at.query)[at.key * p.mask.strides[3]];
+}
+DEVICE bool read_key_mask(const AttentionParams& p, int sequence, int key) {
+  return !KEY_MASK || p.mask.at<const u8>(sequence, 0, 0)[key * p.mask.strides[3]];
 }
 
 // The score that a score function gets. The roundings are explicit because the compiler would otherwise fuse

@@ -23,6 +23,19 @@ struct ConsecutiveKeys {
     };
     return before(range.end) & ~before(range.begin);
   }
+
+  // The same for the keys that pass a test, which the warp makes once for each key.
+  template <class Bits, int COUNT, class Test>
+  DEVICE Bits bits_where(Test passes) const {
+    Bits bits = 0;
+    UNROLL
+    for (int i = 0; i < COUNT; i += 8) {
+      const u32 word = __ballot_sync(ALL_LANES, passes(first + 4 * i + lane_id()));
+      // A thread has two bits in each byte, and the product moves them all to the top byte.
+      bits |= Bits((word >> Accumulator<8>::first_column() & 0x03030303) * 0x01041040 >> 24) << i;
+    }
+    return bits;
+  }
 };
 
 // The positions in a tile of sparse keys, which the warp that loads the tile records.
@@ -79,6 +92,7 @@ class Scorer {
   int first_row;
   const Keys& keys;
   bool full;
+  ColumnBits<N> padding = 0;  // the thread's columns that the mask of keys hides
   BadPairs<N> bad;
   DistanceTerms<N, UNPACKED && SAME<Keys, ConsecutiveKeys>> terms;
 
@@ -89,6 +103,10 @@ class Scorer {
       terms.evaluate(p, [&](int column) -> Pair {
         return {work.sequence, work.head, 0, work.position + first_row + 15, keys.first + column};
       });
+    }
+    if constexpr (KEY_MASK) {
+      auto is_hidden = [&](int key) { return work.live.holds(key) && !read_key_mask(p, work.sequence, key); };
+      if (!full) padding = keys.template bits_where<ColumnBits<N>, N / 4>(is_hidden);
     }
     if (!MASK_MOD || full) return;
     const Pair rows[2] = {row_pair(0), row_pair(1)};
@@ -115,7 +133,8 @@ class Scorer {
       change(s, [&](Real x, Pair at, int, int) { return mask_mod(p, at).visible ? x : -INF; });
     }
     // The vote tells the compiler that the warp cannot diverge here.
-    if (__builtin_expect(!__all_sync(ALL_LANES, keys.all_in(unmasked, N)), false)) hide_by_position(s);
+    if (__builtin_expect(!__all_sync(ALL_LANES, keys.all_in(unmasked, N) && !padding), false))
+      hide_by_position(s);
     UNROLL
     for (int half = 0; half < 2; half++) {
       if (bad.bits[half]) s.at(half, 0) = NOT_A_NUMBER;
@@ -150,7 +169,7 @@ class Scorer {
 
   DEVICE ColumnBits<N> visible_by_position(int half) const {
     const int token = p.packing.heads.quotient(first_row + Products::row(half));
-    return keys.template bits_in<ColumnBits<N>, N / 4>(work.seen_by_any(p, token, token));
+    return keys.template bits_in<ColumnBits<N>, N / 4>(work.seen_by_any(p, token, token)) & ~padding;
   }
 
   // A bad index spoils a row only where nothing else hides the key.
@@ -165,8 +184,8 @@ class Scorer {
     }
   }
 
-  // The causal and window masks. Testing bits halves the instructions, since one instruction moves seven bits
-  // to predicates.
+  // The causal, window and key masks. Testing bits halves the instructions, since one instruction moves seven
+  // bits to predicates.
   DEVICE void hide_by_position(Products& s) const {
     UNROLL
     for (int half = 0; half < 2; half++) {
