@@ -1,13 +1,15 @@
-"""The release's import paths still exist, and its calls still bind to the same parameters."""
+"""The release's import paths and commands still exist, and its calls still bind to the same parameters."""
 
 import inspect
 import json
+import pickle
 import pkgutil
 
 import pytest
 import torch
 
 import cupyattn.torch_ops  # noqa: F401, defines the ops
+from tools.release import commands
 
 from .files import FOLDER
 
@@ -70,3 +72,15 @@ def test_a_released_op_keeps_its_schema(schema):
     name = schema.partition("(")[0].removeprefix("cupyattn::")
     now = getattr(torch.ops.cupyattn, name).default._schema
     assert now.is_backward_compatible_with(torch._C.parse_schema(schema))
+
+
+def test_a_function_that_the_release_pickled_loads():
+    for path, home in json.loads((FOLDER / "homes.json").read_text()).items():
+        pickled = "c{}\n{}\n.".format(*home.split(":")).encode()
+        assert pickle.loads(pickled) is pkgutil.resolve_name(path), path
+
+
+def test_the_released_commands_flags_and_variables_remain():
+    released = (FOLDER / "commands.txt").read_text(encoding="utf-8").splitlines()
+    lost = sorted(set(released) - commands.describe())
+    assert not lost

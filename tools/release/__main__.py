@@ -14,7 +14,7 @@ import numpy as np
 
 import cupyattn as ca
 
-from . import names, programs
+from . import commands, names, programs
 
 
 def write_index(folder: Path) -> None:
@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="such as tests/released/0.1.0")
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
-    for write in (programs.write, names.write, write_index, write_figures):
+    for write in (programs.write, names.write, names.write_homes, commands.write, write_index, write_figures):
         write(folder)
 
 

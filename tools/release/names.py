@@ -53,3 +53,14 @@ def write(folder: Path) -> None:
     importlib.import_module("cupyattn.torch_ops")
     ops = sorted(str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith("cupyattn::"))
     (folder / "names.json").write_text(json.dumps({"names": names, "ops": ops}, indent=1) + "\n")
+
+
+def write_homes(folder: Path) -> None:
+    """A pickle stores a function or a class by the module that defined it. A `Module` may hold either."""
+    values = {
+        f"{module.__name__}:{name}": getattr(module, name)
+        for module in map(importlib.import_module, _modules())
+        for name in _public_names(module)
+    }
+    homes = {path: f"{x.__module__}:{x.__qualname__}" for path, x in values.items() if callable(x)}
+    (folder / "homes.json").write_text(json.dumps(homes, indent=1) + "\n")
