@@ -4,7 +4,7 @@ import ml_dtypes
 import pytest
 
 import cupyattn as ca
-from tests.support.compiling import ARCHS, assert_compiles
+from tests.support.compiling import ARCHS, assert_compiles, exhaustive
 from tests.support.fake_gpu import fake, plan
 
 
@@ -24,10 +24,10 @@ def paged(queries, dim=128, dtype="bfloat16", stored=None, arch=90, **options):
     [
         {"queries": 1},
         {"queries": 500},
-        {"queries": 500, "dim": 256},
+        exhaustive({"queries": 500, "dim": 256}),
         {"queries": 4, "stored": ml_dtypes.float8_e4m3fn, "arch": 89},
         {"queries": 500, "dtype": "float32", "dim": 64, "arch": 120},
-        {"queries": 500, "arch": 75},
+        exhaustive({"queries": 500, "arch": 75}),
     ],
     ids=str,
 )

@@ -8,7 +8,7 @@ from hypothesis import Phase, assume, given, settings
 
 import cupyattn as ca
 from tests.support import functions
-from tests.support.compiling import assert_compiles, assert_launch_compiles
+from tests.support.compiling import assert_compiles, assert_launch_compiles, exhaustive
 from tests.support.fake_gpu import FakeGpu, fake, plan
 
 
@@ -44,7 +44,7 @@ def test_hoppers_kernels_take_functions_and_tables_with_at_most_a_few_spills():
                 assert_launch_compiles(launch, program.target, 32)
 
 
-@pytest.mark.parametrize(("arch", "dtype"), [(75, "float16"), (120, "float64")])
+@pytest.mark.parametrize(("arch", "dtype"), [(75, "float16"), exhaustive(120, "float64")])
 def test_every_kind_of_table_compiles_for_other_cards(arch, dtype):
     score_mod = bound(functions.every_table, 1024)
     wrt = ("q", *score_mod.keywords)
@@ -52,8 +52,9 @@ def test_every_kind_of_table_compiles_for_other_cards(arch, dtype):
     assert_compiles(backward, spills_allowed=True)
 
 
-def test_random_masks_compile_with_their_bounds():
-    @settings(max_examples=12, phases=[Phase.generate])
+@pytest.mark.parametrize("count", [4, exhaustive(12)])
+def test_random_masks_compile_with_their_bounds(count):
+    @settings(max_examples=count, phases=[Phase.generate])
     @given(functions.any_mask_mod())
     def run(function):
         x = fake((2, 1024, 4, 64))

@@ -133,6 +133,7 @@ CALLS = {
     "lines": (ca.lines_to_index, lambda b, m, n: ((ints(b, 4, 9), ints(b, 4, 9), m, n), {})),
     "blocks": (ca.block_mask_to_index, lambda b, m, n: ((fake((b, 4, m, n), "bool"),), {})),
 }
+LONG_SWEEPS = ("biased training", "fused training", "padding mask", "segments training")
 
 
 def lengths(most_bits):
@@ -167,7 +168,7 @@ def precompile(name, sizes, gpu):
                 name,
                 90,
                 (2, 100, 300) if "training" in name else (1, 1, 32),
-                marks=[pytest.mark.exhaustive] * (name in ("biased training", "fused training")),  # slow
+                marks=[pytest.mark.exhaustive] * (name in LONG_SWEEPS),
             )
             for name in CALLS
         ],

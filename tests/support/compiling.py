@@ -16,11 +16,16 @@ ARCHS = (75, 80, 86, 89, 90, 100, 120)
 REPORTS = Path(os.environ.get("CUPYATTN_TEST_CACHE") or Path.home() / ".cache" / "cupyattn-tests")
 
 
+def exhaustive(*case):
+    """Parameters that run only with `--exhaustive`."""
+    return pytest.param(*case, marks=pytest.mark.exhaustive)
+
+
 def sampled(cases, kept):
     """Parameters, of which only those `kept` run without `--exhaustive`."""
     cases = list(cases)
     assert set(kept) <= set(cases)
-    return [pytest.param(*case, marks=[] if case in kept else pytest.mark.exhaustive) for case in cases]
+    return [pytest.param(*case) if case in kept else exhaustive(*case) for case in cases]
 
 
 def assert_compiles(program, spills_allowed=False):

@@ -16,7 +16,7 @@ from cupyattn.cuda.attention.key_schedule import KeySchedule
 from cupyattn.jit.program import Program
 from cupyattn.jit.target import Target
 from tests.support.cases import MEDIUM, SMALL, Case, Inputs, draw_lengths
-from tests.support.compiling import assert_compiles
+from tests.support.compiling import assert_compiles, exhaustive
 from tests.support.gradient_cases import check_gradients, differentiate, training_forms
 from tests.support.kinds import KINDS
 from tests.support.storage import WILD
@@ -51,11 +51,11 @@ def on_hopper(gradients):
     "settings",
     [
         {"dim": 128},
-        {"dim": 64, "dtype": FLOAT16},
-        {"dim": 72, "value_dim": 32},
+        exhaustive({"dim": 64, "dtype": FLOAT16}),
+        exhaustive({"dim": 72, "value_dim": 32}),
         {"dim": 192, "value_dim": 128},
         {"dim": 256},
-        {"dim": 192},
+        exhaustive({"dim": 192}),
         {"dim": 64, "softcap": 30.0, "dropout": True},
     ],
     ids=str,
@@ -70,7 +70,9 @@ def test_hoppers_kernel_compiles(settings):
     assert_compiles(program)
 
 
-@pytest.mark.parametrize(("arch", "dtype", "dim"), [(75, FLOAT16, 20), (86, FLOAT32, 256), (120, FLOAT64, 7)])
+@pytest.mark.parametrize(
+    ("arch", "dtype", "dim"), [(75, FLOAT16, 20), exhaustive(86, FLOAT32, 256), (120, FLOAT64, 7)]
+)
 def test_the_passes_compile(arch, dtype, dim):
     program = Program(Target.of(arch))
     passes = Passes(program, described(dim, dtype=dtype, batch=1, heads=(8, 1), sinks=True), False)

@@ -14,7 +14,7 @@ from cupyattn.cuda.attention import backward, step_sm80, tiles
 from cupyattn.jit.program import Program
 from cupyattn.jit.target import SHARED_KIB, Target
 from tests.support.cases import LARGE, MEDIUM, SMALL, Case, Inputs, draw_lengths, sparse_forms
-from tests.support.compiling import assert_compiles, assert_launch_compiles
+from tests.support.compiling import assert_compiles, assert_launch_compiles, exhaustive
 from tests.support.gradient_cases import check_gradients, differentiate, training_forms
 from tests.support.kinds import KINDS
 from tests.support.sparse_lists import Lists
@@ -46,14 +46,14 @@ def planned(arch, bias=None, sparse=False, **settings):
     ("arch", "settings"),
     [
         (75, {"dim": 128, "dtype": FLOAT16}),
-        (75, {"dim": 256, "dtype": FLOAT32, "sparse": True}),
+        exhaustive(75, {"dim": 256, "dtype": FLOAT32, "sparse": True}),
         (80, {"dim": 128}),
-        (80, {"dim": 64, "dtype": FLOAT16}),
+        exhaustive(80, {"dim": 64, "dtype": FLOAT16}),
         (86, {"dim": 7, "value_dim": 80, "dtype": FLOAT64, "bias": (4096,)}),
         (89, {"dim": 192, "value_dim": 128, "softcap": 3.0, "dropout": True}),
         (90, {"dim": 128, "sparse": True}),
-        (90, {"dim": 128, "sparse": True, "invariant": True}),
-        (100, {"dim": 256}),
+        exhaustive(90, {"dim": 128, "sparse": True, "invariant": True}),
+        exhaustive(100, {"dim": 256}),
         (90, {"dim": 512}),
         (120, {"dim": 96, "dtype": FLOAT32}),
     ],

@@ -10,7 +10,7 @@ import cupyattn as ca
 from cupyattn.cuda.attention import tiles
 from cupyattn.jit.structs import divisor
 from cupyattn.jit.target import SHARED_KIB, Target
-from tests.support.compiling import ARCHS, assert_compiles, assert_launch_compiles, sampled
+from tests.support.compiling import ARCHS, assert_compiles, assert_launch_compiles, exhaustive, sampled
 from tests.support.fake_gpu import fake, plan
 
 
@@ -52,7 +52,7 @@ def assert_tuned(program):
     ("arch", "dim"),
     sampled(
         itertools.product(ARCHS, [64, 128, 256]),
-        [(75, 128), (80, 128), (86, 64), (90, 64), (90, 128), (90, 256), (100, 64), (120, 256)],
+        [(75, 128), (80, 128), (90, 64), (90, 128), (90, 256), (100, 64), (120, 256)],
     ),
 )
 def test_prefill_and_decode_compile(arch, dim):
@@ -74,11 +74,11 @@ def test_the_other_key_sources_compile(arch, dim):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"dim": 64, "queries": 500, "keys": 500, "dtype": "float16"},
+        exhaustive({"dim": 64, "queries": 500, "keys": 500, "dtype": "float16"}),
         {"dim": 80, "softcap": 30.0},
-        {"dim": 192, "value_dim": 128},
+        exhaustive({"dim": 192, "value_dim": 128}),
         {"queries": 8},
-        {"queries": 16, "dim": 256},
+        exhaustive({"queries": 16, "dim": 256}),
     ],
     ids=str,
 )
@@ -118,7 +118,7 @@ def test_float8_and_latent_caches_compile(arch):
     assert_compiles(cached(576, 512, dtype, arch=arch), spills_allowed=arch != 90)
 
 
-@pytest.mark.parametrize("arch", [75, 86, 90])
+@pytest.mark.parametrize("arch", [75, exhaustive(86), 90])
 def test_the_widest_rows_compile(arch):
     assert_compiles(dense(512, dtype="float64", arch=arch), spills_allowed=True)
 
@@ -155,7 +155,7 @@ def test_invariant_calls_all_take_the_same_keys_at_a_time(dim):
     assert len({(own["KEYS"], own["CHUNK_TILES"]) for own in macros}) == 1
 
 
-@pytest.mark.parametrize("arch", [75, 90])
+@pytest.mark.parametrize("arch", [exhaustive(75), 90])
 def test_invariant_kernels_compile_and_keep_the_scratch_bounded(arch):
     for program in (paged(keys=2**20, invariant=True, arch=arch), dense(64, invariant=True, arch=arch)):
         assert_compiles(program, spills_allowed=arch != 90)

@@ -3,7 +3,7 @@
 import pytest
 
 import cupyattn as ca
-from tests.support.compiling import ARCHS, assert_compiles
+from tests.support.compiling import ARCHS, assert_compiles, exhaustive
 from tests.support.fake_gpu import fake, plan
 
 
@@ -12,7 +12,7 @@ def plan_estimate(tokens=4096, dtype="bfloat16", dim=128, arch=90):
     return plan(ca.vertical_slash_index, q, k, verticals=1000, slashes=2000, arch=arch)
 
 
-@pytest.mark.parametrize("arch", [ARCHS[0], 90, ARCHS[-1]])
+@pytest.mark.parametrize("arch", [exhaustive(ARCHS[0]), 90, exhaustive(ARCHS[-1])])
 def test_every_builder_compiles(arch):
     lines, counts = fake((2, 3, 50), "int32"), fake((2, 3, 4), "int64")
     index = ca.SparseIndex(counts, fake((2, 3, 4, 5), "int32"), counts, fake((2, 3, 4, 6), "int64"))
@@ -26,9 +26,9 @@ def test_every_builder_compiles(arch):
     ("arch", "dtype", "dim", "resident"),
     [
         (75, "float16", 256, True),
-        (75, "float64", 512, False),
+        exhaustive(75, "float64", 512, False),
         (86, "float16", 20, True),
-        (86, "bfloat16", 512, False),
+        exhaustive(86, "bfloat16", 512, False),
         (90, "float32", 33, False),
         (90, "float64", 64, False),
     ],
