@@ -6,10 +6,10 @@ The kernels are those that the sanitizer's cases launch. It needs no GPU, and `.
 from __future__ import annotations
 
 import ctypes
-import os
+import functools
 import re
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from cupyattn.jit.compiler import SOURCES, Kernel
@@ -64,10 +64,14 @@ class Nvrtc:
         return f"{kernel.file} does not compile for {target}:\n{report}" if failed else ""
 
 
+def errors_of(path: str, job: tuple[Kernel, int]) -> str:
+    return Nvrtc(Path(path)).errors(*job)
+
+
 def main(path: str) -> None:
-    nvrtc, kernels = Nvrtc(Path(path)), families()
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        errors = [error for error in pool.map(lambda job: nvrtc.errors(*job), kernels) if error]
+    kernels = families()
+    with ProcessPoolExecutor() as pool:  # in this NVRTC, threads wait for each other much of the time
+        errors = [error for error in pool.map(functools.partial(errors_of, path), kernels) if error]
     print(f"{len(kernels) - len(errors)} of {len(kernels)} kernels compile with {Path(path).name}.")
     errors += [f"No case in tools/sanitizer_cases.py launches {file}." for file in files_left_out(kernels)]
     sys.exit("\n".join(errors) or 0)
