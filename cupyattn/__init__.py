@@ -24,7 +24,7 @@ from .runtime.gradients import vjp
 from .runtime.graphs import capture
 from .runtime.interop import from_torch, to_torch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "SparseIndex",
