@@ -52,20 +52,18 @@ class AttentionOptions(NamedTuple):
             and (self.precision is None or _precision(self.precision) is self.precision)
         ):
             return self
-        return AttentionOptions(
-            self.form,
-            None if scale is None else finite("scale", scale),
-            None if softcap is None else _cap(softcap),
-            flag("causal", causal),
-            None if window is None else _window(window),
-            flag("return_lse", return_lse),
-            flag("invariant", invariant),
-            _dropout_rate(dropout),
-            None if k_scale is None else positive("k_scale", k_scale),
-            None if v_scale is None else positive("v_scale", v_scale),
-            *self[10:-2],
-            None if self.q_scale is None else positive("q_scale", self.q_scale),
-            None if self.precision is None else _precision(self.precision),
+        return self._replace(
+            scale=None if scale is None else finite("scale", scale),
+            softcap=None if softcap is None else _cap(softcap),
+            causal=flag("causal", causal),
+            window=None if window is None else _window(window),
+            return_lse=flag("return_lse", return_lse),
+            invariant=flag("invariant", invariant),
+            dropout=_dropout_rate(dropout),
+            k_scale=None if k_scale is None else positive("k_scale", k_scale),
+            v_scale=None if v_scale is None else positive("v_scale", v_scale),
+            q_scale=None if self.q_scale is None else positive("q_scale", self.q_scale),
+            precision=None if self.precision is None else _precision(self.precision),
         )
 
     def window_sides(self) -> tuple[int, int]:
