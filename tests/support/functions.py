@@ -80,7 +80,7 @@ def bucketed(score, b, h, q_idx, kv_idx, by_bucket):
 
 def every_table(score, b, h, q_idx, kv_idx, temperature, by_head, by_query, by_key, by_distance, by_pair):
     scaled = score * temperature * by_head[h] * by_query[b, q_idx]
-    both_ways = by_distance[h, q_idx - kv_idx] - 0.5 * by_distance[0, kv_idx - q_idx - 1]
+    both_ways = by_distance[h, q_idx - kv_idx] - 0.5 * by_distance[0][kv_idx - q_idx - 1]
     return scaled + by_key[b, h, kv_idx] + both_ways + by_pair[q_idx, kv_idx]
 
 
