@@ -23,12 +23,13 @@ def write_index(folder: Path) -> None:
 
 
 def write_figures(folder: Path) -> None:
-    """The published figures, cut to the first rows of each group, and the markers of the page's tables."""
+    """The published figures, cut to the first rows of each group, and the markers of the pages' tables."""
     record = json.loads(Path("docs/results.json").read_text(encoding="utf-8"))
     for group in record["groups"].values():
         del group["rows"][2:]
     (folder / "benchmarks.json").write_text(json.dumps(record) + "\n", encoding="utf-8")
-    lines = Path("docs/performance.md").read_text(encoding="utf-8").splitlines(keepends=True)
+    pages = (Path("docs", name).read_text(encoding="utf-8") for name in ("performance.md", "measurements.md"))
+    lines = "".join(pages).splitlines(keepends=True)
     (folder / "performance.md").write_text(
         "".join(x for x in lines if x.startswith("<!--")), encoding="utf-8"
     )
