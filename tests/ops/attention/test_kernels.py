@@ -174,7 +174,8 @@ def test_some_tile_fits_each_card(arch):
             assert not tile.in_global_memory or widths.widest * widths.itemsize >= 1024
         assert tiles.decode_tile(widths, target, 32, True, False) or widths.widest * widths.itemsize >= 1024
         if arch == 90 and size == (2, 2) and widths.widest <= 256:
-            sources, staged = ("CONTIGUOUS", "PAGED", "SPARSE"), (None, (), (1,), (2,), (8, 1))
+            sources, itemsizes = ("CONTIGUOUS", "PAGED", "SPARSE"), ((), (1,), (2,), (8, 1))
+            staged = None, *itertools.starmap(tiles.Entries, itertools.product(itemsizes, flags))
             for choice in itertools.product((1, 9999), sources, staged, flags):
                 assert tiles.hopper_tile(widths, *choice).shared_bytes(widths) <= target.shared_bytes
 
