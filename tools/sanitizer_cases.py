@@ -291,6 +291,7 @@ CASES = {
     "bias and mask": Case(bias_and_mask),
     "functions": Case(functions),
     "Ampere's functions": Case(functions, arch=80),
+    "half chunks": Case(dense(150, 300, (4, 2), dim=100, causal=True), processors=2),
     "split keys": Case(dense(100, 1300, (2, 1), causal=True), processors=6),
     "three consumers": Case(dense(530, 200, (4, 1), dim=64)),
     "pairs of blocks": Case(dense(520, 530, (2, 1), causal=True)),

@@ -84,6 +84,8 @@ DEVICE void store_chunk(u32 to, uint4 chunk) {
                : "memory");
 }
 
+DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 #if ARCH >= 80
 // Copies 16 bytes, or writes zeros and reads nothing.
 DEVICE void copy_async(u32 to, const void* from, bool zeros) {

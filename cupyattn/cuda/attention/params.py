@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ...core.problem import MAX_LENGTH, Dropout, Problem, SparseLists
 from ...core.tracing import computed, least
-from ...core.views import View
+from ...core.views import VECTOR_BYTES, View
 from ...jit.compiler import Constant
 from ...jit.structs import divisor, indices, per_head
 from ..batch import batch_values
@@ -63,8 +63,8 @@ def source(problem: Problem) -> str:
     return "SPARSE" if problem.sparse else "PAGED" if problem.batch.page_table else "CONTIGUOUS"
 
 
-def has_vector_rows(problem: Problem) -> bool:
-    return all(view.vectorizes() for view in (problem.q, problem.k, problem.v, problem.out))
+def has_vector_rows(problem: Problem, piece_bytes: int = VECTOR_BYTES) -> bool:
+    return all(view.vectorizes(piece_bytes) for view in (problem.q, problem.k, problem.v, problem.out))
 
 
 def prescales(problem: Problem) -> bool:
@@ -103,6 +103,7 @@ def macros(problem: Problem, rows: int, keys: int, tile_map: bool = False) -> di
         "SOURCE": source(problem),
         "TILE_MAP": tile_map,
         "VECTORS": has_vector_rows(problem),
+        "PIECE_BYTES": VECTOR_BYTES,
         "SOFTCAP": problem.softcap is not None,
         "PRESCALE": prescales(problem),
         "BIASED": problem.bias is not None,

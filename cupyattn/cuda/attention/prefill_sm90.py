@@ -9,7 +9,7 @@ from typing import Any
 from ...core.problem import SPARSE_BLOCK, Problem
 from ...core.tracing import computed, least, most
 from ...core.views import FLOAT8, FLOAT16, FLOAT32, View
-from ...jit.compiler import Kernel
+from ...jit.compiler import Constant, Kernel
 from ...jit.program import Program
 from ...jit.target import Target
 from ...jit.tensor_map import PANEL, TensorMap, mappable
@@ -22,10 +22,22 @@ from .tile_map import differs_by_head, has_map
 
 LONG_QUERIES = 512  # with fewer to a sequence, packing fewer heads would leave more rows empty
 _MOST_CACHE_BYTES = 16 * (2**32 - 1)  # as attention/forward/small_pages.cuh counts them
+_HALF_CHUNK_BYTES = 8
 RUN_KEYS = 1024, 4096  # whose eight-bit products the tensor cores sum: where V is off centre, and elsewhere
 
 
 def takes(problem: Problem, target: Target, lengths: Lengths) -> bool:
+    return takes_by_tma(problem, target) or (takes_dtype(problem, target) and has_half_chunks(problem))
+
+
+def has_half_chunks(problem: Problem) -> bool:
+    """Whether its rows need attention/forward/half_chunks.cuh, and that can read them."""
+    if params.source(problem) != "CONTIGUOUS" or problem.k.dtype.itemsize != 2 or not problem.v.size:
+        return False
+    return not params.has_vector_rows(problem) and params.has_vector_rows(problem, _HALF_CHUNK_BYTES)
+
+
+def takes_by_tma(problem: Problem, target: Target) -> bool:
     if problem.batch.page_table and any(_span(view) >= _MOST_CACHE_BYTES for view in (problem.k, problem.v)):
         return False
     return takes_dtype(problem, target) and problem.out.vectorizes() and all(map(mappable, _mapped(problem)))
@@ -52,9 +64,10 @@ def choose_tile(problem: Problem, processors: int) -> tiles.HopperTile:
     batch = problem.batch
     rows = batch.q_rows * packed_heads(problem) // (most(batch.count, 1) if batch.q_offsets else 1)
     entries = _entries(problem)
-    # Three consumers have no registers for a score function, and would leave blocks idle in a small call.
+    # Three consumers leave no registers for these, and would leave blocks idle in a small call.
+    needs_registers = problem.score_mod or has_half_chunks(problem)
     all_rows = problem.q.shape[0] * batch.q_rows * problem.q.shape[2]
-    rows = 0 if problem.score_mod else rows * least(all_rows // (128 * processors), 1)
+    rows = 0 if needs_registers else rows * least(all_rows // (128 * processors), 1)
     if problem.q.dtype.itemsize == 1:
         transposes = problem.q.dtype == FLOAT8
         return tiles.eight_bit_tile(params.widths(problem), rows, params.source(problem), entries, transposes)
@@ -76,10 +89,12 @@ def launch(
     splits = _splits(problem, packing, processors)
     paired = _paired_packing(problem, packing, processors, splits)
     packing = paired or packing
+    gathers = has_half_chunks(problem)
+    pieces: dict[str, Constant] = {"VECTORS": True, "PIECE_BYTES": _HALF_CHUNK_BYTES} if gathers else {}
     kernel = Kernel.of(
         "attention/forward/prefill_sm90.cu",
         "prefill_sm90",
-        **params.macros(problem, tile.rows, tile.keys, has_map(problem)),
+        **params.macros(problem, tile.rows, tile.keys, has_map(problem)) | pieces,
         STAGES=tile.stages,
         Q_IN_REGISTERS=tile.q_in_registers,
         PAIRED=paired is not None,
@@ -96,12 +111,13 @@ def launch(
     )
     box_keys = _box_keys(problem, tile.keys // 2 if paired else tile.keys)
     blocks, values = schedule(program, problem, packing, lengths, tile.keys, processors, splits)
-    values |= {
-        "q_map": TensorMap(q, (1, 64 // packing.heads, packing.heads, PANEL)),
-        "k_map": TensorMap(k, (1, box_keys or 1, 1, PANEL)),
-        "v_map": TensorMap(v, (1, box_keys or 1, 1, PANEL)),
-        "box_keys": box_keys,
-    }
+    if not gathers:
+        values |= {
+            "q_map": TensorMap(q, (1, 64 // packing.heads, packing.heads, PANEL)),
+            "k_map": TensorMap(k, (1, box_keys or 1, 1, PANEL)),
+            "v_map": TensorMap(v, (1, box_keys or 1, 1, PANEL)),
+            "box_keys": box_keys,
+        }
     if v_transposed:
         values |= {
             "v_map": TensorMap(v_transposed, (1, widths.value_dim // (2 if paired else 1), 1, PANEL)),
@@ -169,6 +185,8 @@ def _paired_packing(problem: Problem, packing: Packing, blocks: int, splits: boo
     """One with which tiles 2i and 2i + 1 always meet the very same keys, if there are enough to gain."""
     batch, group = problem.batch, problem.group
     if problem.sparse or (has_map(problem) and differs_by_head(problem)) or blocks % 2:
+        return None
+    if has_half_chunks(problem):  # only TMA can multicast
         return None
     if not splits and params.most_token_tiles(problem, packing) * packing.packs <= blocks:
         return None

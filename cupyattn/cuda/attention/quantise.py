@@ -29,7 +29,7 @@ def pays(problem: Problem, target: Target) -> bool:
     options = problem.softcap, problem.mask, problem.mask_mod, problem.dropout
     if any(options) or params.prescales(problem) or problem.invariant or q.dtype.itemsize != 2:
         return False
-    if not prefill_sm90.takes(problem, target, Lengths()) or min(params.widths(problem)[:2]) < _NARROWEST:
+    if not prefill_sm90.takes_by_tma(problem, target) or min(params.widths(problem)[:2]) < _NARROWEST:
         return False
     if any(
         stride == 0 and length > 1

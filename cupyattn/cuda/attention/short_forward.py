@@ -21,7 +21,7 @@ def _suits_hoppers_tiles(problem: Problem, target: Target, tile: short.Tile) -> 
     """Over half full, and with no bias or mask to read, those run at the pace of memory too."""
     if tile.keys <= 64 or problem.bias or problem.mask:
         return False
-    return problem.batch.q_rows * problem.group > 64 and prefill_sm90.takes(problem, target, Lengths())
+    return problem.batch.q_rows * problem.group > 64 and prefill_sm90.takes_by_tma(problem, target)
 
 
 def choose_tile(problem: Problem, target: Target) -> short.Tile | None:

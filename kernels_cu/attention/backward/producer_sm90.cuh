@@ -156,7 +156,7 @@ DEVICE void prefetch_entries(const Strided& array, const KeyWork& work, Step ste
     const Item* row = array.at<Item>(work.sequence, step.head, query) + work.first_key;
     UNROLL
     for (int key = 0; key < KEYS; key += 128 / sizeof(Item)) {
-      if (key < work.keys) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + key));
+      if (key < work.keys) prefetch_line(row + key);
     }
   }
 }

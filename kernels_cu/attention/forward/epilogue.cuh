@@ -35,7 +35,8 @@ DEVICE Real finish_row(const AttentionParams& p, const Work& work, const Row& ro
 template <int N>
 DEVICE void store_columns(const AttentionParams& p, T* row, int column, const Vector<T, N>& values) {
   if constexpr (VECTORS) {
-    using Bits = Choose<(sizeof(values) >= 16), uint4, Choose<sizeof(values) == 8, uint2, u32>>;
+    constexpr int BYTES = sizeof(values) < PIECE_BYTES ? sizeof(values) : PIECE_BYTES;
+    using Bits = Choose<BYTES == 16, uint4, Choose<BYTES == 8, uint2, u32>>;
     UNROLL
     for (int i = 0; i < N; i += sizeof(Bits) / sizeof(T)) {
       // The intrinsic says that this is global memory, which a shuffled pointer no longer shows.

@@ -31,7 +31,9 @@ class ConsumerPipeline {
   DEVICE const Item& wait(bool is_shared) {
     shared = SOURCE != SPARSE || is_shared;
     if (!shared) tiles.advance(consumer);
-    return tiles.wait();
+    const Item& item = tiles.wait();
+    if (HALF_CHUNKS) publish_stores();  // for the queries too
+    return item;
   }
 
   DEVICE const Item& wait_again() { return tiles.wait(); }
@@ -283,7 +285,8 @@ extern "C" __global__ void CLUSTER __launch_bounds__(128 * (CONSUMERS + 1), 1)
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_id();
   if (threadIdx.x == 0) shared.init();
-  if (threadIdx.x == 32) prefetch_map(params.q_map), prefetch_map(params.k_map), prefetch_map(params.v_map);
+  if (threadIdx.x == 32 && !HALF_CHUNKS)
+    prefetch_map(params.q_map), prefetch_map(params.k_map), prefetch_map(params.v_map);
   PAIRED ? sync_cluster() : __syncthreads();
 
   if (warp < 4) {

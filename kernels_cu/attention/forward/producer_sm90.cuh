@@ -4,6 +4,7 @@
 // With PAIRED, blocks 2i and 2i + 1 are a cluster that reads the same key tiles. Each block loads half of a
 // tile and multicasts it to both, which halves the reads from L2 and leaves more power for the products.
 #include "attention/forward/converters_sm90.cuh"
+#include "attention/forward/half_chunks.cuh"
 #include "attention/forward/small_pages.cuh"
 
 // Where two consumers' sparse lists differ, each gets a tile of its own, one after the other.
@@ -52,11 +53,18 @@ DEVICE void load_queries(const HopperParams& params, Shared& shared) {
     auto corner = [&](int consumer) {
       return corner_in(p.q, work.sequence, work.q_row + p.packing.heads.quotient(64 * consumer), work.head);
     };
-    if (round > 0 && lane_id() < CONSUMERS) prefetch_box<QueryTile>(params.q_map, corner(lane_id()));
+    if (HALF_CHUNKS && round > 0) prefetch_queries(p, work);
+    if (!HALF_CHUNKS && round > 0 && lane_id() < CONSUMERS)
+      prefetch_box<QueryTile>(params.q_map, corner(lane_id()));
     UNROLL
     for (int consumer = 0; consumer < CONSUMERS; consumer++) {
       Barrier& filled = shared.queries_filled[consumer];
       shared.queries_emptied[consumer].wait(~round & 1);
+      if (HALF_CHUNKS) {
+        gather_queries(p, work, 64 * consumer, shared.queries[consumer]);
+        filled.arrive_after_copies();
+        continue;
+      }
       if (Q_IN_REGISTERS && round > 0) publish_stores();  // orders TMA after the consumer's ldmatrix
       filled.arrive_expecting(sizeof(QueryTile));
       if (lane_id() == 0) copy_box(shared.queries[consumer], 0, params.q_map, corner(consumer), filled);
@@ -204,6 +212,10 @@ DEVICE void load_key_tiles(const HopperParams& params, Shared& shared, Tiles til
         load_listed_tiles<VALUES>(params, shared, work, tiles, tile);
       } else if constexpr (QUANTISED) {
         load_slot<VALUES>(params, shared, work, tiles, tile);
+      } else if constexpr (HALF_CHUNKS) {
+        gather_keys<VALUES>(params.attention, work, tile * KEYS, tiles.acquire());
+        tiles.filled().arrive_after_copies();
+        tiles.advance();
       } else {
         Barrier& landed = WIDENS ? shared.landed[VALUES][tiles.index()] : tiles.filled();
         load_tile<VALUES>(
