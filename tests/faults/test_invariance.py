@@ -147,7 +147,7 @@ def test_other_kernels(force_arch, arch, settings):
         (None, MEDIUM, EVERY_WAY),
         (
             None,
-            {**MEDIUM, "window": (2500, 0), "offset": -1e5, "spread": 30, "sinks": [0, 9, -9, 1]},
+            {**MEDIUM, "window": (2500, 0), "offset": -1e5, "spread": 30, "sinks": [-1e5, -99_800, -2e5, 1]},
             EVERY_WAY,
         ),
         (None, SMALL, ["alone"]),
