@@ -140,6 +140,9 @@ class View(NamedTuple):
         kept = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
         return self.restride(shape, [0] * added + kept)
 
+    def varies_along(self, axis: int) -> bool:
+        return bool(self.strides[axis]) and self.shape[axis] > 1
+
     def without_broadcast(self, *axes: int) -> View:
         """With length 1 on those of `axes` that only repeat."""
         view = self

@@ -75,7 +75,7 @@ def prescales(problem: Problem) -> bool:
 def has_key_mask(problem: Problem) -> bool:
     """Whether all queries and heads share the mask, as for padding. It is then read once for each key."""
     mask = problem.mask
-    return mask is not None and not problem.sparse and not mask.strides[1] and not mask.strides[2]
+    return mask is not None and not problem.sparse and not (mask.varies_along(1) or mask.varies_along(2))
 
 
 def mask_macros(problem: Problem, by_key: bool) -> dict[str, Constant]:

@@ -131,10 +131,10 @@ def launch(
 
 
 def _entries(problem: Problem) -> tiles.Entries | None:
-    """None if no array is read for each pair. If invariant, the tile must not depend on a mask's strides."""
+    """Those that can be staged, which may be none. None if no array is read for each pair."""
     by_key = params.has_key_mask(problem)
     arrays = [view for view in (problem.bias, None if by_key else problem.mask) if view]
-    if not arrays:
+    if not arrays:  # for one query any mask is one of keys, which must not change an invariant call's tile
         return tiles.Entries() if by_key and problem.invariant else None
     shifted = not all(view.vectorizes() for view in arrays)
     if problem.sparse or (shifted and any(view.strides[3] != 1 for view in arrays)):

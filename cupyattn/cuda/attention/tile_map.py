@@ -33,7 +33,7 @@ def differs_by_head(problem: Problem) -> bool:
 def _differs(problem: Problem, axis: int, index: str) -> bool:
     arrays = [view for view in (problem.mask, problem.bias) if view]
     in_function = problem.mask_mod is not None and problem.mask_mod.graph.find(index)
-    return bool(in_function) or any(view.shape[axis] > 1 and view.strides[axis] for view in arrays)
+    return bool(in_function) or any(view.varies_along(axis) for view in arrays)
 
 
 class Layout(NamedTuple):

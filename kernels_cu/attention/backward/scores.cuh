@@ -128,9 +128,10 @@ class Scores {
         x = KEEPS_SCORES ? capped(p, x) : weight(x, shift, remainder, half, i);
       }
     }
-    // The vote tells the compiler that the warp cannot diverge here.
+    // A mask of keys leaves all of a key's bits, or none.
     const bool shown = !(MASK || MASK_MOD || LISTED_BLOCKS) && visible[0] && visible[1];
     const bool unmasked = work.unmasked.holds(step.query, N) && (step.full || shown);
+    // The vote tells the compiler that the warp cannot diverge here.
     if (__builtin_expect(__all_sync(ALL_LANES, unmasked), true)) return;
     UNROLL
     for (int half = 0; half < 2; half++) {

@@ -42,7 +42,7 @@ DEVICE void gather_queries(const AttentionParams& p, const Work& work, int first
   const Divisor& heads = p.packing.heads;  // a power of two up to 16
   auto row_at = [&](int row) {
     const int token = heads.quotient(first_row + row);
-    return p.q.at<const T>(work.sequence, work.q_row + token, work.head + (row & heads.value - 1));
+    return p.q.at<const T>(work.sequence, work.q_row + token, work.head + (row & (heads.value - 1)));
   };
   gather_half_chunks(tile, row_at, heads.quotient(16) * p.q.strides[1],
                      {0, work.tokens * int(heads.value) - first_row}, p.key_columns());

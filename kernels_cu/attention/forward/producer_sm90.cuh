@@ -237,6 +237,7 @@ DEVICE void run_producer(const HopperParams& params, Shared& shared, int warp) {
   if (warp == 0) schedule_work(params, shared);
   await_prior_kernel();
   if (warp == 1) load_queries(params, shared);
+  if (warp == 1 && HALF_CHUNKS) await_copies();
   if (warp == 2) load_key_tiles<false>(params, shared, Pipeline(shared.keys, shared.key_barriers));
 #if TRANSPOSES
   if (warp == 3)

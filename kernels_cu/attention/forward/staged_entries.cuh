@@ -24,7 +24,7 @@ struct AlignedRows {
 };
 
 // Rows of any length and address. The aligned chunks that hold a row are copied as they are, so each row
-// starts at its own place in its first chunk.
+// starts at its own place in its first chunk. The bytes before it share that chunk, so reading them is safe.
 template <class Item>
 struct ShiftedRows {
   static constexpr int CHUNKS = KEYS * sizeof(Item) / 16, PITCH = 16 * (CHUNKS + 1);
@@ -35,7 +35,7 @@ struct ShiftedRows {
   DEVICE void request(const Item* row, int columns) {
     const u32 shift = reinterpret_cast<u64>(row) % 16;
     const char* const first = reinterpret_cast<const char*>(row) - shift;
-    const int end = shift + min(columns, KEYS) * sizeof(Item);
+    const int end = columns > 0 ? shift + min(columns, KEYS) * sizeof(Item) : 0;
     UNROLL
     for (int step = 0; step < 16; step += 32 / LANES) {
       const int own = step + lane_id() / LANES, own_end = __shfl_sync(ALL_LANES, end, own);

@@ -47,6 +47,26 @@ def test_they_compile_with_no_spill(dim):
     assert_compiles(prefill(dim, 511, mask=fake((4, 1, 1, 511), "bool"), bias=fake((511, 511))))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_the_plain_tiles_have_registers_for_a_padding_mask(dim):
+    assert_compiles(prefill(dim, mask=fake((4, 1, 1, 4095), "bool")))
+
+
+def test_the_stride_of_a_single_query_picks_no_kernel():
+    q, k = fake((4, 1, 1, 128)), fake((4, 700, 1, 128))
+    assert macros(plan(ca.attention, q, k, k, mask=fake((4, 1, 1, 700), "bool")))["KEY_MASK"]
+
+
+@pytest.mark.parametrize("name", ["bias", "mask"])
+def test_a_table_with_no_pages(kind, name):
+    """An empty tensor has no address, though its strides are those of one column."""
+    q, cache = torch.randn(2, 200, 4, 64).half(), torch.randn(3, 16, 4, 64).half()
+    table, lens = torch.zeros(2, 0, dtype=torch.int32), torch.zeros(2, dtype=torch.int32)
+    entries = torch.empty(2, 4, 200, 0, dtype=torch.float16 if name == "bias" else torch.bool)
+    assert not kind.call(ca.paged_attention, q, cache, cache, table, lens, **{name: entries}).any()
+
+
 @pytest.mark.parametrize("size", [SMALL, MEDIUM, {"dtype": torch.float32}], ids=["64", "128", "float32"])
 def test_a_mask_of_keys(kernels, size):
     lengths = [(130, keys) for keys in (65, 96, 127, 129, 511, 705)]
