@@ -17,7 +17,7 @@ from tests.support import functions
 
 pytestmark = pytest.mark.gpu
 
-SEQUENCES, HEADS, QUERIES, KEYS = 2, 2, 1200, 1400
+SEQUENCES, HEADS, QUERIES, KEYS = 2, 2, 1200, 1424
 # Queries and keys of a tile, and whether a line is a tile of keys. The small ones fill several words.
 TILINGS = [(128, 128, False), (64, 128, True), (16, 32, False), (16, 32, True)]
 
@@ -84,10 +84,33 @@ def test_common_masks(function):
 @pytest.mark.parametrize("function", [functions.same_document, functions.needles])
 def test_arrays_aligned_or_not(function):
     visible = bound(function)(*indices())
-    for padding in (8, 1):
+    for padding in (0, 1):
         assert_exact(visible, mask=torch.nn.functional.pad(visible, (0, padding))[..., :KEYS])
     shown, _ = classes(TILINGS[0], bias=torch.where(visible, 1.0, -torch.inf))
     assert torch.equal(shown, any_in_tile(visible, TILINGS[0]))
+
+
+@pytest.mark.parametrize("usual", [False, True])
+def test_one_odd_pair_at_each_place_in_a_chunk(usual):
+    mask = torch.full((QUERIES, KEYS), usual, device="cuda")
+    for place in range(16):
+        mask[128 * (place // 4) + 9, 128 * (place % 4) + 32 + place] = not usual
+    assert_exact(mask, mask=mask)
+
+
+@pytest.mark.parametrize(
+    "mask_mod",
+    [
+        lambda b, h, i, j: (i + j) % 700 == 699,
+        lambda b, h, i, j: (i + j) % -700 == -699,
+        lambda b, h, i, j: (i - j) % 700 != 0,
+        lambda b, h, i, j: abs(i - j - 73) < 1,
+        lambda b, h, i, j: (i - j) // 300 == -1,
+    ],
+    ids=["greatest remainder", "least remainder", "no remainder", "abs", "quotient"],
+)
+def test_masks_that_turn_on_the_very_end_of_an_interval(mask_mod):
+    assert_exact(mask_mod(*indices()), mask_mod=mask_mod)
 
 
 def test_a_window_hides_pairs_before_the_function_is_asked():

@@ -187,6 +187,15 @@ def test_a_bad_length_spoils_its_own_sequence_alone(small_card):
 
 
 @pytest.mark.gpu
+def test_a_bad_length_spoils_the_gradient_of_a_shared_bias(small_card):
+    """Its block goes on to good sequences."""
+    inputs = Inputs(padded(49, 40, 30, heads=(3, 3), bias="hqk", return_lse=False, **SWIN), CUPY.device)
+    assert results_of(inputs, ("q", "bias"))[-1].isfinite().all()
+    inputs.arguments["kv_lens"][3] = WILD
+    assert results_of(inputs, ("q", "bias"))[-1].isnan().all()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("bias_shape", [(3, 2, 49, 49), (3, 1, 49, 49), (2, 49, 49)], ids=str)
 def test_windows_whose_bias_and_mask_repeat_along_the_batch(small_card, bias_shape):
     """Twice, to the same bits."""
