@@ -8,6 +8,7 @@ import torch
 
 import cupyattn as ca
 from tests.support.cases import Case, Inputs
+from tests.support.kinds import KINDS
 from tests.support.probes import assert_rows, each_query_count, ints, ramp, zeros
 from tests.support.sparse_lists import Lists
 from tests.support.storage import GUARD, WILD
@@ -80,6 +81,13 @@ def test_pages(kernels, queries, form, page_size):
     for entry, (dtype, value) in zip((0, last, last // 2) * 2, bad_values(1, pages), strict=True):
         inputs = build(kernels, form, queries, dtype, page_size=page_size, sinks=value < 0)
         assert_caught(kernels, inputs, name, (1, entry), value, inputs.rows_of(1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("entry", [0, 135, 280, 399])
+def test_a_page_in_any_chunk_of_an_invariant_decode(entry):
+    inputs = Inputs(Case("paged", [(2, 6400), (2, 4200)], invariant=True, causal=True), "cuda")
+    assert_caught(KINDS["cupy"], inputs, "page_table", (0, entry), WILD, inputs.rows_of(0))
 
 
 @each_kernel

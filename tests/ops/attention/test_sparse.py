@@ -6,7 +6,8 @@ import torch
 import cupyattn as ca
 from tests.support import reference
 from tests.support.cases import MEDIUM, Case, check, draw_lengths, each_size
-from tests.support.sparse_lists import PATTERNS, Lists
+from tests.support.gradient_cases import examine_gradients
+from tests.support.sparse_lists import PATTERNS, Lists, count_listings
 
 
 @each_size
@@ -87,3 +88,13 @@ def test_one_index_serves_every_sequence_and_head(kernels, leading):
     index = ca.SparseIndex(*[torch.tensor([x]) for x in lists])
     result = kernels.call(ca.sparse_attention, q, k, v, index, return_lse=True)
     reference.assert_attention(result, q, k, v, mask=mask)
+
+
+def test_gradients_of_blocks_that_reach_one_key_into_a_tile(backend):
+    def examine(kind, inputs):
+        index = inputs.arguments["index"]
+        index.block_offset[...] = torch.tensor([65, 255, 193])
+        inputs.per_sequence[0]["listings"] = count_listings([x[0] for x in index], *inputs.case.lengths[0])
+        examine_gradients(kind, inputs)
+
+    check(backend, Case("dense", [(130, 400)], (2, 1), lists=Lists(full=True), poison=False), examine=examine)
