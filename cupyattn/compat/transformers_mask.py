@@ -97,7 +97,7 @@ def _empty_if_edited(mask: torch.Tensor) -> torch.Tensor:
 
 def _assigned_uncounted(mask: torch.Tensor) -> bool:
     """An older compiler puts `mask[index] = number` in its graph, but does not run it on the fake tensor."""
-    if torch.__version__ >= "2.12" or get_current_node() is None:
+    if get_current_node() is None or torch.__version__ >= "2.12":  # the second test is slow
         return False
     output: Any = InstructionTranslator.current_tx().output
     finished = [x for x in output.nn_modules.values() if isinstance(x, torch.fx.GraphModule)]
