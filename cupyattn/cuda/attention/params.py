@@ -63,8 +63,14 @@ def source(problem: Problem) -> str:
     return "SPARSE" if problem.sparse else "PAGED" if problem.batch.page_table else "CONTIGUOUS"
 
 
-def has_vector_rows(problem: Problem, piece_bytes: int = VECTOR_BYTES) -> bool:
-    return all(view.vectorizes(piece_bytes) for view in (problem.q, problem.k, problem.v, problem.out))
+def has_vector_rows(problem: Problem) -> bool:
+    return all(view.vectorizes() for view in (problem.q, problem.k, problem.v, problem.out))
+
+
+def piece_bytes(problem: Problem, *others: View) -> int:
+    """The widest copy that the rows of q, k, v, out and `others` allow; 0 if no kernel's is so narrow."""
+    views = problem.q, problem.k, problem.v, problem.out, *others
+    return next((size for size in (16, 8) if all(view.vectorizes(size) for view in views)), 0)
 
 
 def prescales(problem: Problem) -> bool:

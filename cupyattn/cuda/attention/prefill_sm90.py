@@ -34,7 +34,7 @@ def has_half_chunks(problem: Problem) -> bool:
     """Whether its rows need attention/forward/half_chunks.cuh, and that can read them."""
     if params.source(problem) != "CONTIGUOUS" or problem.k.dtype.itemsize != 2 or not problem.v.size:
         return False
-    return not params.has_vector_rows(problem) and params.has_vector_rows(problem, _HALF_CHUNK_BYTES)
+    return params.piece_bytes(problem) == _HALF_CHUNK_BYTES
 
 
 def takes_by_tma(problem: Problem, target: Target) -> bool:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ...core.problem import Problem
 from ...core.tracing import computed
-from ...core.views import BFLOAT16, FLOAT16, FLOAT32, View
+from ...core.views import BFLOAT16, FLOAT16, FLOAT32
 from ...jit.compiler import Constant
 from ...jit.structs import divisor
 from ...jit.target import Target
@@ -68,12 +67,6 @@ def _packed_keys(count: int, queries: int, keys: int, heads: int, processors: in
     rows = max(queries, keys)
     size = 32 if rows <= 24 * count else 64 if rows <= 64 * count else 0
     return size if 8 * queries >= size * count and count * heads >= processors else 0
-
-
-def piece_bytes(views: Iterable[View]) -> int:
-    """The widest copy that every row allows; 0 if the kernels have none so narrow."""
-    views = list(views)
-    return next((size for size in (16, 8) if all(view.vectorizes(size) for view in views)), 0)
 
 
 def fit(

@@ -103,10 +103,7 @@ def _steps(problem: Problem, target: Target) -> int:
 
 
 def _piece_bytes(gradients: Gradients) -> int:
-    problem = gradients.problem
-    return short.piece_bytes(
-        (problem.q, problem.k, problem.v, problem.out, gradients.d_q, gradients.d_k, gradients.d_v)
-    )
+    return params.piece_bytes(gradients.problem, gradients.d_q, gradients.d_k, gradients.d_v)
 
 
 def _add_slices(program: Program, slices: View, total: View) -> None:

@@ -14,7 +14,11 @@ from .tiles import tile_bytes
 def takes(problem: Problem, target: Target, lengths: Lengths) -> bool:
     """Not an invariant problem, whose rows need the bits that a prefill gives them in any other batch."""
     tile = choose_tile(problem, target) if lengths == Lengths() and not problem.invariant else None
-    return tile is not None and _piece_bytes(problem) > 0 and not _suits_hoppers_tiles(problem, target, tile)
+    return (
+        tile is not None
+        and params.piece_bytes(problem) > 0
+        and not _suits_hoppers_tiles(problem, target, tile)
+    )
 
 
 def _suits_hoppers_tiles(problem: Problem, target: Target, tile: short.Tile) -> bool:
@@ -38,7 +42,7 @@ def choose_tile(problem: Problem, target: Target) -> short.Tile | None:
 def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
     tile, batch = choose_tile(problem, program.target), problem.batch
     assert tile is not None
-    macros = params.macros(problem, tile.rows, tile.keys) | tile.macros(problem, _piece_bytes(problem))
+    macros = params.macros(problem, tile.rows, tile.keys) | tile.macros(problem, params.piece_bytes(problem))
     splits = 1 if batch.q_offsets else -(-batch.q_rows // tile.rows)
     schedule = short.schedule(problem, tile, program.target, problem.q.shape[2], splits)
     values = {
@@ -47,7 +51,3 @@ def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
     }
     kernel = Kernel.of("attention/short/short_forward.cu", "short_forward", **macros)
     program.launch(kernel, short.blocks(schedule), 32 * tile.warps, values, tile.shared_bytes)
-
-
-def _piece_bytes(problem: Problem) -> int:
-    return short.piece_bytes((problem.q, problem.k, problem.v, problem.out))
