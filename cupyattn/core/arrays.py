@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -124,12 +125,21 @@ class CuPy(Library):
     def is_writable(self, array: Array) -> bool:
         return not getattr(array, "read_only", False)
 
+    def copy(self, array: Array) -> Array:
+        copy = super().copy(array)
+        if self._pool_is_unsafe(self.stream(array.data.device_id)):  # the graph needs the source as long
+            weakref.finalize(array if array.base is None else array.base, id, copy)
+        return copy
+
     def _borrow(self, nbytes: int, stream: int) -> tuple[int, Any]:
         cuda = self.cupy.cuda
-        # The pool would hand this memory out again while a captured graph still uses it.
-        unsafe = stream and cuda.runtime.streamIsCapturing(stream) and not GRAPH_OWNS_POOL.get()
+        unsafe = stream and self._pool_is_unsafe(stream)
         memory = _GraphMemory(cuda.runtime, nbytes, stream) if unsafe else cuda.alloc(nbytes)
         return memory.ptr, memory
+
+    def _pool_is_unsafe(self, stream: int) -> bool:
+        """Whether it would hand memory out again while a graph that is being captured still uses it."""
+        return bool(stream) and self.cupy.cuda.runtime.streamIsCapturing(stream) and not GRAPH_OWNS_POOL.get()
 
 
 class _GraphMemory:

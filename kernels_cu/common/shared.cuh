@@ -142,13 +142,16 @@ DEVICE void copy_in_pieces(u32 to, const char* from, int bytes_left) {
 
 // For rows that are misaligned, strided, or not a whole number of chunks. Most are still whole words, and
 // those are copied asynchronously.
+//
+// The whole warp takes one branch. Where it diverged, NVRTC 13.0's assembler let one branch overwrite the
+// uniform register from which another had yet to read `stride`.
 template <class Item>
 __device__ __noinline__ void copy_elements(u32 to, const Item* row, int column, int columns, i64 stride) {
   const int bytes_left = row ? (columns - column) * int(sizeof(Item)) : 0;
   const u32 misfit = u32(reinterpret_cast<u64>(row)) | columns * sizeof(Item) | (stride != 1);
   const char* const from = reinterpret_cast<const char*>(row + column);
-  if (misfit % 8 == 0) return copy_in_pieces<8>(to, from, bytes_left);
-  if (misfit % 4 == 0) return copy_in_pieces<4>(to, from, bytes_left);
+  if (__all_sync(ALL_LANES, misfit % 8 == 0)) return copy_in_pieces<8>(to, from, bytes_left);
+  if (__all_sync(ALL_LANES, misfit % 4 == 0)) return copy_in_pieces<4>(to, from, bytes_left);
   Vector<Item, 16 / sizeof(Item)> chunk = {};
   UNROLL
   for (int i = 0; i < 16 / sizeof(Item); i++) {

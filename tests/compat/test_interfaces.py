@@ -165,7 +165,7 @@ from transformers.utils import import_utils
 from cupyattn import compat
 
 assert not import_utils.is_flash_attn_2_available()  # which it remembers
-compat.install()
+compat.install(force=True)  # FlashAttention-4, if installed, has the same package
 config = dict(vocab_size=9, hidden_size=128, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
 ids = torch.arange(8, device=device).view(2, 4)
 mask, positions = (ids != 4).long(), ids.view(1, 8) % 5
