@@ -83,7 +83,7 @@ def scaled_dot_product_attention(
 
 def _read(name: str, value: Any) -> Any:
     """Torch takes a 0-d tensor for a number. A tracer leaves it to the op, which reads it at each run."""
-    if not hasattr(value, "shape"):
+    if isinstance(value, float | int) or not hasattr(value, "shape"):  # dynamo has no hasattr for the first
         return value
     traced = loaded.torch is not None and (
         loaded.torch.compiler.is_compiling() or loaded.torch.jit.is_tracing()
@@ -128,8 +128,28 @@ def _dense(
         arrays["mask" if str(mask.dtype).endswith("bool") else "bias"] = mask
     if not _tokens_lie_first(q, k, v):
         return _attend(_HEADS_FIRST, arrays, options)
+    if _batch_joins_heads(q, k, v, mask):
+        return _attend_as_one_sequence(arrays, options)
     arrays |= {name: arrays[name].transpose(1, 2) for name in "qkv"}
     return _attend(_TOKENS_FIRST, arrays, options).transpose(1, 2)
+
+
+def _batch_joins_heads(q: Array, k: Array, v: Array, mask: Any) -> bool:
+    """Whether the memory is (seq, batch, heads, dim), as in ``nn.MultiheadAttention``."""
+    if loaded.torch.jit.is_tracing() or not (mask is None or _is_shared(mask, q)):
+        return False
+    return q.shape[0] > 1 and all(x.stride(0) == x.shape[1] * x.stride(1) < x.stride(2) for x in (q, k, v))
+
+
+def _is_shared(mask: Array, q: Array) -> bool:
+    return mask.ndim <= q.ndim and all(length == 1 for length in mask.shape[:-2])
+
+
+def _attend_as_one_sequence(arrays: dict[str, Array], options: dict[str, Any]) -> Array:
+    """The result and the gradients then have that order too, which spares the model four copies."""
+    leading = arrays["q"].shape[:2]
+    arrays |= {name: arrays[name].permute(2, 0, 1, 3).flatten(1, 2)[None] for name in "qkv"}
+    return _attend(_TOKENS_FIRST, arrays, options).squeeze(0).unflatten(1, leading).permute(1, 2, 0, 3)
 
 
 def _tokens_lie_first(q: Array, k: Array, v: Array) -> bool:

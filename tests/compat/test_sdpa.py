@@ -73,6 +73,21 @@ def test_the_result_lies_in_memory_as_the_query_does(causal):
         torch.testing.assert_close(with_gradients(out, [q, k, mask]), expected)
 
 
+@pytest.mark.parametrize("mask_shape", [None, (3, 5), (1, 1, 1, 5), (2, 4, 3, 5)])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_order_of_multihead_attention_needs_no_copy(mask_shape, compiled):
+    """Its arrays lie as (seq, batch, heads, dim). A mask of each sequence's own rules that order out."""
+    shapes = (3, 2, 4, 8), (5, 2, 2, 8), (5, 2, 2, 8)
+    leaves = [torch.randn(shape, requires_grad=True).permute(1, 2, 0, 3) for shape in shapes]
+    mask = mask_shape and torch.randn(mask_shape)
+    attend = scaled_dot_product_attention
+    attend = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=True) if compiled else attend
+    results = with_gradients(attend(*leaves, mask, enable_gqa=True), leaves)
+    torch.testing.assert_close(results, with_gradients(torchs(*leaves, mask, enable_gqa=True), leaves))
+    if mask_shape != (2, 4, 3, 5):
+        assert [x.stride() for x in results] == [x.stride() for x in (leaves[0], *leaves)]
+
+
 def test_numbers_may_be_tensors():
     def attend(scale):
         return scaled_dot_product_attention(q, q, q, scale=scale)
