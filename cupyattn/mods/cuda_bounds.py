@@ -26,7 +26,7 @@ _RULES = {
 }
 
 _SIGNATURES = (
-    "constexpr auto {side}_values = [](const AttentionParams& p, Pair at, double* values) {{ {body}}}; ",
+    "constexpr auto {side}_values = [](const AttentionParams& p, Pair at, Extremes* values) {{ {body}}}; ",
     "DEVICE Interval mask_bounds(const AttentionParams& p, Pair at, const Interval* query, "
     "const Interval* key) {{ {body}}} ",
 )
@@ -60,7 +60,7 @@ class _Bounds:
     def side_values(self, side: str) -> str:
         loads = self._loads(side)
         values = [self.writer.bad(loads), *(f"n{place}" for place in self.read[side])]
-        stores = "".join(f"values[{i}] = {value}; " for i, value in enumerate(values))
+        stores = "".join(f"values[{i}].add({value}); " for i, value in enumerate(values))
         return self.writer.statements([*loads, *self.read[side]]) + stores
 
     def body(self) -> str:

@@ -7,12 +7,11 @@
 //
 // The generated MASK_BOUNDS defines these:
 //   SIDE_VALUES                        how many values of one side the other parts read, at most
-//   query_values, key_values           find them for one position; the first says whether an index was bad
+//   query_values, key_values           add those of one position; the first says whether an index was bad
 //   mask_bounds(p, pair, query, key)   bounds the function, given the intervals of those values
 #include "attention/mods/intervals.cuh"
 #include "attention/shared/rules.cuh"
 #include "attention/shared/work.cuh"
-#include "common/reduce.cuh"
 
 MASK_BOUNDS
 
@@ -211,25 +210,23 @@ class Patch {
     for (int first = 0; first < tiles; first += 4 * WARPS) {
       const int tile = first + threadIdx.x / 8;
       const Range own = tile < tiles ? positions(keys, first_tile + tile) : Range{0, 0};
-      SideBounds found;
-      UNROLL
-      for (int i = 0; i < SIDE_VALUES; i++) found[i] = {INF, -INF};
-      auto add = [&](auto find_values) {
-#pragma unroll 4
-        for (int n = own.begin + threadIdx.x % 8; n < own.end; n += 8) {
-          double values[SIDE_VALUES] = {};
-          find_values(p, {at.sequence, at.head, n, at.position + n, n}, values);
+      auto bound = [&](auto find_values) {
+        Extremes found[SIDE_VALUES];
+        NO_UNROLL
+        for (int n = own.begin + threadIdx.x % 8; n < own.end;) {
           UNROLL
-          for (int i = 0; i < SIDE_VALUES; i++) found[i] = hull(found[i], point(values[i]));
+          for (int i = 0; i < 4; i++, n += 8) {
+            const int position = min(n, own.end - 1);
+            find_values(p, {at.sequence, at.head, position, at.position + position, position}, found);
+          }
+        }
+        UNROLL
+        for (int i = 0; i < SIDE_VALUES; i++) {
+          const Interval all = found[i].of_lanes(8);
+          if (tile < tiles && threadIdx.x % 8 == 0) bounds[tile][i] = all;
         }
       };
-      keys ? add(key_values) : add(query_values);
-      UNROLL
-      for (int i = 0; i < SIDE_VALUES; i++) {
-        const Interval all = {over_lanes(found[i].low, 8, [](double a, double b) { return fmin(a, b); }),
-                              over_lanes(found[i].high, 8, [](double a, double b) { return fmax(a, b); })};
-        if (tile < tiles && threadIdx.x % 8 == 0) bounds[tile][i] = all;
-      }
+      keys ? bound(key_values) : bound(query_values);
     }
   }
 

@@ -1,5 +1,6 @@
 // Interval arithmetic, which bounds a mask function over a whole tile at the cost of one evaluation.
 #include "attention/mods/operations.cuh"
+#include "common/reduce.cuh"
 
 // Bounds on a value of any type, where false is 0 and true is 1. With infinite bounds it may be NaN too.
 struct Interval {
@@ -27,6 +28,30 @@ DEVICE Interval fitted(Interval x) {
 
 DEVICE Interval point(double x) { return x == x ? Interval{x, x} : any_value<double>(); }
 DEVICE Interval hull(Interval a, Interval b) { return {fmin(a.low, b.low), fmax(a.high, b.high)}; }
+
+// The lowest and the highest of some values. Integers are far quicker to compare as they are, and the
+// compiler drops whichever pair goes unused.
+class Extremes {
+  int low = 0x7fffffff, high = -0x7fffffff - 1;
+  Interval wide = {INF, -INF};
+
+ public:
+  template <class Value>
+  DEVICE void add(Value x) {
+    if constexpr (SAME<Value, int> || SAME<Value, bool>) {
+      low = min(low, int(x)), high = max(high, int(x));
+    } else {
+      wide = hull(wide, point(x));
+    }
+  }
+
+  // Of a group of as many lanes.
+  DEVICE Interval of_lanes(int lanes) const {
+    const Interval own = low <= high ? Interval{double(low), double(high)} : wide;
+    return {over_lanes(own.low, lanes, [](double a, double b) { return fmin(a, b); }),
+            over_lanes(own.high, lanes, [](double a, double b) { return fmax(a, b); })};
+  }
+};
 
 // For an operation whose extremes lie at the ends of its operands' intervals.
 template <class Type, class Operation>

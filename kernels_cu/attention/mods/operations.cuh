@@ -52,12 +52,13 @@ DEVICE Number sign(Number x) {
   return x > 0 ? 1 : x < 0 ? -1 : x;
 }
 
+// With a branch, the compiler would divide a query's index again for each of its keys.
 template <class Int>
 DEVICE Int floor_divide(Int a, Int b) {
-  if (b == 0) return 0;
-  if (b == -1) return -Unsigned<Int>(a);
-  if (b > 0) return a < 0 ? ~Int(Unsigned<Int>(~a) / b) : Int(Unsigned<Int>(a) / b);
-  return a / b - (a % b > 0);
+  using Size = Unsigned<Int>;
+  const Size dividend = b < 0 ? -Size(a) : a, divisor = b < 0 ? -Size(b) : b + (b == 0);
+  const Size flip = -Size(b < 0 ? a > 0 : a < 0);  // a negative quotient rounds down as its complement does
+  return ((dividend ^ flip) / divisor ^ flip) & -Size(b != 0);
 }
 template <class Int>
 DEVICE Int floor_remainder(Int a, Int b) {
