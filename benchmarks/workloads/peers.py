@@ -100,11 +100,16 @@ def flex_functions(work: Attention, first: Inputs, backend: str) -> Run:
 
 
 def flex_blocks(work: Attention, first: Inputs, blocks: torch.Tensor, backend: str) -> Run:
-    """Whole blocks, which are all listed as full."""
+    """Whole blocks, which are all listed as full. With no function, Flex-FA4 would ignore the lists."""
     from torch.nn.attention.flex_attention import BlockMask
 
+    def shown(batch: Any, head: Any, query: Any, key: Any) -> Any:
+        return key >= 0
+
     lists = *_block_lists(torch.zeros_like(blocks), first.q.device), *_block_lists(blocks, first.q.device)
-    return _flex(work, backend, block_mask=BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=FLEX_BLOCK))
+    return _flex(
+        work, backend, block_mask=BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=FLEX_BLOCK, mask_mod=shown)
+    )
 
 
 def _flex(work: Attention, backend: str, **options: Any) -> Run:
