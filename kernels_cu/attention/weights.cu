@@ -109,8 +109,9 @@ DEVICE void load_keys(const AttentionParams& p, const Work& work, int first_key,
   }
 }
 
-// Each of the first warps loads as many rows of queries, and their log-sum-exps.
-constexpr int LOADED_ROWS = TILE_ROWS / WARPS < 8 ? 8 : TILE_ROWS / WARPS;
+// Each of the first warps loads as many rows of queries, and their log-sum-exps. Finding a row takes as
+// many instructions for 8 as for 32.
+constexpr int LOADED_ROWS = WGMMA ? 32 : TILE_ROWS / WARPS < 8 ? 8 : TILE_ROWS / WARPS;
 DEVICE bool loads_rows(int warp) {
   return LOADED_ROWS * WARPS == TILE_ROWS || warp * LOADED_ROWS < TILE_ROWS;
 }
@@ -124,6 +125,7 @@ DEVICE void load_queries(const AttentionParams& p, const Work& work, int warp, Q
 }
 
 DEVICE RowLse read_lse(const AttentionParams& p, const Work& work, int warp) {
+  if (!loads_rows(warp)) return {};
   const Row row(p, work, loaded_row(warp));
   return {__ldcg(row.in<const Real>(p.lse, work)),
           REMAINDERS ? __ldcg(row.in<const Real>(p.lse_remainder, work)) : 0};
@@ -196,12 +198,21 @@ DEVICE bool is_spoilt(const AttentionParams& p, const Sequence& sequence, const 
 DEVICE void store_sums(const WeightsParams& params, const Part& part, const Work& work, Shared& shared) {
   const AttentionParams& p = params.attention;
   NO_UNROLL
-  for (int i = threadIdx.x; i < work.heads * KEYS; i += THREADS) {
-    const int head = i / KEYS, column = i % KEYS;
-    if (part.first_key + column >= p.batch.capacity) continue;
-    Sum sum = 0;
-    for (int row = head; row < 8 * ROW_WARPS; row += p.packing.heads.value) sum += shared.sums[row][column];
-    params.result.at<Real>(part.sequence, work.head + head, part.split)[part.first_key + column] = sum;
+  for (int column = threadIdx.x; column < min(KEYS, p.batch.capacity - part.first_key); column += THREADS) {
+    Sum sums[8] = {};
+    UNROLL
+    for (int row = 0; row < 8 * ROW_WARPS; row++) sums[row % 8] += shared.sums[row][column];
+    UNROLL
+    for (int half = 4; half; half /= 2) {
+      UNROLL
+      for (int i = 0; i < half; i++) sums[i] += half >= p.packing.heads.value ? sums[i + half] : 0;
+    }
+    Real* const first =
+        params.result.at<Real>(part.sequence, work.head, part.split) + part.first_key + column;
+    UNROLL
+    for (int head = 0; head < 8; head++) {
+      if (head < work.heads) first[head * params.result.strides[1]] = sums[head];
+    }
   }
 }
 
@@ -237,6 +248,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   const int warp = warp_id(), first_row = warp % ROW_WARPS * 16, own_keys = warp / ROW_WARPS * WARP_KEYS;
   const int first_key = part.first_key + own_keys;
   const Sequence sequence = from_lane(find_sequence(p.batch, part.sequence), 0);
+  if (!Range{p.min_queries, p.max_queries + 1}.holds(max(sequence.q_len, 1))) return await_prior_kernel();
   const Range seeing = queries_that_see(p, sequence, {part.first_key, part.first_key + KEYS});
   const Range seeing_own = queries_that_see(p, sequence, {first_key, first_key + WARP_KEYS});
   auto describe = [&](int tile) {

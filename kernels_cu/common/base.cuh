@@ -75,6 +75,8 @@ DEVICE int warp_max(int value) {
 }
 #endif
 
+DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // From Hopper on, kernels use programmatic dependent launch (PDL): one may start before the previous one has
 // finished. So it must call this before it touches global memory. Only decode.cu reads earlier, and says
 // there why it may.

@@ -7,6 +7,16 @@ DEVICE u16 e4m3_pair(float low, float high) {
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
   return pair;
 }
+
+// The first value is the lowest byte. In one statement, joining the halves costs no instruction.
+DEVICE u32 e4m3_quad(float a, float b, float c, float d) {
+  u32 quad;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(quad)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return quad;
+}
 #else
 DEVICE u32 e4m3_bits(float x) {
   const float size = fminf(fabsf(x), 448);
@@ -18,11 +28,7 @@ DEVICE u32 e4m3_bits(float x) {
 }
 
 DEVICE u16 e4m3_pair(float low, float high) { return e4m3_bits(low) | e4m3_bits(high) << 8; }
-#endif
-
-// The first value is the lowest byte.
 DEVICE u32 e4m3_quad(float a, float b, float c, float d) {
-  u32 quad;
-  asm("mov.b32 %0, {%1, %2};" : "=r"(quad) : "h"(e4m3_pair(a, b)), "h"(e4m3_pair(c, d)));
-  return quad;
+  return e4m3_pair(a, b) | u32(e4m3_pair(c, d)) << 16;
 }
+#endif

@@ -52,10 +52,10 @@ struct Float8Operands {
     if constexpr (ROLE != Role::RIGHT) LOAD("");
 #undef LOAD
     UNROLL
-    for (int i = 0; i < 4; i++) {
-      const u32 pair = ROLE == Role::RIGHT ? __byte_perm(bytes[i % 2], 0, 0x3120) >> i / 2 * 16
-                                           : bytes[i / 2] >> i % 2 * 16;
-      q[i] = widen_float8_pair(pair);
+    for (int i = 0; i < 2; i++) {
+      constexpr bool ACROSS = ROLE == Role::RIGHT;
+      const uint2 pairs = widen_float8_word(ACROSS ? __byte_perm(bytes[i], 0, 0x3120) : bytes[i]);
+      q[ACROSS ? i : 2 * i] = pairs.x, q[ACROSS ? i + 2 : 2 * i + 1] = pairs.y;
     }
     return block;
   }

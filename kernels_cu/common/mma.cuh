@@ -56,6 +56,13 @@ struct LeftOperand {
   }
 };
 
+// Split like this, and not by a shift, the high half costs no instruction.
+DEVICE uint2 widen_float8_word(u32 word) {
+  u16 low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+  return {widen_float8_pair(low), widen_float8_pair(high)};
+}
+
 // Which operand a block is: A in A B, A in A^T B, B in A B, or B in A B^T.
 enum class Role { LEFT, LEFT_TRANSPOSED, RIGHT, RIGHT_TRANSPOSED };
 

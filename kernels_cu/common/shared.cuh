@@ -84,16 +84,26 @@ DEVICE void store_chunk(u32 to, uint4 chunk) {
                : "memory");
 }
 
-DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+// A kernel that reads its keys once sets EVICT_FIRST, so that they do not push its partial states out of L2.
+#ifndef EVICT_FIRST
+#define EVICT_FIRST 0
+#endif
+
+#if EVICT_FIRST
+#define WITH_POLICY(OPERATION, OPERANDS)                                                   \
+  "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;" OPERATION \
+  ".L2::cache_hint" OPERANDS ", policy; }"
+#else
+#define WITH_POLICY(OPERATION, OPERANDS) OPERATION OPERANDS ";"
+#endif
 
 #if ARCH >= 80
 // Copies 16 bytes, or writes zeros and reads nothing.
 DEVICE void copy_async(u32 to, const void* from, bool zeros) {
-  asm volatile(
-      "{ .reg .pred zeros; setp.ne.b32 zeros, %2, 0;"
-      "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros; }" ::"r"(to),
-      "l"(from), "r"(int(zeros))
-      : "memory");
+  asm volatile("{ .reg .pred zeros; setp.ne.b32 zeros, %2, 0;" WITH_POLICY(
+                   "cp.async.cg.shared.global", ".L2::128B [%0], [%1], 16, zeros") "}" ::"r"(to),
+               "l"(from), "r"(int(zeros))
+               : "memory");
 }
 
 // Reads only the first `count` of the 16 bytes, and writes zeros after them.

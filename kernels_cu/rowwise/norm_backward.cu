@@ -57,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
   };
   Weights weights[VECTORS];
   Piece next[VECTORS];
-  Vector<T, WIDTH> d_totals[VECTORS];  // the next round's are loaded late, for want of registers
+  Vector<T, WIDTH> d_totals[VECTORS];  // the next round's wait in L2, for want of registers
   Real d_weights[VECTORS][WIDTH] = {};
   UNROLL
   for (int v = 0; v < VECTORS; v++) {
@@ -70,6 +70,13 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     UNROLL
     for (int v = 0; v < VECTORS; v++)
       held[v] = next[v], next[v] = read(number + p.group_count, start + v * pitch);
+
+    UNROLL
+    for (int v = 0; v < VECTORS && HAS_RESIDUAL; v++) {
+      const u32 later = number + p.group_count, column = start + v * pitch;
+      if (p.d_total && later < p.rows.count && column < p.columns)
+        prefetch_line(p.d_total.at<T, WIDTH>(p.rows.locate(later), column));
+    }
 
     Real sums[2] = {};
     const auto add = [&](const Piece& piece, const Weights& weights) {

@@ -53,12 +53,13 @@ DEVICE BoxCorner corner_in(const Strided& array, int outer, int row, int head) {
 // of a cluster.
 template <bool TO_PAIR = false, class AnyTile>
 DEVICE void copy_box(AnyTile& tile, int first_row, const TensorMap& map, BoxCorner corner, Barrier& filled) {
-#define COPY(MULTICAST, BLOCKS)                                                                        \
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" MULTICAST \
-               " [%0], [%1, {%2, %3, %4, %5}], [%6]" BLOCKS ";" ::"r"(tile.address(first_row, panel)), \
-               "l"(&map), "r"(panel * PANEL), "r"(corner.head), "r"(corner.row), "r"(corner.outer),    \
-               "r"(filled.address()), "h"(u16(0b11))                                                   \
-               : "memory")
+#define COPY(MULTICAST, BLOCKS)                                                                            \
+  asm volatile(                                                                                            \
+      WITH_POLICY("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" MULTICAST, \
+                  " [%0], [%1, {%2, %3, %4, %5}], [%6]" BLOCKS)::"r"(tile.address(first_row, panel)),      \
+      "l"(&map), "r"(panel * PANEL), "r"(corner.head), "r"(corner.row), "r"(corner.outer),                 \
+      "r"(filled.address()), "h"(u16(0b11))                                                                \
+      : "memory")
   UNROLL
   for (int panel = 0; panel < AnyTile::PANELS; panel++) {
     if constexpr (TO_PAIR) COPY(".multicast::cluster", ", %7");

@@ -8,12 +8,6 @@ DEVICE Tile<ROWS, COLUMNS, Item>& landing_place(Tile<ROWS, COLUMNS, Wide>& tile)
   return *reinterpret_cast<Landed*>(tile.bytes + sizeof(tile) - sizeof(Landed));
 }
 
-DEVICE uint2 widen_float8_word(u32 word) {
-  u16 low, high;
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
-  return {widen_float8_pair(low), widen_float8_pair(high)};
-}
-
 // One warp takes the rows from BEGIN to END. It reads some whole before it writes them.
 template <int BEGIN, int END, int ROWS, int COLUMNS>
 DEVICE void widen_in_place(Tile<ROWS, COLUMNS>& tile) {

@@ -17,16 +17,16 @@ from ...jit.program import Program
 from ...jit.target import Target
 from ..rows import launch_thread_groups, vector_width
 from . import prefill_sm90
-from .params import has_vector_rows
+from .params import has_half_chunks, has_vector_rows
 
 _THREADS = 256
 _ROWS = 8  # of a thread, as in rowwise/copy.cu
 _FEWEST_USES = 256  # of each query and each key
-_FEWEST_USES_IF_GATHERED = 4096  # where Hopper's prefill can read the rows in place
+_FEWEST_USES_IF_GATHERED = 4096  # where Hopper's kernels can read the rows in place
 _FEWEST_PAIRS = 1 << 16  # for each multiprocessor; with fewer, the launches would cost more than they save
 
 
-def pays(problem: Problem, target: Target, fewest_uses: int = _FEWEST_USES) -> bool:
+def pays(problem: Problem, target: Target) -> bool:
     batch = problem.batch
     if batch.page_table or problem.k.dtype == FLOAT8 or not problem.v.size or has_vector_rows(problem):
         return False
@@ -34,6 +34,8 @@ def pays(problem: Problem, target: Target, fewest_uses: int = _FEWEST_USES) -> b
     queries = batch.q_rows // count if batch.q_offsets else batch.q_rows
     keys = batch.capacity // count if batch.kv_offsets else batch.capacity
     streams = count * problem.k.shape[2]
+    gathers = has_half_chunks(problem) and prefill_sm90.takes_dtype(problem, target)
+    fewest_uses = _FEWEST_USES_IF_GATHERED if gathers else _FEWEST_USES
     return bool(computed(_is_heavy, streams, queries * problem.group, keys, fewest_uses, target.processors))
 
 
@@ -44,8 +46,7 @@ def _is_heavy(streams: int, rows: int, keys: int, fewest_uses: int, processors: 
 @contextlib.contextmanager
 def forward(program: Program, problem: Problem) -> Iterator[Problem]:
     """The problem on copies, if that pays. The output is copied back at the end."""
-    gathers = prefill_sm90.has_half_chunks(problem) and prefill_sm90.takes_dtype(problem, program.target)
-    if not pays(problem, program.target, _FEWEST_USES_IF_GATHERED if gathers else _FEWEST_USES):
+    if not pays(problem, program.target):
         yield problem
         return
     with _copied_out(program, problem.out) as out:

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from ...core.problem import MAX_LENGTH, Gradients
-from ...core.views import INT32, View, sum_dtype
+from ...core.views import INT32, VECTOR_BYTES, View, sum_dtype
 from ...jit.compiler import Constant, Kernel
 from ...jit.program import Program
 from ...jit.structs import divisor, indices
@@ -58,7 +58,8 @@ class Passes:
             }
         # A broadcast gradient, such as that of a sum, would otherwise rule out the fast kernels.
         d_out = gradients.d_out
-        self.copies_d_out = self.accumulates and not mappable(d_out) and d_out.size > 0
+        readable = mappable(d_out) or (params.has_half_chunks(problem) and params.widest_piece(d_out))
+        self.copies_d_out = self.accumulates and not readable and d_out.size > 0
         self.d_out = program.scratch(d_out.shape, d_out.dtype) if self.copies_d_out else d_out
 
         self.tables = [view and TableSum(program, view, problem.invariant) for view in gradients.d_tables]
@@ -171,16 +172,16 @@ class Passes:
                 "q_offsets": indices(problem.batch.q_offsets if each else None),
                 "lse_remainder": strided(problem.lse_remainder),
             }
-            self.program.launch(self._kernel("sum_sinks", True), d_sinks.size, 1024, values)
+            self.program.launch(self._kernel("sum_sinks", VECTOR_BYTES), d_sinks.size, 1024, values)
 
     def _launch_on_rows(self, entry: str, values: dict[str, Any], *arrays: View) -> None:
         outer, length, heads, _ = arrays[0].shape
         count = outer * length * heads
         grid = {"heads": divisor(heads), "rows": divisor(length), "count": count}
-        kernel = self._kernel(entry, all(view.vectorizes() for view in arrays))
+        kernel = self._kernel(entry, params.widest_piece(*arrays))
         self.program.launch(kernel, -(-count // (_THREADS // self.lanes)), _THREADS, {"grid": grid, **values})
 
-    def _kernel(self, entry: str, vectors: bool) -> Kernel:
+    def _kernel(self, entry: str, piece_bytes: int) -> Kernel:
         dtype, widths = self.problem.q.dtype, params.widths(self.problem)
         return Kernel.of(
             "attention/backward/passes.cu",
@@ -188,7 +189,7 @@ class Passes:
             ELEMENT=dtype,
             DIM=widths.dim,
             VALUE_DIM=widths.value_dim,
-            VECTORS=vectors,
+            WIDTH=max(piece_bytes // dtype.itemsize, 1),
             LANES=self.lanes,
             INTERLEAVED_SUMS=self.interleaved,
         )

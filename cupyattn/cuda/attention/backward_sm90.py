@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ...core.problem import SPARSE_BLOCK, Gradients, Problem
-from ...core.views import View
+from ...core.views import VECTOR_BYTES, View
 from ...jit.compiler import Constant, Kernel
 from ...jit.target import Target
 from ...jit.tensor_map import PANEL, TensorMap, mappable
@@ -52,15 +52,12 @@ def takes(gradients: Gradients, target: Target) -> bool:
 
 
 def takes_arrays(gradients: Gradients, target: Target) -> bool:
-    problem = gradients.problem
-    return (
-        target.arch == 90
-        and problem.q.dtype.itemsize == 2
-        and params.widths(problem).widest <= 256
-        and all(map(mappable, _mapped(problem)))
-        and gradients.d_k.vectorizes()
-        and gradients.d_v.vectorizes()
-    )
+    problem, piece = gradients.problem, params.widest_piece(gradients.d_k, gradients.d_v)
+    if target.arch != 90 or problem.q.dtype.itemsize != 2 or params.widths(problem).widest > 256:
+        return False
+    if params.has_half_chunks(problem):
+        return piece > 0
+    return piece == VECTOR_BYTES and all(map(mappable, _mapped(problem)))
 
 
 def launch(passes: Passes) -> None:
@@ -80,8 +77,10 @@ def launch_with_map(
 ) -> None:
     """With `listed_keys`, the kernel takes the blocks of a sparse index."""
     problem, target, tile = passes.problem, passes.program.target, choose_tile(passes.problem)
+    gathers = params.has_half_chunks(problem)
     fixed: dict[str, Constant] = {
         "VECTORS": True,
+        "PIECE_BYTES": params.HALF_CHUNK_BYTES if gathers else VECTOR_BYTES,
         "SOURCE": "CONTIGUOUS",
         "LISTED_BLOCKS": listed_keys is not None,
     }
@@ -100,14 +99,16 @@ def launch_with_map(
     )
     q, k, v = _mapped(problem)
     query_box, key_box = (1, tile.rows, 1, PANEL), (1, tile.keys, 1, PANEL)
-    values = {
-        "q_map": TensorMap(q, query_box),
-        "k_map": TensorMap(k, key_box),
-        "v_map": TensorMap(v, key_box),
-        "d_out_map": TensorMap(passes.d_out, query_box),
-        "backward": passes.values(schedule, d_k, d_v, tile_map)
-        | {"listed_keys": params.strided(listed_keys)},
+    values: dict[str, Any] = {
+        "backward": passes.values(schedule, d_k, d_v, tile_map) | {"listed_keys": params.strided(listed_keys)}
     }
+    if not gathers:
+        values |= {
+            "q_map": TensorMap(q, query_box),
+            "k_map": TensorMap(k, key_box),
+            "v_map": TensorMap(v, key_box),
+            "d_out_map": TensorMap(passes.d_out, query_box),
+        }
     passes.program.launch(kernel, schedule.blocks, THREADS, values, target.shared_bytes)
     passes.add_splits(schedule.splits, parts)
 

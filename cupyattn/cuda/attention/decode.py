@@ -8,7 +8,7 @@ from ...core.views import INT64, sum_dtype
 from ...jit.compiler import Kernel
 from ...jit.program import Program
 from ...jit.target import Target
-from . import params, prefill_sm90, stream_k, tiles
+from . import params, prefill_sm90, split_keys, stream_k, tiles
 from .params import Lengths, Packing
 
 DECODE_ROWS = 64  # a sequence with no more rows per KV head is bound by memory
@@ -33,9 +33,10 @@ def takes(problem: Problem, target: Target, lengths: Lengths) -> bool:
     count = batch.count if batch.q_offsets else 0
     short = lengths != Lengths() or computed(_all_short, count, batch.q_rows, _most_queries(problem))
     rows = problem.q.shape[0] * batch.q_rows * problem.q.shape[2]
-    suits = short or computed(_needs_split_keys, batch.q_rows, rows, batch.capacity, target.processors)
-    if suits and not (short and count > 1) and prefill_sm90.splits_keys(problem, target):
+    if not (short and count > 1) and prefill_sm90.splits_keys(problem, target):
         return False
+    sizes = batch.q_rows, rows, batch.capacity, target.processors
+    suits = short or (batch.capacity >= split_keys.FEWEST_KEYS and computed(_needs_split_keys, *sizes))
     return bool(suits) and _choose_tile(problem, target, lengths) is not None
 
 
@@ -50,7 +51,7 @@ def _all_short(packed_count: int, q_rows: int, short: int) -> bool:
 
 def _needs_split_keys(q_rows: int, rows: int, capacity: int, processors: int) -> bool:
     """Whether a prefill has too few tiles of queries to occupy the card, and keys enough to split."""
-    return rows <= 32 * processors and capacity >= 1024 and capacity >= 4 * q_rows
+    return rows <= 32 * processors and capacity >= 4 * q_rows
 
 
 def _choose_tile(problem: Problem, target: Target, lengths: Lengths) -> tiles.WarpTile | None:
@@ -87,6 +88,7 @@ def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
         **params.macros(problem, tile.rows, tile.keys),
         **tile.macros(widths, target),
         COST=split.cost_type,
+        EVICT_FIRST=tile.latent and target.arch >= 80 and packs_per_kv_head == 1,
     )
     blocks, rows = split.blocks, least(packing.tokens, batch.q_rows) * packing.heads
     values = {

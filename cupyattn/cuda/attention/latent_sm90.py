@@ -48,6 +48,7 @@ def launch(program: Program, problem: Problem, lengths: Lengths) -> None:
         **params.macros(problem, ROWS, KEYS),
         COST=split.cost_type,
         PAIRED=paired,
+        EVICT_FIRST=box_keys > 0,
         STAGES=2 if _scores_need_registers(problem) else 3,
         SHARED_BYTES=target.shared_bytes,
         WGMMA_FUNCTIONS=f"{wgmma_functions(factor, KEYS)} {wgmma_add_rows(factor, 256)}",

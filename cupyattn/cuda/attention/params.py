@@ -16,6 +16,7 @@ from .tiles import Widths, padded_dim
 
 # Folding a smaller, or negative, scale into the exponent would break the online softmax's row max.
 _SMALLEST_FOLDED_SCALE = 1e-20
+HALF_CHUNK_BYTES = 8
 CHUNK_KEYS = 2048  # with fewer, an invariant decode would split further, and a prefill fold more often
 
 
@@ -68,9 +69,21 @@ def has_vector_rows(problem: Problem) -> bool:
 
 
 def piece_bytes(problem: Problem, *others: View) -> int:
-    """The widest copy that the rows of q, k, v, out and `others` allow; 0 if no kernel's is so narrow."""
-    views = problem.q, problem.k, problem.v, problem.out, *others
-    return next((size for size in (16, 8) if all(view.vectorizes(size) for view in views)), 0)
+    """The widest piece of q, k, v, out and `others`."""
+    return widest_piece(problem.q, problem.k, problem.v, problem.out, *others)
+
+
+def widest_piece(*views: View) -> int:
+    """The bytes of the widest copy that all their rows allow; 0 if no kernel's is so narrow."""
+    sizes = VECTOR_BYTES, HALF_CHUNK_BYTES
+    return next((size for size in sizes if all(view.vectorizes(size) for view in views)), 0)
+
+
+def has_half_chunks(problem: Problem) -> bool:
+    """Whether its rows need attention/shared/half_chunks.cuh, and that can read them."""
+    if source(problem) != "CONTIGUOUS" or problem.k.dtype.itemsize != 2 or not problem.v.size:
+        return False
+    return piece_bytes(problem) == HALF_CHUNK_BYTES
 
 
 def prescales(problem: Problem) -> bool:

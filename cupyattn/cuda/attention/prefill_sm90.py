@@ -16,25 +16,17 @@ from ...jit.tensor_map import PANEL, TensorMap, mappable
 from ...jit.wgmma import wgmma_functions
 from . import params, split_keys, tiles
 from .functions import distance_term
-from .params import Lengths, Packing
+from .params import HALF_CHUNK_BYTES, Lengths, Packing, has_half_chunks
 from .prefill import packed_heads, schedule, tiles_vary
 from .tile_map import differs_by_head, has_map
 
 LONG_QUERIES = 512  # with fewer to a sequence, packing fewer heads would leave more rows empty
 _MOST_CACHE_BYTES = 16 * (2**32 - 1)  # as attention/forward/small_pages.cuh counts them
-_HALF_CHUNK_BYTES = 8
 RUN_KEYS = 1024, 4096  # whose eight-bit products the tensor cores sum: where V is off centre, and elsewhere
 
 
 def takes(problem: Problem, target: Target, lengths: Lengths) -> bool:
     return takes_by_tma(problem, target) or (takes_dtype(problem, target) and has_half_chunks(problem))
-
-
-def has_half_chunks(problem: Problem) -> bool:
-    """Whether its rows need attention/forward/half_chunks.cuh, and that can read them."""
-    if params.source(problem) != "CONTIGUOUS" or problem.k.dtype.itemsize != 2 or not problem.v.size:
-        return False
-    return params.piece_bytes(problem) == _HALF_CHUNK_BYTES
 
 
 def takes_by_tma(problem: Problem, target: Target) -> bool:
@@ -57,7 +49,7 @@ def splits_keys(problem: Problem, target: Target) -> bool:
         return False
     batch, packing = problem.batch, _packing(problem, choose_tile(problem, target.processors).rows)
     longest = batch.q_rows - (batch.count - 1 if batch.q_offsets else 0)
-    return _splits(problem, packing, target.processors) and 4 * longest > packing.tokens
+    return 4 * longest > packing.tokens and _splits(problem, packing, target.processors)
 
 
 def choose_tile(problem: Problem, processors: int) -> tiles.HopperTile:
@@ -66,6 +58,8 @@ def choose_tile(problem: Problem, processors: int) -> tiles.HopperTile:
     entries = _entries(problem)
     # Three consumers leave no registers for these, and would leave blocks idle in a small call.
     needs_registers = problem.score_mod or has_half_chunks(problem)
+    if problem.q.dtype.itemsize == 1 and params.widths(problem).widest > 64:
+        needs_registers = any((needs_registers, problem.mask_mod, problem.softcap, problem.dropout))
     all_rows = problem.q.shape[0] * batch.q_rows * problem.q.shape[2]
     rows = 0 if needs_registers else rows * least(all_rows // (128 * processors), 1)
     if problem.q.dtype.itemsize == 1:
@@ -89,8 +83,9 @@ def launch(
     splits = _splits(problem, packing, processors)
     paired = _paired_packing(problem, packing, processors, splits)
     packing = paired or packing
+    box_keys = _box_keys(problem, tile.keys // 2 if paired else tile.keys)
     gathers = has_half_chunks(problem)
-    pieces: dict[str, Constant] = {"VECTORS": True, "PIECE_BYTES": _HALF_CHUNK_BYTES} if gathers else {}
+    pieces: dict[str, Constant] = {"VECTORS": True, "PIECE_BYTES": HALF_CHUNK_BYTES} if gathers else {}
     kernel = Kernel.of(
         "attention/forward/prefill_sm90.cu",
         "prefill_sm90",
@@ -100,6 +95,8 @@ def launch(
         PAIRED=paired is not None,
         ONE_HEAD=packing.heads == 1 and distance_term(problem) is not None,
         SPLIT_KEYS=splits,
+        EVICT_FIRST=splits and _reads_keys_once(problem, packing, paired is not None),
+        SMALL_PAGES=box_keys == 0,
         STAGED_OUTPUT=tile.stages_output(widths),
         STAGED_ENTRIES=bool(tile.staged.itemsizes),
         SHIFTED_ENTRIES=tile.staged.shifted,
@@ -109,7 +106,6 @@ def launch(
             FLOAT16 if widths.stored_size < widths.itemsize else q.dtype, tile.keys, widths.value_dim
         ),
     )
-    box_keys = _box_keys(problem, tile.keys // 2 if paired else tile.keys)
     blocks, values = schedule(program, problem, packing, lengths, tile.keys, processors, splits)
     if not gathers:
         values |= {
@@ -167,6 +163,10 @@ def _splits(problem: Problem, packing: Packing, blocks: int) -> bool:
     return packing.heads * packing.tokens == 128 and split_keys.may_pay(problem, packing, blocks)
 
 
+def _reads_keys_once(problem: Problem, packing: Packing, paired: bool) -> bool:
+    return problem.batch.q_rows <= packing.tokens and packing.packs_per_kv_head <= 1 + paired
+
+
 def _span(cache: View) -> int:
     """The bytes from a head's first row to its last."""
     pages, rows = ((n - 1) * stride for n, stride in zip(cache.shape[:2], cache.strides, strict=False))
@@ -186,7 +186,7 @@ def _paired_packing(problem: Problem, packing: Packing, blocks: int, splits: boo
     batch, group = problem.batch, problem.group
     if problem.sparse or (has_map(problem) and differs_by_head(problem)) or blocks % 2:
         return None
-    if has_half_chunks(problem):  # only TMA can multicast
+    if has_half_chunks(problem) or not _box_keys(problem, PANEL):  # only TMA can multicast
         return None
     if not splits and params.most_token_tiles(problem, packing) * packing.packs <= blocks:
         return None

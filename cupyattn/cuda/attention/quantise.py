@@ -54,7 +54,8 @@ def _pays(
     q_rows, kv_rows = outer * queries * heads, outer * keys * kv_heads
     q_len, kv_len = queries / sequences, keys / sequences
     seen = min(kv_len - max(min(q_len, kv_len) - right, 0) / 2, left + right + 1)
-    tile_rows, worth = (192, 0.5) if max(dim, value_dim) <= _NARROWEST else (128, 1)
+    widest = max(dim, value_dim)
+    tile_rows, worth = 192 if widest <= 128 else 128, 0.5 if widest <= _NARROWEST else 1
     gains = worth * q_rows * seen > _PAIRS_PER_ROW * (q_rows + 3 * kv_rows) + _FEWEST_PAIRS * processors
 
     padded, padded_values = _padded_dims(dim, value_dim)

@@ -50,19 +50,26 @@ def tile_shape(problem: Problem, target: Target) -> tuple[int, int] | None:
         return None
     if batch.q_offsets and not batch.kv_offsets:
         return None
-    sizes = batch.count, batch.q_rows, batch.capacity, problem.q.shape[2], target.processors
-    keys = int(computed(_packed_keys if batch.q_offsets else _dense_keys, *sizes))
+    sizes = batch.count, batch.q_rows, problem.q.shape[2], target.processors
+    if batch.q_offsets:
+        keys = int(computed(_packed_keys, *sizes, batch.capacity))
+    else:  # in two steps, since often only the keys change from call to call
+        keys = int(computed(_fills_card, *sizes)) and int(computed(_dense_keys, batch.q_rows, batch.capacity))
     return (min(keys, _MOST_ROWS), keys) if keys else None
 
 
-def _dense_keys(count: int, queries: int, keys: int, heads: int, processors: int) -> int:
-    if keys > _KEYS[-1] or count * heads * -(-queries // _MOST_ROWS) < processors:
+def _fills_card(count: int, queries: int, heads: int, processors: int) -> bool:
+    return count * heads * -(-queries // _MOST_ROWS) >= processors
+
+
+def _dense_keys(queries: int, keys: int) -> int:
+    if keys > _KEYS[-1]:
         return 0
     size = _KEYS[bisect.bisect_left(_KEYS, keys)]
     return size if 4 * queries >= min(size, _MOST_ROWS) else 0
 
 
-def _packed_keys(count: int, queries: int, keys: int, heads: int, processors: int) -> int:
+def _packed_keys(count: int, queries: int, heads: int, processors: int, keys: int) -> int:
     """The host knows only the sums of the lengths."""
     rows = max(queries, keys)
     size = 32 if rows <= 24 * count else 64 if rows <= 64 * count else 0

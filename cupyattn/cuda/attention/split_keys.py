@@ -13,7 +13,8 @@ from ...jit.program import Program
 from . import params
 from .params import Lengths, Packing
 
-_FEWEST_KEYS = 1024  # below that, the merge costs more than the split can save
+FEWEST_KEYS = 1024  # below that, the merge costs more than the split can save
+_SAVED_KEYS = 700  # that take a block as long as the planning and the merge do
 _STATE_BYTES = 27 << 20  # which leaves room in 64 MiB for those of a decode in the same call
 _WORKS_PER_BLOCK, _WORK_BYTES = 3, 256  # as in attention/forward/merge_splits.cu
 
@@ -21,7 +22,7 @@ _WORKS_PER_BLOCK, _WORK_BYTES = 3, 256  # as in attention/forward/merge_splits.c
 def may_pay(problem: Problem, packing: Packing, processors: int) -> bool:
     """Not for an invariant problem, since how its keys would be split depends on the whole batch."""
     batch = problem.batch
-    if problem.invariant or problem.sparse:
+    if problem.invariant or problem.sparse or batch.capacity < FEWEST_KEYS:
         return False
     sizes = problem.q.shape[0], batch.q_rows, batch.count, batch.capacity, packing.tokens, packing.packs
     uneven = bool(batch.kv_lens or batch.kv_offsets)
@@ -40,11 +41,14 @@ def _may_pay(
     blocks: int,
 ) -> bool:
     """The tiles leave blocks idle, or else one long sequence among short ones might."""
-    if keys < _FEWEST_KEYS or window + tokens < _FEWEST_KEYS:
+    if window + tokens < FEWEST_KEYS:
         return False
     fewest_tiles = outer * -(-q_rows // tokens) * packs
     skewed = uneven and count > 1 and keys >= 4 * q_rows and fewest_tiles <= 2 * blocks
-    return 100 * fewest_tiles <= 85 * blocks or skewed
+    # With over half the blocks busy, only several rounds of pieces can even the work out.
+    saved = min(keys, window + tokens) * (blocks - fewest_tiles) // blocks
+    enough = _SAVED_KEYS if 2 * fewest_tiles <= blocks else 3 * _SAVED_KEYS
+    return (100 * fewest_tiles <= 85 * blocks and saved >= enough) or skewed
 
 
 def allocate(program: Program, problem: Problem, rows: int, blocks: int) -> tuple[int, dict[str, Any]]:

@@ -189,8 +189,9 @@ def eight_bit_tile(
         )
     if widths.widest > 128:
         return HopperTile(128, 96, 2, transposes=transposes)
-    if widths.widest <= 64 and rows >= 2048 and source == "CONTIGUOUS":
-        return HopperTile(192, 128, 3, transposes=transposes)
+    if rows >= 2048 and source == "CONTIGUOUS":  # a consumer's softmax takes twice as long as its products
+        keys = 128 if widths.widest <= 64 else 96
+        return HopperTile(192, keys, 3 if transposes else 4, transposes=transposes)
     return HopperTile(128, 128, 3, True, transposes=transposes)
 
 

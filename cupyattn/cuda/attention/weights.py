@@ -24,6 +24,7 @@ from .tile_map import classify_tiles, has_map
 VALUE_COLUMNS = 32  # the narrowest values that the forward kernels are compiled for
 _CACHED_BYTES = 16 << 20  # of queries, that blocks running together may share through L2
 _MOST_SUMMED_HEADS = 8  # of a pack, so that a thread's two rows are of one head
+_SHORT_ROWS = 32  # for each KV head; up to so many, a tile for wgmma would be mostly empty
 _WAVES, _FEWEST_TILES, _MOST_SPLITS = 3, 8, 32
 
 
@@ -57,13 +58,24 @@ class WeightsTile(NamedTuple):
 
 def write_weights(program: Program, problem: Problem, weights: View) -> None:
     """`weights` is (B, H, Lq, capacity)."""
-    _launch(program, _with_lse(program, problem), weights, sums=False)
+    _launch(program, _with_lse(program, problem), weights, False, Lengths())
 
 
 def write_mass(program: Program, problem: Problem, mass: View) -> None:
     """`mass` is (B, H, capacity). A single query's weights are their own sums."""
     sums = problem.batch.q_offsets is not None or problem.batch.q_rows > 1
-    _launch(program, _with_lse(program, problem), mass.expand_dims(2), sums)
+    problem = _with_lse(program, problem)
+    for lengths in _divide_batch(problem, program.target):
+        _launch(program, problem, mass.expand_dims(2), sums, lengths)
+
+
+def _divide_batch(problem: Problem, target: Target) -> list[Lengths]:
+    """A packed batch on a cache may have decodes beside a prefill, which want a smaller tile."""
+    batch, short = problem.batch, Lengths(longest=max(_SHORT_ROWS // problem.group, 1))
+    mixed = batch.q_offsets and batch.page_table and batch.count > 1
+    if mixed and choose_tile(problem, target, short) != choose_tile(problem, target, Lengths()):
+        return [Lengths(shortest=short.longest + 1), short]
+    return [Lengths()]
 
 
 def _with_lse(program: Program, problem: Problem) -> Problem:
@@ -85,10 +97,11 @@ def _with_lse(program: Program, problem: Problem) -> Problem:
     return problem
 
 
-def _launch(program: Program, problem: Problem, result: View, sums: bool) -> None:
+def _launch(program: Program, problem: Problem, result: View, sums: bool, lengths: Lengths) -> None:
     batch, target = problem.batch, program.target
     queries = batch.q_rows // batch.count if batch.q_offsets else batch.q_rows  # of a typical sequence
-    tile = choose_tile(problem, target)
+    queries = least(queries, lengths.longest)
+    tile = choose_tile(problem, target, lengths)
     packing = _packing(problem, tile.rows, queries, _MOST_SUMMED_HEADS if sums else tile.rows)
     per_processor = tile.blocks_per_processor(problem, target)
     streams, key_tiles = batch.count * packing.packs, -(-batch.capacity // tile.keys)
@@ -96,13 +109,17 @@ def _launch(program: Program, problem: Problem, result: View, sums: bool) -> Non
     # Where the keys make too few blocks for the card, several share the queries of each tile of keys.
     wanted = _WAVES * per_processor * target.processors // (streams * key_tiles)
     allowed = most(least(2 * wanted, queries // (packing.tokens * _FEWEST_TILES), _MOST_SPLITS), 1)
-    splits = 1 << (allowed.bit_length() - 1)
+    splits = (
+        1 << (allowed.bit_length() - 1) if lengths == Lengths() else 1
+    )  # or a sum would read all sequences
     written = result
     if sums and splits > 1:
         written = program.scratch((*result.shape[:2], splits, batch.capacity), result.dtype)
 
     stream_bytes = most(queries, 1) * packing.heads * problem.q.shape[3] * problem.q.dtype.itemsize
-    sections = -(-streams // most(_CACHED_BYTES // stream_bytes, 1))
+    cached = most(_CACHED_BYTES // stream_bytes, 1)
+    # A long sequence's blocks should start together, not scattered among those that have nothing to do.
+    sections = -(-streams // (least(cached, packing.packs) if lengths.shortest > 1 else cached))
     section_size = -(-streams // sections)
     mapped = sums and has_map(problem) and not batch.q_offsets and problem.group % packing.heads == 0
     tile_map = mapped and classify_tiles(program, problem, packing, tile.keys, Lengths(), lines_are_keys=True)
@@ -121,7 +138,7 @@ def _launch(program: Program, problem: Problem, result: View, sums: bool) -> Non
         WGMMA_FUNCTIONS=wgmma_functions(problem.q.dtype, tile.warp_keys) if tile.rows == 64 else "",
     )
     values = {
-        "attention": params.values(problem, packing, Lengths()) | {"tile_map": tile_map or None},
+        "attention": params.values(problem, packing, lengths) | {"tile_map": tile_map or None},
         "result": params.strided(written),
         "section_size": divisor(section_size),
         "splits": divisor(splits),
@@ -135,10 +152,10 @@ def _launch(program: Program, problem: Problem, result: View, sums: bool) -> Non
         sum_last_axis(program, written.moveaxis(2, -1), result.select(2, 0), adds=False)
 
 
-def choose_tile(problem: Problem, target: Target) -> WeightsTile:
+def choose_tile(problem: Problem, target: Target, lengths: Lengths) -> WeightsTile:
     """The best that fits the card."""
     batch, widths = problem.batch, params.widths(problem)
-    longest = batch.q_rows - batch.count + 1 if batch.q_offsets else batch.q_rows
+    longest = least(batch.q_rows - batch.count + 1 if batch.q_offsets else batch.q_rows, lengths.longest)
     half = widths.itemsize == widths.stored_size == 2
 
     arrays = problem.bias or problem.mask
@@ -146,7 +163,7 @@ def choose_tile(problem: Problem, target: Target) -> WeightsTile:
     plain = not terms and params.has_vector_rows(problem)  # the others need more registers
 
     def choices() -> Iterator[WeightsTile]:
-        if target.arch == 90 and half and widths.dim <= 256 and longest * problem.group > 32:
+        if target.arch == 90 and half and widths.dim <= 256 and longest * problem.group > _SHORT_ROWS:
             yield WeightsTile(64, 1, 64, 3) if arrays else WeightsTile(64, 2, 128 if plain else 64, 2)
         if half and plain and widths.dim <= 128 and target.arch >= 80:
             yield WeightsTile(16, 4, 32, 5)

@@ -41,8 +41,13 @@ struct KeyGradient {
     const int row = first_row + lane_id() / 8, rows = work.keys - row;
     T* const target = array.at<T>(work.sequence, work.k_row + row, work.out_head) + first_column;
     store_in_chunks(values, staging, [&](int i, int column, uint4 chunk) {
-      if (4 * i < rows && first_column + column < columns)
-        __stwb(reinterpret_cast<uint4*>(target + 4 * i * array.strides[1] + column), chunk);
+      using Piece = Choose<HALF_CHUNKS, uint2, uint4>;
+      Piece* const to = reinterpret_cast<Piece*>(target + 4 * i * array.strides[1] + column);
+      UNROLL
+      for (int n = 0; n < 16 / PIECE_BYTES; n++) {
+        if (4 * i < rows && first_column + column + n * CHUNK / 2 < columns)
+          __stwb(to + n, reinterpret_cast<const Piece*>(&chunk)[n]);
+      }
     });
   }
 };
@@ -159,6 +164,7 @@ DEVICE void run_consumer(const BackwardParams& g, Shared& shared, int warp) {
     NO_UNROLL
     for (int n = 0; n < work.steps; n++) {
       queries.wait();
+      if (HALF_CHUNKS) publish_stores();  // for the loading warp, which does not wait for its copies
       const Step step = shared.step(g, work, n, queries.index());
       UNROLL
       for (int first = 0; first < TILE_ROWS; first += SUBTILE_ROWS)
@@ -182,8 +188,8 @@ extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
   Shared& shared = shared_memory<Shared>();
   const int warp = warp_id();
   if (threadIdx.x == 0) shared.init();
-  if (threadIdx.x == 32) prefetch_map(params.k_map), prefetch_map(params.v_map);
-  if (threadIdx.x == 64) prefetch_map(params.q_map), prefetch_map(params.d_out_map);
+  if (threadIdx.x == 32 && !HALF_CHUNKS) prefetch_map(params.k_map), prefetch_map(params.v_map);
+  if (threadIdx.x == 64 && !HALF_CHUNKS) prefetch_map(params.q_map), prefetch_map(params.d_out_map);
   __syncthreads();
   await_prior_kernel();
 

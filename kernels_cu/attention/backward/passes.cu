@@ -1,5 +1,5 @@
-// The preprocess and postprocess passes around a main backward kernel. VECTORS says whether all rows are
-// whole aligned pieces.
+// The preprocess and postprocess passes around a main backward kernel. All rows are whole aligned runs of
+// WIDTH elements, or if that is 1, they may have any stride.
 #include "attention/backward/row_scratch.cuh"
 #include "common/indices.cuh"
 #include "common/per_head.cuh"
@@ -8,6 +8,7 @@
 
 constexpr int PIECE = 16 / sizeof(T), THREADS = 256;
 using Piece = Real[PIECE];
+using Run = Choose<WIDTH == PIECE, uint4, Choose<WIDTH == 1, T, uint2>>;
 
 // The rows of an array with the axes (sequence, row, head, column), with LANES threads for each row.
 struct RowGrid {
@@ -38,24 +39,22 @@ struct RowCoord {
 };
 
 DEVICE void load_piece(Piece& values, const T* row, i64 stride, int column, int columns) {
-  if constexpr (VECTORS) {
-    const uint4 bits = *reinterpret_cast<const uint4*>(row + column);
-    reinterpret_cast<const Vector<T, PIECE>&>(bits).widen_to(values);
-  } else {
-    UNROLL
-    for (int i = 0; i < PIECE; i++) values[i] = column + i < columns ? widen(row[(column + i) * stride]) : 0;
+  Vector<T, PIECE> piece;
+  UNROLL
+  for (int i = 0; i < PIECE; i += WIDTH) {
+    const T* const from = row + (column + i) * (WIDTH > 1 ? 1 : stride);
+    reinterpret_cast<Run&>(piece.items[i]) =
+        i == 0 || column + i < columns ? *reinterpret_cast<const Run*>(from) : Run{};
   }
+  piece.widen_to(values);
 }
 
 DEVICE void store_piece(const Piece& values, T* row, int column, int columns) {
   const auto rounded = Vector<T, PIECE>::narrowed(values);
-  if constexpr (VECTORS) {
-    *reinterpret_cast<uint4*>(row + column) = reinterpret_cast<const uint4&>(rounded);
-  } else {
-    UNROLL
-    for (int i = 0; i < PIECE; i++) {
-      if (column + i < columns) row[column + i] = rounded[i];
-    }
+  UNROLL
+  for (int i = 0; i < PIECE; i += WIDTH) {
+    if (i == 0 || column + i < columns)
+      *reinterpret_cast<Run*>(row + column + i) = reinterpret_cast<const Run&>(rounded.items[i]);
   }
 }
 

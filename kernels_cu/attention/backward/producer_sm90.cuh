@@ -2,12 +2,13 @@
 // loads Q and dO, and one for each consumer adds that consumer's dQ to the accumulator in global memory.
 #include "attention/backward/listed_blocks.cuh"
 #include "attention/backward/scores.cuh"
+#include "attention/shared/half_chunks.cuh"
 #include "sm90/tma.cuh"
 
 constexpr int CONSUMERS = 2;                        // consumer warpgroups
 constexpr int SUBTILES = TILE_ROWS / SUBTILE_ROWS;  // a consumer has one's scores in registers at a time
 constexpr int WORK_SLOTS = 4;
-static_assert(!LISTED_BLOCKS || (TILE_MAP && TILE_ROWS == SPARSE_BLOCK));
+static_assert(!LISTED_BLOCKS || (TILE_MAP && TILE_ROWS == SPARSE_BLOCK && !HALF_CHUNKS));
 
 struct HopperBackwardParams {
   TensorMap q_map, k_map, v_map, d_out_map;
@@ -74,6 +75,18 @@ struct Source {
   const Strided& array;
   int rows, columns;
 
+  // Brings the work's tile of K or V into L2.
+  template <int COLUMNS>
+  DEVICE void prefetch(const KeyWork& work) const {
+    if constexpr (HALF_CHUNKS) {
+      NO_UNROLL
+      for (int own = lane_id(); own < work.keys; own += 32)
+        prefetch_row<COLUMNS>(array.at<T>(work.sequence, work.k_row + own, work.kv_head), columns);
+    } else if (lane_id() == 0) {
+      prefetch_box<Tile<KEYS, COLUMNS>>(map, corner_in(array, work.sequence, work.k_row, work.kv_head));
+    }
+  }
+
   // Starts loading the `live` rows of a tile, and fills the others with zeros: in a product, 0 * NaN would
   // spread. TMA copies the tile if those others lie past the array's end. Otherwise the warp gathers it, and
   // this returns true: the caller must then call publish_copies(). `listed`, if given, has a byte for each
@@ -81,6 +94,11 @@ struct Source {
   template <int ROWS, int COLUMNS>
   DEVICE bool load(Tile<ROWS, COLUMNS>& tile, int sequence, int row, int head, Range live, Barrier& filled,
                    const u8* listed = nullptr) const {
+    if constexpr (HALF_CHUNKS) {
+      auto row_at = [&](int own) { return array.at<const T>(sequence, row + own, head); };
+      gather_half_chunks(tile, row_at, 16 * array.strides[1], live, columns);
+      return true;
+    }
     auto is_live = [&](int own) { return live.holds(own) && (!listed || listed[own]); };
     bool whole = live.holds(0, min(ROWS, rows - row));
     UNROLL
@@ -133,10 +151,7 @@ DEVICE void schedule_and_load_keys(const HopperBackwardParams& params, Shared& s
     works.advance();
     if (!more) return;
     if (work.steps) {
-      if (lane_id() == 0)
-        prefetch_box<KeyTile>(k.map, corner_in(k.array, work.sequence, work.k_row, work.kv_head));
-      if (lane_id() == 0)
-        prefetch_box<ValueTile>(v.map, corner_in(v.array, work.sequence, work.k_row, work.kv_head));
+      k.prefetch<DIM>(work), v.prefetch<VALUE_DIM>(work);
       // In the order in which their stages become free.
       if (KEY_STAGES > 1) load_key_rows(params.backward, k, work, keys);
       load_key_rows(params.backward, v, work, values);
@@ -198,7 +213,8 @@ DEVICE void load_queries(const HopperBackwardParams& params, Shared& shared) {
         shared.terms[queries.index()][subtile].fetch(g, work,
                                                      {step.query + subtile * SUBTILE_ROWS, step.head});
       }
-      if (gathered) publish_copies();  // q and d_out have the same rows, so both were or neither
+      // q and d_out have the same rows, so both were gathered or neither. The consumers fence half chunks.
+      if (gathered && !HALF_CHUNKS) publish_copies();
       queries.filled().arrive_after_copies();
     }
   }

@@ -12,6 +12,8 @@ constexpr int CONSUMERS = TILE_ROWS / 64;  // consumer warpgroups, each with 64 
 constexpr int WORK_SLOTS = 4;
 // Float8 K and V are widened beside 16-bit queries. Beside float8 ones, the Q and V warps transpose V.
 constexpr bool WIDENS = FLOAT8 && !EIGHT_BITS;
+// Where every tile is gathered, the loading warps have no time to wait for their copies and fence them.
+constexpr bool CONSUMERS_FENCE = PIECE_BYTES == 8 || (SMALL_PAGES && !WIDENS);
 static_assert(TRANSPOSES == (FLOAT8 && EIGHT_BITS));
 static_assert(SOURCE != SPARSE || (CONSUMERS == 2 && STAGES >= 2 && !FLOAT8 && !SPLIT_KEYS));
 
@@ -27,7 +29,7 @@ struct HopperParams {
   TensorMap q_map, k_map, v_map;
   AttentionParams attention;
   Schedule schedule;
-  int box_keys;  // in one TMA copy of K or V; 0 if pages are too small for TMA
+  int box_keys;  // in one TMA copy of K or V; 0 with SMALL_PAGES, which TMA cannot take
   Runs runs;
   QuantisedScales scales;
 };

@@ -102,6 +102,7 @@ class Epilogue {
       store_staged(p, sums, *staging, first_column);
     } else {
       store_directly(p, sums, first_column);
+      __syncwarp();  // or the assembler keeps nothing of the caller's loop in uniform registers
     }
   }
 

@@ -222,7 +222,7 @@ class Producer {
   }
 
   static DEVICE uint4 widened(u32 a, u32 b) {
-    return {widen_float8_pair(a), widen_float8_pair(a >> 16), widen_float8_pair(b),
-            widen_float8_pair(b >> 16)};
+    const uint2 low = widen_float8_word(a), high = widen_float8_word(b);
+    return {low.x, low.y, high.x, high.y};
   }
 };

@@ -147,7 +147,7 @@ class Mainloop {
       UNROLL
       for (int m = 0; m < M_TILES && busy; m++) {
         result.softmax[m].absorb(p, scores[m], tile, {}, m).apply(p, result.sums[m]);
-        drop_weights(p, work, first_row + 16 * m, scores[m], positions);
+        RowDropout(p, work, first_row + 16 * m).apply(p, work, scores[m], positions);
         weights[m].keep(scores[m]);
       }
       if (continues && loads_late) load_keys(upcoming, upcoming_tile, lookup);

@@ -31,9 +31,7 @@ class ConsumerPipeline {
   DEVICE const Item& wait(bool is_shared) {
     shared = SOURCE != SPARSE || is_shared;
     if (!shared) tiles.advance(consumer);
-    const Item& item = tiles.wait();
-    if (HALF_CHUNKS) publish_stores();  // for the queries too
-    return item;
+    return tiles.wait();
   }
 
   DEVICE const Item& wait_again() { return tiles.wait(); }
@@ -135,6 +133,7 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
   Accumulator<VALUE_DIM> sums;
   const Work* work;
   Range unmasked;
+  RowDropout dropout;
   TileCursor at;
   int first_tile, shared_tiles = 0;
   bool weights_shared;
@@ -166,8 +165,16 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
     if (SOURCE == SPARSE) shared_tiles = uniform(next.shared_tiles);
     if (__any_sync(ALL_LANES, next.tokens == 0)) return false;
     request_entries(at);
+    dropout = {p, next, first_row};
     queries.fetch(params, next, first_row);
     return true;
+  };
+  // Tiles that the producer has not fenced are fenced first, while the other consumer has its turn.
+  auto await_turn = [&](bool for_qk, bool for_pv) {
+    if (CONSUMERS_FENCE && for_qk) keys.wait_again();
+    if (CONSUMERS_FENCE && for_pv) values.wait_again();
+    if (CONSUMERS_FENCE) publish_stores();  // the queries too
+    ping_pong.wait();
   };
   auto issue_qk = [&] {
     const KeyTile& tile = keys.wait(at.tile < shared_tiles);
@@ -191,7 +198,7 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
     }
     if (STAGED_ENTRIES && at.tile > first_tile) request_entries(work->next(at));
   };
-  auto drop = [&] { drop_weights(p, *work, first_row, scores, {at.tile * KEYS}); };
+  auto drop = [&] { dropout.apply(p, *work, scores, {at.tile * KEYS}); };
   auto await_qk = [&] { await_product<1>(scores); };  // P V stays in flight
   auto first_softmax_step = [&](auto await_qk, bool first_product) {
     score_tile(await_qk, first_product), softmax.restart(p, scores, at.tile, queries.units(key_scale)),
@@ -236,7 +243,7 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
   };
 
   if (!begin(works.wait())) return;
-  ping_pong.wait(), issue_qk(), ping_pong.signal_next();
+  await_turn(true, false), issue_qk(), ping_pong.signal_next();
   first_softmax_step([&] { await_product<0>(scores); }, true);
   keep_weights();
 
@@ -244,7 +251,7 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
     sums.clear();
     const int run_end = find_run_end();
     while ((at = work->next(at)).tile >= run_end) {
-      ping_pong.wait(), issue_qk(), issue_pv(), ping_pong.signal_next();
+      await_turn(true, true), issue_qk(), issue_pv(), ping_pong.signal_next();
       const auto rescale = softmax_step();
       finish_softmax_first();
       await_pv();  // until here the tensor cores own `sums` and `weights`
@@ -255,7 +262,7 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
     if (!continues && !begin(works.wait_for_next())) break;
 
     // Between two work tiles or runs, the next one's first Q K^T overlaps this one's last P V.
-    ping_pong.wait(), issue_qk(), issue_pv(), ping_pong.signal_next();
+    await_turn(true, true), issue_qk(), issue_pv(), ping_pong.signal_next();
     const auto last_fold = softmax.close(p);
     const auto epilogue = close(continues);
     first_softmax_step(await_qk, !continues);
@@ -266,7 +273,7 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
     epilogue.store(p, sums, shared.staging + warp);
   }
 
-  ping_pong.wait(), issue_pv(), ping_pong.signal_next();
+  await_turn(false, true), issue_pv(), ping_pong.signal_next();
   const auto last_fold = softmax.close(p);
   const auto epilogue = close(false);
   await_pv();

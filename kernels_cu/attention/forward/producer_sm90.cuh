@@ -5,7 +5,7 @@
 // tile and multicasts it to both, which halves the reads from L2 and leaves more power for the products.
 #include "attention/forward/converters_sm90.cuh"
 #include "attention/forward/half_chunks.cuh"
-#include "attention/forward/small_pages.cuh"
+#include "attention/forward/key_loads_sm90.cuh"
 
 // Where two consumers' sparse lists differ, each gets a tile of its own, one after the other.
 DEVICE bool consumers_share_tile(const Work& work, int tile) {
@@ -78,79 +78,6 @@ DEVICE void load_queries(const HopperParams& params, Shared& shared) {
   }
 }
 
-// Starts filling the next tile of K or V, which completes a phase of `landed`. `key_at(column)` is each key's
-// position, and `boxed` says whether the keys come in consecutive runs that each fill a TMA box. TMA copies
-// the tile if those runs hold only live keys. Otherwise the warp gathers it with cp.async.
-template <bool VALUES, class Tiles, class KeyAt, class OnAcquire>
-DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles, Barrier& landed,
-                      KeyAt key_at, bool boxed, OnAcquire on_acquire) {
-  const AttentionParams& p = params.attention;
-  const Strided& array = VALUES ? p.v : p.k;
-  const int box_keys = SOURCE == CONTIGUOUS ? KEYS : params.box_keys;
-  const int first_column = PAIRED ? blockIdx.x % 2 * KEYS / 2 : 0,
-            column = first_column + lane_id() * box_keys;
-  const bool has_box = lane_id() * box_keys < KEYS >> PAIRED;
-  Slot slot = {};
-  if (SOURCE == CONTIGUOUS) {
-    // Masks discard the scores of other keys, but in V, 0 * NaN would spread. Past the array, TMA reads 0.
-    const int key = key_at(0);
-    const bool ends_array = work.live.end && work.kv_begin + work.live.end == p.batch.capacity;
-    boxed = !VALUES || work.live.holds(key, ends_array ? 1 : KEYS);
-    slot = {work.sequence, work.kv_begin + key + first_column};
-  } else if (SOURCE == PAGED) {
-    boxed &= work.live.holds(key_at(0), KEYS);
-    if (boxed) slot = find_slot(p, work, has_box ? key_at(column) : NO_KEY);
-  } else if (boxed) {
-    const int first = has_box ? key_at(column) : NO_KEY,
-              last = has_box ? key_at(column + box_keys - 1) : NO_KEY;
-    slot = find_slot(p, work, first);
-    boxed = __all_sync(ALL_LANES, !has_box || (work.live.holds(first) && work.live.holds(last)));
-  }
-
-  PagedRows paged_rows;
-  if (SOURCE == PAGED && !boxed) paged_rows.look_up(p, work, array, key_at(0));
-
-  auto& tile = landing_place<Stored>(tiles.acquire());
-  on_acquire();
-  if (boxed) {
-    landed.arrive_expecting(sizeof(tile));
-    __syncwarp();
-    const BoxCorner corner = corner_in(array, slot.outer, slot.row, work.kv_head);
-    // TMA takes its operands from uniform registers. Left to itself, the compiler loops over the lanes once
-    // for each panel, which takes longer than a tile can wait.
-#pragma unroll 2
-    for (int box = 0; box * box_keys < KEYS >> PAIRED; box++) {
-      auto of_box = [&](int own) { return SOURCE == CONTIGUOUS ? own : __shfl_sync(ALL_LANES, own, box); };
-      const BoxCorner at = {of_box(corner.outer), of_box(corner.row), corner.head};
-      if (elected())
-        copy_box<PAIRED>(tile, first_column + box * box_keys, VALUES ? params.v_map : params.k_map, at,
-                         landed);
-    }
-  } else {
-    const int columns = VALUES ? p.value_columns() : p.key_columns();
-    if constexpr (SOURCE == PAGED) {
-      paged_rows.gather(tile, array, work.kv_head, columns);
-    } else {
-      constexpr int STEP = KEYS % 32 || CONSUMERS > 2 ? 16 : 32;
-      slot = find_slot(p, work, key_at(lane_id() % STEP));
-      NO_UNROLL
-      for (int row = 0; row < KEYS; row += STEP) {
-        const Stored* address = slot.in(array, work);
-        if (row + STEP < KEYS) slot = find_slot(p, work, key_at(row + STEP + lane_id() % STEP));
-        gather_rows<STEP, true>(tile, row, columns, 1, address);
-      }
-    }
-    if (WIDENS || (TRANSPOSES && VALUES)) {
-      landed.arrive_after_copies();
-    } else {
-      publish_copies();  // here, so that the consumers' loop needs no fence
-      __syncwarp();
-      landed.arrive();
-    }
-  }
-  tiles.advance();
-}
-
 template <bool VALUES, class Tiles>
 DEVICE void load_listed_tiles(const HopperParams& params, Shared& shared, const Work& work, Tiles& tiles,
                               int tile) {
@@ -202,6 +129,7 @@ DEVICE void load_key_tiles(const HopperParams& params, Shared& shared, Tiles til
   for (;; works.release()) {
     const Work& work = works.wait();
     if (work.tokens == 0) break;
+    [[maybe_unused]] PageLoader<VALUES> pages(params, work, work.last_tile);
     for (TileCursor at = work.start(), next; at.tile >= work.first_tile; at = next) {
       const int tile = at.tile;
       next = work.next(at);
@@ -218,9 +146,9 @@ DEVICE void load_key_tiles(const HopperParams& params, Shared& shared, Tiles til
         tiles.advance();
       } else {
         Barrier& landed = WIDENS ? shared.landed[VALUES][tiles.index()] : tiles.filled();
-        load_tile<VALUES>(
-            params, work, tiles, landed, [&](int column) { return tile * KEYS + column; }, params.box_keys,
-            [] {});
+        auto key_at = [&](int column) { return tile * KEYS + column; };
+        if constexpr (SOURCE == PAGED) pages.load(tile, next.tile, tiles, landed);
+        if constexpr (SOURCE != PAGED) load_tile<VALUES>(params, work, tiles, landed, key_at, true, [] {});
       }
       // With a stage to spare, a tile is converted while the next is on its way.
       constexpr bool SPARE_STAGE = STAGES > 2 || TRANSPOSES;

@@ -118,8 +118,9 @@ struct Moments {
       reinterpret_cast<Vector<float, 8>*>(partial[lane])[chunk] = own;
       __syncthreads();
       float sum = 0;
-      for (int i = 0; i < SAMPLE_LANES && threadIdx.x < 8 * SAMPLE_CHUNKS; i++)
-        sum += partial[i][threadIdx.x];
+      if (threadIdx.x >= 8 * SAMPLE_CHUNKS) return sum;
+#pragma unroll 16
+      for (int i = 0; i < SAMPLE_LANES; i++) sum += partial[i][threadIdx.x];
       return sum;
     };
     mean = total(sums), square = total(squares) * SAMPLES;
@@ -148,6 +149,12 @@ extern "C" __global__ void __launch_bounds__(SAMPLE_THREADS)
     const int row = s.kv_begin + begin + spread(sample, s.kv_len - begin);
     return s.kv_len > begin ? array.at<const ELEMENT>(index, row, kv_head) : nullptr;
   };
+  UNROLL  // K and V wait in L2, while Q is summed
+  for (int column = 0; column < 8 * SAMPLE_CHUNKS; column += 64) {
+    const bool values = threadIdx.x >= SAMPLES;
+    const ELEMENT* row = key_at(values ? p.v : p.k, threadIdx.x % SAMPLES);
+    if (row && column < (values ? p.value_dim : p.dim)) prefetch_line(row + column);
+  }
   const Moments q(partial, p.dim, [&](int sample) {
     const int row = s.q_begin + spread(sample, s.q_len), head = kv_head * p.group + sample % p.group;
     return s.q_len ? p.q.at<const ELEMENT>(index, row, head) : nullptr;
@@ -322,6 +329,7 @@ DEVICE void find_value_peaks(const QuantiseParams& p, int block) {
 }
 
 extern "C" __global__ void __launch_bounds__(ROW_THREADS)
+
     quantise_rows(const __grid_constant__ QuantiseParams p) {
   const int q_blocks = p.q_tiles * KEY_GROUPS * p.heads.value,
             k_blocks = p.slots * KEY_GROUPS * p.kv_heads.value;

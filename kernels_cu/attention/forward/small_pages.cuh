@@ -9,15 +9,16 @@ class PagedRows {
   static constexpr u32 ABSENT = ~0u;
   static constexpr int PER_CHUNK = 16 / sizeof(Stored);
   u32 places[KEYS / 32];  // of 32 rows each. Eight lanes hold the rows that they will copy together
+  PendingIndex pages[KEYS / 32];
 
  public:
-  DEVICE void look_up(const AttentionParams& p, const Work& work, const Strided& array, int first_key) {
+  // Starts reading the page table.
+  DEVICE PagedRows(const AttentionParams& p, const Work& work, const Strided& array, int first_key) {
     const Batch& batch = p.batch;
     const Range live = work.live;
     const int begin = work.kv_begin, own = first_key + lane_id() % 8 * 4 + lane_id() / 8;
     const i64 table = batch.page_table.offset(work.sequence);
-    const u32 page_stride = u64(array.strides[0]) / PER_CHUNK, row_stride = u64(array.strides[1]) / PER_CHUNK;
-    PendingIndex pages[KEYS / 32];
+    const u32 row_stride = u64(array.strides[1]) / PER_CHUNK;
     UNROLL
     for (int i = 0; i < KEYS / 32; i++) {
       const int column = begin + own + 32 * i, entry = batch.page_size.quotient(column);
@@ -26,6 +27,11 @@ class PagedRows {
                      ? batch.page_table.request(table + entry * batch.page_table.strides[1])
                      : PendingIndex{-1};
     }
+  }
+
+  // Waits for its entries. This comes before gather().
+  DEVICE void resolve(const Batch& batch, const Strided& array) {
+    const u32 page_stride = u64(array.strides[0]) / PER_CHUNK;
     UNROLL
     for (int i = 0; i < KEYS / 32; i++)
       places[i] = within(pages[i].value(), batch.pages) ? places[i] + pages[i].low * page_stride : ABSENT;

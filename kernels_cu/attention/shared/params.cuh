@@ -8,7 +8,7 @@
 //   TILE_ROWS, KEYS   the shape of a tile of scores
 //   SOURCE            CONTIGUOUS, PAGED or SPARSE
 //   VECTORS           whether every row of q, k, v and out is whole aligned pieces
-//   PIECE_BYTES       of such a piece: 16, or 8 in the short kernels and Hopper's prefill
+//   PIECE_BYTES       of such a piece: 16, or 8 in the short kernels and Hopper's
 //   TILE_MAP          whether the kernel reads a tile map
 //   SOFTCAP, PRESCALE, BIASED, BIAS (its type), SCORE_MOD, MASK, KEY_MASK, MASK_MOD: see rules.cuh
 //   MOD_FUNCTIONS, DISTANCE_TERM, MASK_MOD_READS: likewise

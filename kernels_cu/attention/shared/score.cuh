@@ -205,17 +205,33 @@ DEVICE void score(const AttentionParams& p, const Work& work, Range unmasked, in
   Scorer<N, Keys>(p, work, first_row, keys, full).score(s, unmasked, entries);
 }
 
-// Comes after the softmax has summed the weights.
-template <int N>
-DEVICE void drop_weights(const AttentionParams& p, const Work& work, int first_row,
-                         Accumulator<N, Real>& weights, ConsecutiveKeys keys) {
-  UNROLL
-  for (int half = 0; half < 2 && DROPOUT; half++) {
-    const Row row(p, work, first_row + weights.row(half));
-    const DropoutRow pattern = DropoutRow::of(p, work.sequence, row.head, work.token + row.token);
+// The dropout of a warp's 16 rows from `first_row`. A kernel with registers to spare keeps it for all tiles.
+class RowDropout {
+  DropoutRow patterns[2];
+
+ public:
+  RowDropout() = default;
+  DEVICE RowDropout(const AttentionParams& p, const Work& work, int first_row) {
     UNROLL
-    for (int i = 0; i < weights.PER_ROW; i++) {
-      if (!pattern.keeps(p, keys.position(i))) weights.at(half, i) = 0;
+    for (int half = 0; half < 2 && DROPOUT; half++) {
+      const Row row(p, work, first_row + Accumulator<8>::row(half));
+      patterns[half] = DropoutRow::of(p, work.sequence, row.head, work.token + row.token);
     }
   }
-}
+
+  // Comes after the softmax has summed the weights.
+  template <int N>
+  DEVICE void apply(const AttentionParams& p, const Work& work, Accumulator<N, Real>& weights,
+                    ConsecutiveKeys keys) const {
+    UNROLL
+    for (int i = 0; i < weights.PER_ROW && DROPOUT; i++) {
+      // The hash costs more than the softmax, and half of a large tile may lie past a short sequence.
+      if (N > 96 && i == weights.PER_ROW / 2 && __all_sync(ALL_LANES, keys.first + N / 2 >= work.live.end))
+        return;
+      UNROLL
+      for (int half = 0; half < 2; half++) {
+        if (!patterns[half].keeps(p, keys.position(i))) weights.at(half, i) = 0;
+      }
+    }
+  }
+};

@@ -8,7 +8,7 @@ import torch
 
 import cupyattn as ca
 from tests.support import reference
-from tests.support.cases import SMALL, check
+from tests.support.cases import SMALL, Case, check
 from tests.support.gradient_cases import check_gradients, training_forms
 from tests.support.kinds import KINDS
 
@@ -30,6 +30,10 @@ def test_results_and_gradients_have_the_one_pattern(backend):
     cases = training_forms(dropout=0.3, causal=True, sinks=True, **SMALL)
     check(backend, replace(cases[2], lengths=[(2, 3000)] * 2, heads=(8, 1)))
     check_gradients(backend, *cases)
+
+
+def test_keys_that_end_in_the_middle_of_a_tile(backend):
+    check(backend, Case("padded", [(150, 191), (150, 192), (150, 193)], dropout=0.3, **SMALL))
 
 
 @pytest.mark.parametrize("seed", [0, -1, 2**64 + 5])

@@ -137,6 +137,19 @@ def test_padding_and_several_runs(backend, form):
 
 
 @pytest.mark.gpu
+@each_form
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.usefixtures("short_runs", "small_card")
+def test_three_consumers(form, dim):
+    options = {**FORMS[form], **MEDIUM, "dim": dim, "heads": (8, 1)}
+    check(
+        KINDS["cupy"],
+        Case("ragged", [(700, 700), (0, 20), (330, 401), (3, 0)], causal=True, **options),
+        Case("padded", [(300, 900), (300, 97)], window=(300, 5), **options),
+    )
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (80, 80), (192, 128), (256, 256)])
 def test_quantised_head_dims(dim, value_dim):
     check(KINDS["cupy"], Case("ragged", RAGGED, dim=dim, value_dim=value_dim, causal=True, precision="8bit"))

@@ -219,8 +219,8 @@ def test_lengths_make_only_a_few_variants():
     lengths = [1, 2, 5, 9, 17, 100, 129, 999, 4096, 70000]
     programs = [dense(queries=m, keys=n) for m in lengths for n in lengths]
     kernels = {launch.kernel for program in programs for launch in program.launches}
-    # Five tiles of decode; blocks paired or not, keys split or not; two numbers of few keys.
-    expected = ["decode"] * 5 + ["merge_splits"] + ["prefill_sm90"] * 4 + ["short_forward"] * 2
+    # Five tiles of decode; blocks paired or not, keys split or not, or read once; two numbers of few keys.
+    expected = ["decode"] * 5 + ["merge_splits"] + ["prefill_sm90"] * 5 + ["short_forward"] * 2
     assert sorted(kernel.entry for kernel in kernels) == expected
 
 

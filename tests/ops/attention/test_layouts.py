@@ -28,6 +28,13 @@ def test_strides_in_every_function(backend, layout):
     check(backend, *every_form(**options), *sparse_forms(**options))
 
 
+@pytest.mark.parametrize("layout", SCALAR_LAYOUTS)
+def test_misaligned_rows_beside_unused_ones(backend, layout):
+    """A warp loads four rows at a time, and the window starts at each of those places."""
+    lengths = [(70, keys) for keys in range(200, 204)]
+    check(backend, Case("padded", lengths, window=(100, 0), layouts=(layout,) * 4))
+
+
 @pytest.mark.parametrize("argument", range(4), ids=["q", "k", "v", "out"])
 def test_each_argument_has_its_own_strides(backend, argument):
     for layout in ALIGNED_LAYOUTS[1:] + SCALAR_LAYOUTS:

@@ -56,6 +56,19 @@ def test_rows_of_half_chunks(small_card, dim, value_dim):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "value_dim"), [(4, 36), (100, 100), (252, 132)])
+def test_gradients_of_half_chunks(small_card, dim, value_dim):
+    size = {"dim": dim, "value_dim": value_dim}
+    check_gradients(
+        CUPY,
+        Case("dense", [(257, 384)] * 2, (3, 3), **size),
+        Case("padded", [(150, 300), (150, 0), (150, 129)], (4, 2), layouts=("sliced",) * 4, **size),
+        Case("ragged", [(200, 400), (0, 9), (3, 0), (70, 150)], (4, 1), window=(90, 0), **size),
+        Case("dense", [(600, 100)], (2, 1), layouts=("heads_first",) * 4, **size),
+    )
+
+
+@pytest.mark.gpu
 def test_half_chunks_with_split_keys_and_with_options():
     check(
         CUPY,
@@ -69,7 +82,7 @@ def test_half_chunks_with_split_keys_and_with_options():
 def test_copied_rows(small_card):
     check_gradients(
         CUPY,
-        Case("padded", [(130, 260), (130, 20)], heads=(2, 1), dim=60, causal=True),
+        Case("padded", [(130, 260), (130, 20)], heads=(2, 1), dim=58, causal=True),
         Case("ragged", [(200, 400), (70, 150)], heads=(2, 1), dim=59, value_dim=62),
         Case("dense", [(130, 260)] * 2, heads=(2, 1), layouts=("odd_rows", "plain", "dim_first", "spaced")),
     )

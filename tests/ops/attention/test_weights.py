@@ -71,6 +71,7 @@ CASES = {
     "speculative decode": Case("paged", [(5, 900), (5, 3)], heads=(12, 2), causal=True, **MEDIUM),
     "mixed": Case("paged_ragged", MIXED, causal=True, sinks=True, **MEDIUM),
     "mixed in a window": Case("paged_ragged", MIXED, window=(40, 0), page_size=5, **MEDIUM),
+    "mixed at the limit of a decode": Case("paged_ragged", [(n, 300) for n in (16, 17, 15)], **MEDIUM),
     "float8": Case("paged_ragged", MIXED, causal=True, float8="bh", **MEDIUM),
     "every term": Case("padded", [(150, 600), (150, 70)], softcap=3.0, causal=True, **TERMS, **SMALL),
     "misaligned": Case("dense", [(70, 130)], dim=20, scale=-0.3, layouts=("misaligned",) * 4),
