@@ -128,7 +128,7 @@ def _dense(
         arrays["mask" if str(mask.dtype).endswith("bool") else "bias"] = mask
     if not _tokens_lie_first(q, k, v):
         return _attend(_HEADS_FIRST, arrays, options)
-    if _batch_joins_heads(q, k, v, mask):
+    if not options["dropout"] and _batch_joins_heads(q, k, v, mask):  # a pattern must not follow strides
         return _attend_as_one_sequence(arrays, options)
     arrays |= {name: arrays[name].transpose(1, 2) for name in "qkv"}
     return _attend(_TOKENS_FIRST, arrays, options).transpose(1, 2)
@@ -136,13 +136,17 @@ def _dense(
 
 def _batch_joins_heads(q: Array, k: Array, v: Array, mask: Any) -> bool:
     """Whether the memory is (seq, batch, heads, dim), as in ``nn.MultiheadAttention``."""
-    if loaded.torch.jit.is_tracing() or not (mask is None or _is_shared(mask, q)):
+    torch = loaded.torch
+    if torch.jit.is_tracing() or any(type(x) is not torch.Tensor for x in (q, k, v)):
+        return False  # a DTensor would lose the sharding of its heads
+    if mask is not None and not _is_shared(mask, q.shape[2], k.shape[2]):
         return False
     return q.shape[0] > 1 and all(x.stride(0) == x.shape[1] * x.stride(1) < x.stride(2) for x in (q, k, v))
 
 
-def _is_shared(mask: Array, q: Array) -> bool:
-    return mask.ndim <= q.ndim and all(length == 1 for length in mask.shape[:-2])
+def _is_shared(mask: Array, queries: int, keys: int) -> bool:
+    fits = zip(reversed(mask.shape), (keys, queries, 1, 1), strict=False)
+    return mask.ndim <= 4 and all(length in (1, wanted) for length, wanted in fits)
 
 
 def _attend_as_one_sequence(arrays: dict[str, Array], options: dict[str, Any]) -> Array:

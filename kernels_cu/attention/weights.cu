@@ -232,8 +232,8 @@ DEVICE void find_scales(const AttentionParams& p, const Work& work, int warp, Qu
   }
 }
 
-// The prior kernel is this call's forward pass. It has waited for everything before it, and writes only the
-// lse. So the blocks that can start beside it load their first tiles before they wait for it.
+// The prior kernel is this call's own. It has waited for everything before it, and writes neither q nor k. So
+// the blocks that can start beside it load their first tiles before they wait for it.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     weigh_keys(const __grid_constant__ WeightsParams params) {
   const AttentionParams& p = params.attention;

@@ -88,6 +88,16 @@ def test_the_order_of_multihead_attention_needs_no_copy(mask_shape, compiled):
         assert [x.stride() for x in results] == [x.stride() for x in (leaves[0], *leaves)]
 
 
+def test_the_order_in_memory_changes_neither_dropout_nor_an_error():
+    q, results = torch.randn(5, 2, 3, 4).permute(1, 2, 0, 3), []
+    for x in (q, q.contiguous()):
+        torch.manual_seed(0)
+        results.append(scaled_dot_product_attention(x, x, x, dropout_p=0.5))
+        with pytest.raises(ValueError, match=r"attn_mask.*\(2, 3, 5, 5\)"):
+            scaled_dot_product_attention(x, x, x, torch.zeros(5, 7))
+    torch.testing.assert_close(*results)
+
+
 def test_numbers_may_be_tensors():
     def attend(scale):
         return scaled_dot_product_attention(q, q, q, scale=scale)

@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.debug import CommDebugMode
 
 import cupyattn as ca
+from cupyattn.compat import scaled_dot_product_attention
 from cupyattn.distributed import ring_attention
 from tests._torch import calls, ways
 from tests._torch.model import Model, assert_agree, loss
@@ -71,6 +72,8 @@ def shards_stay_where_they_are(kind, group):
         assert isinstance(out, DTensor) and out.placements == gradient.placements == x.placements
         assert not transfers.get_total_counts()
         assert torch.equal(written, whole)
+    x = spread(whole, mesh, [2, 1]).permute(1, 2, 0, 3)  # as in nn.MultiheadAttention
+    assert scaled_dot_product_attention(x, x, x).placements == x.placements
 
 
 def ways_to_run_a_ring(kind, group):

@@ -88,9 +88,9 @@ struct Source {
   }
 
   // Starts loading the `live` rows of a tile, and fills the others with zeros: in a product, 0 * NaN would
-  // spread. TMA copies the tile if those others lie past the array's end. Otherwise the warp gathers it, and
-  // this returns true: the caller must then call publish_copies(). `listed`, if given, has a byte for each
-  // row, and a row whose byte is 0 is not live either.
+  // spread. TMA copies whole chunks if those others lie past the array's end. Otherwise the warp gathers
+  // them, and this returns true: the copies must then be fenced. `listed`, if given, has a byte for each row,
+  // and a row whose byte is 0 is not live either.
   template <int ROWS, int COLUMNS>
   DEVICE bool load(Tile<ROWS, COLUMNS>& tile, int sequence, int row, int head, Range live, Barrier& filled,
                    const u8* listed = nullptr) const {

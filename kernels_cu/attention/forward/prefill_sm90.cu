@@ -15,7 +15,7 @@ static_assert(!QUANTISED || (FOLDS_SCALES && !HAS_MASK && !DROPOUT));
 
 // A consumer's end of the K or V pipeline, which skips the tiles that are for the other consumer alone.
 // Despite skipping, it cannot mistake an earlier phase for the one that it waits for: the consumers
-// alternate, and each waits for its tiles only after it has passed the ping-pong barrier.
+// alternate, and each waits for sparse tiles only after it has passed the ping-pong barrier.
 template <class Item, bool IN_PAIR>
 class ConsumerPipeline {
   Pipeline<Item, STAGES> tiles;

@@ -329,7 +329,6 @@ DEVICE void find_value_peaks(const QuantiseParams& p, int block) {
 }
 
 extern "C" __global__ void __launch_bounds__(ROW_THREADS)
-
     quantise_rows(const __grid_constant__ QuantiseParams p) {
   const int q_blocks = p.q_tiles * KEY_GROUPS * p.heads.value,
             k_blocks = p.slots * KEY_GROUPS * p.kv_heads.value;
