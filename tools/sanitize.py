@@ -25,7 +25,7 @@ import numpy as np
 
 from cupyattn.core.environment import import_cupy
 from cupyattn.core.views import FLOAT8
-from cupyattn.jit import compiler
+from cupyattn.jit import compiler, loading
 from cupyattn.jit.launch import Launch
 from cupyattn.jit.target import Target, device_properties
 from cupyattn.runtime import dispatch
@@ -59,9 +59,12 @@ def run_case(case: Case, card: int, upload: Callable[[np.ndarray], Any]) -> Any:
 
 
 def launches_of(cases: Iterable[Case], card: int, upload: Callable[[np.ndarray], Any]) -> list[Launch]:
-    """Found without running any."""
+    """Found without compiling or running any."""
     launches: list[Launch] = []
-    with mock.patch.object(Launch, "start", lambda launch, bench: launches.append(launch)):
+    with (
+        mock.patch.object(Launch, "start", lambda launch, bench: launches.append(launch)),
+        mock.patch.object(loading, "load_all"),
+    ):
         for case in cases:
             run_case(case, card, upload)
     return launches
