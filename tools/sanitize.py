@@ -41,8 +41,11 @@ TOOLS = {
 }
 # For each tool, a pattern for the report, and why it is no fault.
 FALSE_REPORTS = {
-    "racecheck": {r"Relay::": "a message is one atomic word, which the receiver polls"},
-    "initcheck": {r"counter\.cuh": "a Counter is read before anybody clears it, by design"},
+    "racecheck": {r"ClusterMailbox::": "a message is one atomic word, which the receiver polls"},
+    "initcheck": {
+        r"counter\.cuh": "a Counter is read before anybody clears it, by design",
+        r"bytes merge_splits\.cu:\d+$": "a SplitWork is copied whole, with its padding and unused fields",
+    },
 }
 # Two tools misread Hopper's barriers, and get an equivalent form: sm90/pipeline.cuh explains.
 BARRIER_MACROS = {"racecheck": "ARRIVING_LANES 32", "synccheck": "SYNCCHECK"}

@@ -63,9 +63,11 @@ def bias_and_mask(data: Data) -> Any:
     q, k = data.normal(1, 150, 3, 128), data.normal(1, 528, 3, 128)
     mask = data.upload(np.arange(528) % 300 <= np.arange(150)[:, None])
     options, odd = {"mask": mask, "wrt": ("q", "bias")}, k[:, :527]
+    # Memcheck takes a copy of a chunk's first bytes for one of all 16, so these have room for their last.
+    odd_bias, odd_mask = (make(79056)[:79050].reshape(150, 527) for make in (data.normal, data.mask))
     return (
-        data.with_gradients(ca.attention, q, odd, odd, bias=data.normal(150, 527), mask=data.mask(527)),
-        ca.attention(q, odd, odd, mask=data.mask(150, 527)),
+        data.with_gradients(ca.attention, q, odd, odd, bias=odd_bias, mask=data.mask(527)),
+        ca.attention(q, odd, odd, mask=odd_mask),
         data.with_gradients(ca.attention, q, k, k, bias=data.normal(3, 150, 528), **options),
         data.with_gradients(ca.attention, q, k, k, bias=data.normal(150, 528), invariant=True, **options),
     )

@@ -1,6 +1,7 @@
 """What shows in a call's plan, with no GPU: its limits, its memory, its device and its kernels."""
 
 import math
+import re
 from unittest import mock
 
 import numpy as np
@@ -150,3 +151,9 @@ def test_the_sanitizers_cases_launch_every_kernel(gpu, card):
     launches = sanitize.launches_of(sanitize.CASES.values(), card, upload)
     assert not sanitize.kernels_missed(launches, card)
     assert sanitize.kernels_missed([x for x in launches if x.kernel.entry != "append"], card) == {"append"}
+
+
+def test_the_sanitizers_excuse_only_what_the_kernels_still_have():
+    sources = "".join(path.name + path.read_text() for path in sanitize.compiler.SOURCES.rglob("*.cu*"))
+    for pattern in (pattern for excuses in sanitize.FALSE_REPORTS.values() for pattern in excuses):
+        assert max(re.findall(r"\w+", pattern), key=len) in sources

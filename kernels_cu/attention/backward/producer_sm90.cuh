@@ -47,7 +47,9 @@ struct Shared {
   // A warp's n-th step, whose queries are in `stage`.
   DEVICE Step step(const BackwardParams& g, const KeyWork& work, int n, int stage) const {
     if (!TILE_MAP) return work.step(g, n);
-    return {uniform(steps[stage].query), uniform(steps[stage].head), uniform(steps[stage].full)};
+    // Only the first lane's read counts, which racecheck cannot see.
+    auto first = [](const int& field) { return uniform(ARRIVING_LANES > 1 && lane_id() ? 0 : field); };
+    return {first(steps[stage].query), first(steps[stage].head), first(steps[stage].full)};
   }
 
   DEVICE void init() {
