@@ -83,7 +83,7 @@ def scaled_dot_product_attention(
 
 def _read(name: str, value: Any) -> Any:
     """Torch takes a 0-d tensor for a number. A tracer leaves it to the op, which reads it at each run."""
-    if isinstance(value, float | int) or not hasattr(value, "shape"):  # dynamo has no hasattr for the first
+    if isinstance(value, (float, int)) or not hasattr(value, "shape"):  # dynamo fails on a float's hasattr
         return value
     traced = loaded.torch is not None and (
         loaded.torch.compiler.is_compiling() or loaded.torch.jit.is_tracing()
@@ -139,14 +139,19 @@ def _batch_joins_heads(q: Array, k: Array, v: Array, mask: Any) -> bool:
     torch = loaded.torch
     if torch.jit.is_tracing() or any(type(x) is not torch.Tensor for x in (q, k, v)):
         return False  # a DTensor would lose the sharding of its heads
-    if mask is not None and not _is_shared(mask, q.shape[2], k.shape[2]):
-        return False
-    return q.shape[0] > 1 and all(x.stride(0) == x.shape[1] * x.stride(1) < x.stride(2) for x in (q, k, v))
+    joins = q.shape[0] > 1 and _heads_follow_batch(q) and _heads_follow_batch(k) and _heads_follow_batch(v)
+    return joins and (mask is None or _is_shared(mask, q.shape[2], k.shape[2]))
+
+
+def _heads_follow_batch(x: Array) -> bool:
+    return x.stride(0) == x.shape[1] * x.stride(1) and x.stride(0) < x.stride(2)
 
 
 def _is_shared(mask: Array, queries: int, keys: int) -> bool:
-    fits = zip(reversed(mask.shape), (keys, queries, 1, 1), strict=False)
-    return mask.ndim <= 4 and all(length in (1, wanted) for length, wanted in fits)
+    """Spelled out, since an older dynamo cannot trace `all` or `in` on symbolic sizes."""
+    batch, heads, rows, columns = (1, 1, 1, 1, *mask.shape)[-4:]
+    fits = (rows == 1 or rows == queries) and (columns == 1 or columns == keys)
+    return mask.ndim <= 4 and batch == 1 and heads == 1 and fits
 
 
 def _attend_as_one_sequence(arrays: dict[str, Array], options: dict[str, Any]) -> Array:
