@@ -27,6 +27,7 @@ PLOTS = {  # by group: the file's stem, and what it shows
 }
 _START = "<!-- figures:"
 _MARKED = re.compile(rf"^({_START} *(.+?) *-->)\n(?:(?!{_START}).*\n)*?(<!-- end -->)$", re.MULTILINE)
+_FULL_ROUNDS = 3  # as in harness/timing.py, which needs torch
 _UNITS = {"us": "µs"}
 _VERSIONS = {"cupyattn": "cupyattn", "cupy": "CuPy", "nvrtc": "NVRTC", "torch": "torch", "cudnn": "cuDNN"}
 _VERSIONS |= {package: f"`{package}`" for builds in BUILDS.values() for package in builds.values()}
@@ -105,6 +106,7 @@ def every_row(record: Json) -> str:
     for title, group in _measured(record, SUBJECTS):
         subject = SUBJECTS[title]
         words = [f"{subject.work} ({_source(record, title)}).", subject.note, *_absent(group)]
+        words += ["Timed with `--quick`."] * _was_quick(record, group)
         text = textwrap.fill(" ".join(filter(None, words)), 120, break_on_hyphens=False)
         parts += [f"## {title}", text, table(record, [title])]
     if lines := [[f"`{title}`", s.work] for title, s in SUBJECTS.items() if title not in record["groups"]]:
@@ -159,6 +161,11 @@ def _source(record: Json, title: str) -> str:
     commits = _unique(record["runs"][row["run"]]["commit"] for row in group["rows"])
     part = f"; {group['rated']} of {group['size']} rows rated" * (group["rated"] < group["size"])
     return f"{short_name(card(record, title))}, {' and '.join(commits)}{part}"
+
+
+def _was_quick(record: Json, group: Json) -> bool:
+    methods = [record["runs"][row["run"]]["method"] for row in group["rows"] if row["unit"] == "us"]
+    return any(method["rounds"] < _FULL_ROUNDS for method in methods)
 
 
 def _against(group: Json) -> str:
