@@ -109,9 +109,8 @@ def _launch(program: Program, problem: Problem, result: View, sums: bool, length
     # Where the keys make too few blocks for the card, several share the queries of each tile of keys.
     wanted = _WAVES * per_processor * target.processors // (streams * key_tiles)
     allowed = most(least(2 * wanted, queries // (packing.tokens * _FEWEST_TILES), _MOST_SPLITS), 1)
-    splits = (
-        1 << (allowed.bit_length() - 1) if lengths == Lengths() else 1
-    )  # or a sum would read all sequences
+    # Not in a divided batch, where the sum of the splits would also read the other launch's sequences.
+    splits = 1 << (allowed.bit_length() - 1) if lengths == Lengths() else 1
     written = result
     if sums and splits > 1:
         written = program.scratch((*result.shape[:2], splits, batch.capacity), result.dtype)
