@@ -25,6 +25,25 @@ class BlockList {
     const int key = n < count ? offsets.at(first + n * offsets.strides[3]) : -1;
     return within(key, kv_len) ? key : NO_BLOCK;
   }
+
+  // Whether each block starts after the one before has ended. A whole warp asks.
+  DEVICE bool is_ascending() const {
+    bool ascends = true;
+    for (int n = lane_id(); n + 1 < count; n += 32) ascends &= (*this)[n + 1] >= (*this)[n] + SPARSE_BLOCK;
+    return __all_sync(ALL_LANES, ascends);
+  }
+
+  // Whether the n-th block and those after it hold a whole tile of keys, with no gap.
+  DEVICE bool covers(int n, int first_key) const {
+    const int start = (*this)[n];
+    bool covered = within(first_key - start, SPARSE_BLOCK);
+    UNROLL
+    for (int i = 1; i <= KEYS / SPARSE_BLOCK; i++) {
+      const int key = start + i * SPARSE_BLOCK;
+      covered &= (key >= first_key + KEYS) | ((*this)[n + i] == key);
+    }
+    return covered;
+  }
 };
 
 // How often a list names each of a tile's keys. One warp works this out, with keys 32 apart in each lane.

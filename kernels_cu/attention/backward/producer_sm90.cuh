@@ -197,7 +197,7 @@ DEVICE void load_queries(const HopperBackwardParams& params, Shared& shared) {
       if (HAS_BIAS) prefetch_entries<Bias>(p.bias, work, step);
       if (MASK && !step.full) prefetch_entries<u8>(p.mask, work, step);
       ListingCounts<KEYS> counts;
-      if (LISTED_BLOCKS) {
+      if (LISTED_BLOCKS && (HAS_MASK || !step.full)) {
         counts.count({p.sparse, work.sequence, step.head, step.query / SPARSE_BLOCK, work.live.end},
                      work.first_key);
         step.full = !HAS_MASK && counts.all_once();
@@ -208,7 +208,7 @@ DEVICE void load_queries(const HopperBackwardParams& params, Shared& shared) {
       const bool gathered = q.load(tiles.q, work.sequence, row, step.head, live, queries.filled());
       d_out.load(tiles.d_out, work.sequence, row, step.head, live, queries.filled());
       if (TILE_MAP && lane_id() == 0) shared.steps[queries.index()] = step;
-      if (LISTED_BLOCKS) counts.store(shared.listings[queries.index()]);
+      if (LISTED_BLOCKS && !step.full) counts.store(shared.listings[queries.index()]);
       __syncwarp();
       UNROLL
       for (int subtile = 0; subtile < SUBTILES; subtile++) {

@@ -224,11 +224,29 @@ class KeyTileScheduler {
     return own_rows = s.kv_len ? Range{min(taken, s.kv_begin), end} : Range{taken, reach};
   }
 
+  // Many masks let every query see the first keys, whose tile then has several times the steps of any other.
+  // Scheduled among the last, it would hold up the end of the launch.
+  static DEVICE void order(const KeySchedule& schedule, u32 rank, u32 tiles, u32 head_splits, int& tile,
+                           int& head_split) {
+    constexpr u32 FEWEST_TILES = 32;  // with fewer, too many would read their queries past L2
+    const u32 led = TILE_MAP && tiles >= FEWEST_TILES ? min(schedule.led_splits, head_splits) : 0;
+    const u32 plain = head_splits - led;
+    const bool follows = TILE_MAP && rank >= plain * tiles;
+    if (follows) rank -= plain * tiles;
+    if (follows && rank < led) {
+      tile = 0, head_split = plain + rank;
+      return;
+    }
+    order_by_head(schedule, follows ? rank - led : rank, tiles - follows, follows ? led : plain, tile,
+                  head_split);
+    if (follows) tile++, head_split += plain;
+  }
+
   // A head split's tiles are scheduled together, so that their blocks read the same queries at about the same
   // time and find them in L2. The last head splits are ordered differently, to even out the end of the
   // launch: first the first half of the tiles of each, then the next quarter of each, and so on.
-  static DEVICE void order(const KeySchedule& schedule, u32 rank, u32 tiles, u32 head_splits, int& tile,
-                           int& head_split) {
+  static DEVICE void order_by_head(const KeySchedule& schedule, u32 rank, u32 tiles, u32 head_splits,
+                                   int& tile, int& head_split) {
     const u32 whole = head_splits - min(ceil_div<u32>(schedule.tail_tiles, tiles), head_splits);
     u32 first = 0, run = tiles, passed = 0;
     if (rank < whole * tiles) {

@@ -141,6 +141,18 @@ def test_grouped_heads_take_turns_in_a_narrow_window(invariant):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("invariant", [False, True])
+def test_first_tiles_that_go_ahead_of_the_others(invariant):
+    """With 32 tiles of keys or more, those of the last 66 heads do."""
+    options = {"mask": "k", "invariant": invariant, **SMALL}
+    check_gradients(
+        CUPY,
+        Case("dense", [(100, 4100)] * 2, heads=(35, 35), **options),
+        Case("padded", [(700, 4100), (700, 200)], heads=(4, 2), **options),
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("invariant", [False, True])
 def test_fewer_tiles_than_blocks(invariant):
     options = {"invariant": invariant, **MEDIUM}
     check_gradients(

@@ -90,10 +90,22 @@ def test_one_index_serves_every_sequence_and_head(kernels, leading):
     reference.assert_attention(result, q, k, v, mask=mask)
 
 
-def test_gradients_of_blocks_that_reach_one_key_into_a_tile(backend):
+@pytest.mark.parametrize(
+    "blocks",
+    [
+        [65, 255, 193],  # each reaches one key into a tile
+        [128, 192, 320],  # a whole tile, and half of one
+        [100, 164, 228],  # a whole tile between two parts
+        [100, 164, 229],  # the same but for one key
+        [128, 192, 255],  # a whole tile, but one key twice
+        [128, 192, 130],
+    ],
+    ids=str,
+)
+def test_gradients_of_blocks_that_nearly_fill_a_tile(backend, blocks):
     def examine(kind, inputs):
         index = inputs.arguments["index"]
-        index.block_offset[...] = torch.tensor([65, 255, 193])
+        index.block_offset[...] = torch.tensor(blocks)
         inputs.per_sequence[0]["listings"] = count_listings([x[0] for x in index], *inputs.case.lengths[0])
         examine_gradients(kind, inputs)
 
