@@ -77,7 +77,7 @@ def kernels_missed(launches: Iterable[Launch], card: int) -> set[str]:
     sources = "".join(path.read_text() for path in compiler.SOURCES.rglob("*.cu"))
     entries = set(re.findall(r"(\w+)\(\s*const __grid_constant__", sources))
     assert len(entries) == sources.count("__global__")
-    hoppers = "sm90|map_blocks|quantise|sample_channels|merge_splits"
+    hoppers = "sm90|map_blocks|quantise|sample_channels|merge_splits|copy_pages"
     runnable = {entry for entry in entries if card == 90 or not re.search(hoppers, entry)}
     return runnable - {launch.kernel.entry for launch in launches}
 

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 import cupyattn as ca
-from cupyattn.cuda.attention import prefill_sm90, quantise
+from cupyattn.cuda.attention import copy_pages, prefill_sm90, quantise
 
 WILD = 2**31 - 1
 
@@ -144,6 +144,19 @@ def paged(page_size: int, dtype: Any = np.float16, dim: int = 128) -> Callable[[
     return run
 
 
+def copied_pages(data: Data) -> Any:
+    """As if the calls were long."""
+    with mock.patch.object(copy_pages, "_pays", lambda *sizes: True):
+        return paged(1)(data), paged(16, ml_dtypes.float8_e4m3fn)(data)
+
+
+def sparse_blocks(data: Data) -> Any:
+    """Whole and half tiles, which TMA loads."""
+    q, k = data.normal(1, 300, 2, 128), data.normal(1, 300, 1, 128)
+    index = ca.block_mask_to_index(data.upload(np.tri(5, dtype=bool)[None, None]))
+    return data.with_gradients(ca.sparse_attention, q, k, k, index, causal=True)
+
+
 def eight_bits(data: Data) -> Any:
     """As if the calls were long. In the packed ones, the third sequence has a bad offset."""
     offsets = data.ints([0, 150, 151, 290]), data.ints([0, 470, 500, WILD])
@@ -258,6 +271,9 @@ def rotary(data: Data) -> Any:
 
 CASES = {
     "merges": Case(merges),
+    "copied pages": Case(copied_pages),
+    "sparse blocks": Case(sparse_blocks),
+    "short tall tiles": Case(dense(133, 150, (6, 6), dropout=0.1, seed=1)),
     "rows": Case(rows),
     "rotary": Case(rotary),
     "index builders": Case(index_builders),

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from ..core.views import VECTOR_BYTES, View, collapse
 from ..jit.compiler import Kernel
 from ..jit.program import Program
+from ..jit.structs import scalar
 from .rows import MAX_COLUMNS, launch_thread_groups, thread_group_size, vector_width
 
 THREADS = 256  # at most 512
-VECTORS = 2  # of each input, per thread; twice as many if they are narrower than VECTOR_BYTES
 _LONG_ROW = 1 << 16  # from here on, a ragged end is worth a launch of its own
 
 
@@ -32,12 +32,14 @@ def gated(
     wanted = sum(1 << i for i, view in enumerate(outputs) if view is not None)
     *leading, columns = operands["input0"].shape
     factors, clamped = len(inputs) - 1 - backward, (alpha, limit, offset) != (1, None, 0)
-    values = {"alpha": alpha, "limit": math.inf if limit is None else limit, "offset": offset}
+    numbers = {"alpha": alpha, "limit": math.inf if limit is None else limit, "offset": offset}
+    values = {name: scalar(number) for name, number in numbers.items()}
 
     for start, length in _pieces(operands, columns):
         piece = _narrowed(operands, start, length)
         width = _width(piece)
-        vectors = VECTORS if width * inputs[0].dtype.itemsize == VECTOR_BYTES else 2 * VECTORS
+        # Of each input, per thread. The gradient of two whole vectors takes registers that cost occupancy.
+        vectors = 4 if width * inputs[0].dtype.itemsize < VECTOR_BYTES else 1 if backward else 2
         kernel = Kernel.of(
             "rowwise/activations.cu", "gated", ELEMENT=inputs[0].dtype, WIDTH=width, VECTORS=vectors,
             ACTIVATION=activation, FACTORS=factors, BACKWARD=backward, CLAMPED=clamped, WANTED=wanted,

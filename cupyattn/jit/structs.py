@@ -185,3 +185,8 @@ def divisor(value: int) -> dict[str, int]:
     """The value of a `Divisor` field."""
     shift = 31 + (value - 1).bit_length()
     return {"value": value, "multiplier": -(-(1 << shift) // value), "shift": shift}
+
+
+def scalar(number: float) -> dict[str, float]:
+    """The value of a `Scalar` field."""
+    return {"as_double": number, "as_float": number}

@@ -4,10 +4,10 @@
 // below; FACTORS; BACKWARD; CLAMPED, to apply alpha, limit and offset; and WANTED, with a bit for each output
 // that is given. The rest have a bit for each input: REPEATED, if it is constant along its last axis, and
 // EVEN or ODD, if it is those columns of an array whose vectors are loaded whole.
+#include "common/scalar.cuh"
 #include "rowwise/rows.cuh"
 
 using T = ELEMENT;
-using Real = SumType<T>;
 constexpr int INPUTS = 1 + FACTORS + BACKWARD;
 
 struct GatedParams {
@@ -16,7 +16,7 @@ struct GatedParams {
   Strided input0, input1, input2, input3;  // the gate, the factors, and then the incoming gradient
   Strided output0, output1, output2;       // the result, or a gradient for each of the gate and the factors
   u32 columns;
-  double alpha, limit, offset;
+  Scalar alpha, limit, offset;
 };
 
 struct Activated {

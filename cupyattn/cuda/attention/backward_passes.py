@@ -9,7 +9,7 @@ from ...core.problem import MAX_LENGTH, Gradients
 from ...core.views import INT32, VECTOR_BYTES, View, sum_dtype
 from ...jit.compiler import Constant, Kernel
 from ...jit.program import Program
-from ...jit.structs import divisor, indices
+from ...jit.structs import divisor, indices, scalar
 from ...jit.tensor_map import mappable
 from . import params
 from .functions import Functions
@@ -99,7 +99,7 @@ class Passes:
                 self.counters and self.counters.select(0, streams_keys),
                 problem.invariant and not streams_keys,
             ),
-            "scale": {"as_double": problem.scale, "as_float": problem.scale},
+            "scale": scalar(problem.scale),
         }
 
     def classify_tiles(self, schedule: KeySchedule) -> dict[str, Any] | None:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from ...core.problem import MAX_LENGTH, Dropout, Problem, SparseLists
 from ...core.tracing import computed, least
-from ...core.views import VECTOR_BYTES, View
+from ...core.views import FLOAT8, VECTOR_BYTES, View
 from ...jit.compiler import Constant
-from ...jit.structs import divisor, indices, per_head
+from ...jit.structs import divisor, indices, per_head, scalar
 from ..batch import batch_values
 from .functions import Functions
 from .tiles import Widths, padded_dim
@@ -113,6 +113,7 @@ def macros(problem: Problem, rows: int, keys: int, tile_map: bool = False) -> di
         "ELEMENT": problem.out.dtype if eight_bits else problem.q.dtype,
         "STORED": problem.k.dtype,
         "EIGHT_BITS": eight_bits,
+        "SCALED": problem.k.dtype == FLOAT8,
         "DIM": dim,
         "VALUE_DIM": value_dim,
         "PADDED": (dim, value_dim) != (problem.q.shape[3], problem.v.shape[3]),
@@ -155,7 +156,7 @@ def values(problem: Problem, packing: Packing, lengths: Lengths) -> dict[str, An
         "right": problem.right,
         "min_queries": lengths.shortest,
         "max_queries": lengths.longest,
-        **{name: {"as_double": number, "as_float": number} for name, number in numbers.items()},
+        **{name: scalar(number) for name, number in numbers.items()},
         **{name: per_head(getattr(problem, name)) for name in ("q_scales", "k_scales", "v_scales")},
         "sinks": sinks(problem),
         "dropout": problem.dropout and _dropout(problem.dropout),

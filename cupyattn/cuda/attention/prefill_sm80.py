@@ -6,7 +6,7 @@ from ...core.problem import Problem
 from ...jit.compiler import Kernel
 from ...jit.program import Program
 from ...jit.target import Target
-from . import params, prefill_sm90, tiles
+from . import params, prefill_sm90, tile_cost, tiles
 from .params import Lengths, Packing
 from .prefill import packed_heads, schedule
 from .tile_map import has_map
@@ -20,9 +20,14 @@ def choose_tile(problem: Problem, target: Target) -> tiles.WarpTile:
     if problem.invariant and prefill_sm90.takes_dtype(problem, target):
         # Another layout of the same call runs there. The same keys to a tile give the same bits.
         return tiles.WarpTile(64, prefill_sm90.choose_tile(problem, target.processors).keys, 4)
-    return tiles.prefill_tile(
-        params.widths(problem), target, bool(problem.sparse), params.may_be_latent(problem)
-    )
+    widths = params.widths(problem)
+    usual = tiles.prefill_tile(widths, target, bool(problem.sparse), params.may_be_latent(problem))
+    small = tiles.small_prefill_tile(widths, target)
+    needs_registers = problem.bias or problem.score_mod or (problem.mask and not params.has_key_mask(problem))
+    if small is None or needs_registers or problem.invariant or problem.sparse:
+        return usual
+    tile, pace = small
+    return tile if tile_cost.is_cheaper(problem, target.processors, tile[:2], pace, than=usual[:2]) else usual
 
 
 def launch(program: Program, problem: Problem, lengths: Lengths) -> None:

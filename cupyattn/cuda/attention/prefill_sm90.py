@@ -7,14 +7,14 @@ import operator
 from typing import Any
 
 from ...core.problem import SPARSE_BLOCK, Problem
-from ...core.tracing import computed, least, most
+from ...core.tracing import computed
 from ...core.views import FLOAT8, FLOAT16, FLOAT32, View
 from ...jit.compiler import Constant, Kernel
 from ...jit.program import Program
 from ...jit.target import Target
 from ...jit.tensor_map import PANEL, TensorMap, mappable
 from ...jit.wgmma import wgmma_functions
-from . import params, split_keys, tiles
+from . import copy_pages, params, split_keys, tile_cost, tiles
 from .functions import distance_term
 from .params import HALF_CHUNK_BYTES, Lengths, Packing, has_half_chunks
 from .prefill import packed_heads, schedule, tiles_vary
@@ -53,19 +53,21 @@ def splits_keys(problem: Problem, target: Target) -> bool:
 
 
 def choose_tile(problem: Problem, processors: int) -> tiles.HopperTile:
-    batch = problem.batch
-    rows = batch.q_rows * packed_heads(problem) // (most(batch.count, 1) if batch.q_offsets else 1)
-    entries = _entries(problem)
-    # Three consumers leave no registers for these, and would leave blocks idle in a small call.
+    """A tall tile has three consumers, which keep the exponential unit busier but have fewer registers."""
+    widths, source, entries = params.widths(problem), params.source(problem), _entries(problem)
     needs_registers = problem.score_mod or has_half_chunks(problem)
-    if problem.q.dtype.itemsize == 1 and params.widths(problem).widest > 64:
-        needs_registers = any((needs_registers, problem.mask_mod, problem.softcap, problem.dropout))
-    all_rows = problem.q.shape[0] * batch.q_rows * problem.q.shape[2]
-    rows = 0 if needs_registers else rows * least(all_rows // (128 * processors), 1)
-    if problem.q.dtype.itemsize == 1:
-        transposes = problem.q.dtype == FLOAT8
-        return tiles.eight_bit_tile(params.widths(problem), rows, params.source(problem), entries, transposes)
-    return tiles.hopper_tile(params.widths(problem), rows, params.source(problem), entries, problem.invariant)
+    if widths.itemsize == 1:
+        options = problem.mask_mod, problem.softcap, problem.dropout
+        may_be_tall = not needs_registers and not (widths.widest > 64 and any(options))
+        is_tall = may_be_tall and tile_cost.is_long(problem, processors)
+        return tiles.eight_bit_tile(widths, source, entries, problem.q.dtype == FLOAT8, is_tall)
+
+    choice = widths, source, entries, problem.invariant, problem.dropout is not None
+    usual, tall = tiles.hopper_tile(*choice, tall=False), tiles.hopper_tile(*choice, tall=True)
+    if usual == tall or needs_registers:
+        return usual
+    pace = 0.9 if tall.keys > 64 or problem.dropout else 1.05
+    return tall if tile_cost.is_cheaper(problem, processors, tall[:2], pace, than=usual[:2]) else usual
 
 
 def launch(
@@ -76,6 +78,9 @@ def launch(
     v_transposed: View | None = None,
 ) -> None:
     """The last two are for a problem from quantise.py."""
+    given = problem
+    if problem.batch.page_table and _loads_slowly(problem, program.target) and copy_pages.pays(problem):
+        problem = copy_pages.on_copies(program, problem, lengths)
     q, k, v = _mapped(problem)
     widths, tile = params.widths(problem), choose_tile(problem, program.target.processors)
     shared_bytes, processors = tile.shared_bytes(widths), program.target.processors
@@ -85,11 +90,12 @@ def launch(
     packing = paired or packing
     box_keys = _box_keys(problem, tile.keys // 2 if paired else tile.keys)
     gathers = has_half_chunks(problem)
-    pieces: dict[str, Constant] = {"VECTORS": True, "PIECE_BYTES": HALF_CHUNK_BYTES} if gathers else {}
+    fixed: dict[str, Constant] = {"VECTORS": True, "PIECE_BYTES": HALF_CHUNK_BYTES} if gathers else {}
+    fixed["SCALED"] = given.k.dtype == FLOAT8
     kernel = Kernel.of(
         "attention/forward/prefill_sm90.cu",
         "prefill_sm90",
-        **params.macros(problem, tile.rows, tile.keys, has_map(problem)) | pieces,
+        **params.macros(problem, tile.rows, tile.keys, has_map(problem)) | fixed,
         STAGES=tile.stages,
         Q_IN_REGISTERS=tile.q_in_registers,
         PAIRED=paired is not None,
@@ -123,7 +129,13 @@ def launch(
         values["runs"] = _runs(program, problem, tile, blocks)
     program.launch(kernel, blocks, tile.threads, values, shared_bytes)
     if splits:
-        split_keys.merge(program, problem, packing, blocks, values["schedule"]["split_states"])
+        split_keys.merge(program, given, packing, blocks, values["schedule"]["split_states"])
+
+
+def _loads_slowly(problem: Problem, target: Target) -> bool:
+    """Whether the producer would have to widen every tile, or gather it."""
+    keys = choose_tile(problem, target.processors).keys
+    return problem.k.dtype != problem.q.dtype or not _box_keys(problem, keys)
 
 
 def _entries(problem: Problem) -> tiles.Entries | None:

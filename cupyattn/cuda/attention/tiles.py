@@ -148,12 +148,12 @@ class WarpTile(NamedTuple):
 
 
 def hopper_tile(
-    widths: Widths, rows: int, source: str, entries: Entries | None, invariant: bool
+    widths: Widths, source: str, entries: Entries | None, invariant: bool, dropout: bool, tall: bool
 ) -> HopperTile:
-    """`rows` is about how many a sequence has per KV head.
+    """If `tall`, it has three consumers where they fit.
 
     `entries` is None unless a bias or a mask is read for each pair, and empty if that cannot be staged.
-    If `invariant`, the number of keys depends on neither its contents nor the rows nor paging.
+    If `invariant`, the number of keys depends on neither its contents nor `tall` nor paging.
     """
     if entries is not None:
         roomy = widths.widest <= 128 and 0 < sum(entries.itemsizes) <= 2 and not invariant
@@ -164,19 +164,24 @@ def hopper_tile(
     if source == "SPARSE":
         return HopperTile(128, 64 if widths.widest > 128 else 128, 3)
     float8 = widths.stored_size == 1
-    three_consumers = source == "CONTIGUOUS" and not float8  # a third keeps the exponential unit busier
-    if widths.value_dim == 32 and 64 < widths.dim <= 128 and three_consumers and rows >= 2048:
+    plain_loads = source == "CONTIGUOUS" and not float8 and widths.widest <= 128
+    tall &= plain_loads
+    if dropout and plain_loads and not invariant:  # its hash makes padded keys dear
+        return HopperTile(192 if tall else 128, 64, 4, q_in_registers=widths.widest <= 64 and not tall)
+    if tall and widths.value_dim == 32 and widths.dim > 64:
         return HopperTile(192, 128, 3)
+    if tall and widths.widest > 64 and not invariant:
+        return HopperTile(192, 64, 4)
     if widths.widest > 64:
         stages = 3 if float8 and widths.widest <= 128 else 2  # one is being widened
         return HopperTile(128, 128 if widths.value_dim <= 128 else 96, stages)
-    if three_consumers and rows >= 2048:
+    if tall:
         return HopperTile(192, 96, 4)
     return HopperTile(128, 96 if invariant else 128, 4, q_in_registers=True)
 
 
 def eight_bit_tile(
-    widths: Widths, rows: int, source: str, entries: Entries | None, transposes: bool
+    widths: Widths, source: str, entries: Entries | None, transposes: bool, tall: bool
 ) -> HopperTile:
     """As `hopper_tile`, for eight-bit products."""
     if entries is not None:
@@ -189,7 +194,7 @@ def eight_bit_tile(
         )
     if widths.widest > 128:
         return HopperTile(128, 96, 2, transposes=transposes)
-    if rows >= 2048 and source == "CONTIGUOUS":  # a consumer's softmax takes twice as long as its products
+    if tall and source == "CONTIGUOUS":  # a consumer's softmax takes twice as long as its products
         keys = 128 if widths.widest <= 64 else 96
         return HopperTile(192, keys, 3 if transposes else 4, transposes=transposes)
     return HopperTile(128, 128, 3, True, transposes=transposes)
@@ -201,6 +206,21 @@ _TUNED = {
     2: {64: [WarpTile(128, 128, 4)], 128: [WarpTile(128, 64, 4)], 256: [WarpTile(128, 96, 8)]},
     4: {64: [WarpTile(128, 32, 4)], 128: [WarpTile(256, 32, 8), WarpTile(128, 32, 4)]},
 }
+# For 16 bits, by the widest head dim: a tile with less padding, and its pace as in tile_cost.py.
+_SMALL = {
+    64: (WarpTile(64, 64, 4, most_threads=512), 1.15),
+    128: (WarpTile(64, 64, 4, most_threads=384), 1.1),
+    192: (WarpTile(64, 64, 4), 0.95),
+    256: (WarpTile(64, 32, 4), 1.15),
+}
+
+
+def small_prefill_tile(widths: Widths, target: Target) -> tuple[WarpTile, float] | None:
+    """With its pace, if the card holds two."""
+    if target.arch < 80 or widths[2:] != (2, 2) or widths.widest > 256:
+        return None
+    tile, pace = _SMALL[-(-widths.widest // 64) * 64]
+    return (tile, pace) if tile.blocks_per_processor(widths, target) > 1 else None
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 #include "attention/forward/epilogue.cuh"
 #include "attention/forward/runs.cuh"
 #include "attention/forward/tile_scheduler.cuh"
+#include "attention/shared/half_chunks.cuh"
 #include "attention/shared/score.cuh"
 #if STAGED_ENTRIES
 #include "attention/forward/staged_entries.cuh"
@@ -13,7 +14,7 @@ constexpr int WORK_SLOTS = 4;
 // Float8 K and V are widened beside 16-bit queries. Beside float8 ones, the Q and V warps transpose V.
 constexpr bool WIDENS = FLOAT8 && !EIGHT_BITS;
 // Where every tile is gathered, the loading warps have no time to wait for their copies and fence them.
-constexpr bool CONSUMERS_FENCE = PIECE_BYTES == 8 || (SMALL_PAGES && !WIDENS);
+constexpr bool CONSUMERS_FENCE = HALF_CHUNKS || (SMALL_PAGES && !WIDENS);
 static_assert(TRANSPOSES == (FLOAT8 && EIGHT_BITS));
 static_assert(SOURCE != SPARSE || (CONSUMERS == 2 && STAGES >= 2 && !FLOAT8 && !SPLIT_KEYS));
 

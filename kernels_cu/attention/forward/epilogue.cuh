@@ -25,11 +25,11 @@ DEVICE Real finish_row(const AttentionParams& p, const Work& work, const Row& ro
     state.absorb(MAY_BE_HUGE ? sink() - origin : sink(), {0});
     lse = state.finish(), factor = state.values[0];
   }
-  if (FLOAT8 && p.v_scales && work.sequence >= 0) factor *= p.v_scales.at<Real>(work.sequence, work.kv_head);
+  if (SCALED && p.v_scales && work.sequence >= 0) factor *= p.v_scales.at<Real>(work.sequence, work.kv_head);
   if (p.lse && row.exists && stores) *row.in<Real>(p.lse, work) = MAY_BE_HUGE ? origin + lse : lse;
   if (MAY_BE_HUGE && p.lse_remainder && row.exists && stores)
     *row.in<Real>(p.lse_remainder, work) = lse == -INF ? 0 : origin - (origin + lse) + lse;
-  return FLOAT8 || DROPOUT ? factor * p.value_scale : factor;
+  return SCALED || DROPOUT ? factor * p.value_scale : factor;
 }
 
 template <int N>
@@ -73,7 +73,7 @@ class Epilogue {
       T* const address = row.in<T>(p.out, work);
       rows[half] = row.exists ? address : nullptr;
     }
-    if (!p.lse && !p.sinks && !FLOAT8 && !DROPOUT) return;
+    if (!p.lse && !p.sinks && !SCALED && !DROPOUT) return;
     const int half = lane_id() % 2;  // of the four lanes that hold two rows, each finishes one
     const Row row(p, work, first_row + Accumulator<8>::row(half));
     const Real factor = finish_row(p, work, row, half ? row_stats[1] : row_stats[0], lane_id() % 4 < 2);

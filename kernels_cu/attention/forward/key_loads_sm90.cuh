@@ -41,43 +41,58 @@ DEVICE void finish_gathering(Barrier& landed) {
   landed.arrive();
 }
 
-// For contiguous or listed keys. `key_at(column)` is each key's position, and `boxed` says whether they come
-// in runs.
-template <bool VALUES, class Tiles, class KeyAt, class OnAcquire>
-DEVICE void load_tile(const HopperParams& params, const Work& work, Tiles& tiles, Barrier& landed,
-                      KeyAt key_at, bool boxed, OnAcquire on_acquire) {
+// `key_at(column)` is each key's position.
+template <bool VALUES, class AnyTile, class KeyAt>
+DEVICE void gather_tile(const AttentionParams& p, const Work& work, AnyTile& tile, Barrier& landed,
+                        KeyAt key_at) {
+  constexpr int STEP = KEYS % 32 || CONSUMERS > 2 ? 16 : 32;
+  Slot slot = find_slot(p, work, key_at(lane_id() % STEP));
+  NO_UNROLL
+  for (int row = 0; row < KEYS; row += STEP) {
+    const Stored* address = slot.in(VALUES ? p.v : p.k, work);
+    if (row + STEP < KEYS) slot = find_slot(p, work, key_at(row + STEP + lane_id() % STEP));
+    gather_rows<STEP, true>(tile, row, VALUES ? p.value_columns() : p.key_columns(), 1, address);
+  }
+  finish_gathering<VALUES>(landed);
+}
+
+template <bool VALUES, class Tiles>
+DEVICE void load_contiguous_tile(const HopperParams& params, const Work& work, int first_key, Tiles& tiles,
+                                 Barrier& landed) {
   const AttentionParams& p = params.attention;
   const Boxes boxes(params);
-  Slot slot = {};
-  if (SOURCE == CONTIGUOUS) {
-    // Masks discard the scores of other keys, but in V, 0 * NaN would spread. Past the array, TMA reads 0.
-    const int key = key_at(0);
-    const bool ends_array = work.live.end && work.kv_begin + work.live.end == p.batch.capacity;
-    boxed = !VALUES || work.live.holds(key, ends_array ? 1 : KEYS);
-    slot = {work.sequence, work.kv_begin + key + boxes.first_column};
-  } else if (boxed) {
-    const bool has_box = boxes.exists(lane_id());
-    const int column = boxes.column(lane_id());
-    const int first = has_box ? key_at(column) : NO_KEY,
-              last = has_box ? key_at(column + boxes.keys - 1) : NO_KEY;
-    slot = find_slot(p, work, first);
-    boxed = __all_sync(ALL_LANES, !has_box || (work.live.holds(first) && work.live.holds(last)));
-  }
-
+  // Masks discard the scores of other keys, but in V, 0 * NaN would spread. Past the array, TMA reads 0.
+  const bool ends_array = work.live.end && work.kv_begin + work.live.end == p.batch.capacity;
+  const bool boxed = !VALUES || work.live.holds(first_key, ends_array ? 1 : KEYS);
+  const Slot slot = {work.sequence, work.kv_begin + first_key + boxes.first_column};
   auto& tile = landing_place<Stored>(tiles.acquire());
-  on_acquire();
   if (boxed) {
     boxes.copy<VALUES>(params, tile, slot, work.kv_head, landed);
   } else {
-    constexpr int STEP = KEYS % 32 || CONSUMERS > 2 ? 16 : 32;
-    slot = find_slot(p, work, key_at(lane_id() % STEP));
-    NO_UNROLL
-    for (int row = 0; row < KEYS; row += STEP) {
-      const Stored* address = slot.in(VALUES ? p.v : p.k, work);
-      if (row + STEP < KEYS) slot = find_slot(p, work, key_at(row + STEP + lane_id() % STEP));
-      gather_rows<STEP, true>(tile, row, VALUES ? p.value_columns() : p.key_columns(), 1, address);
-    }
-    finish_gathering<VALUES>(landed);
+    gather_tile<VALUES>(p, work, tile, landed, [&](int column) { return first_key + column; });
+  }
+  tiles.advance();
+}
+
+// A tile of a sparse list, of which only the `wanted` keys count. A box is one of the list's blocks.
+template <bool VALUES, class Tiles>
+DEVICE void load_listed_tile(const HopperParams& params, const Work& work, const Listing& list, Range wanted,
+                             int first, Tiles& tiles, ListedKeys& listed) {
+  const AttentionParams& p = params.attention;
+  const int own = first + lane_id() % (KEYS / SPARSE_BLOCK) * SPARSE_BLOCK;
+  const int start = listed_key(p, list, wanted, own);
+  // A box past the list's end is read from outside the array, which gives zeros.
+  const bool whole = own < list.blocks * SPARSE_BLOCK && wanted.holds(start, SPARSE_BLOCK);
+  const bool boxed = __all_sync(ALL_LANES, whole || own >= listed_count(list));
+  auto& tile = tiles.acquire();
+  if (boxed) {
+    if (!VALUES) listed.record_blocks(start);
+    const Slot slot = {work.sequence, whole ? work.kv_begin + start : -SPARSE_BLOCK};
+    Boxes(params).copy<VALUES>(params, tile, slot, work.kv_head, tiles.filled());
+  } else {
+    auto key_at = [&](int column) { return listed_key(p, list, wanted, first + column); };
+    if (!VALUES) listed.record(key_at);
+    gather_tile<VALUES>(p, work, tile, tiles.filled(), key_at);
   }
   tiles.advance();
 }

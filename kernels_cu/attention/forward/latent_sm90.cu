@@ -154,7 +154,7 @@ DEVICE void run_scorer(const LatentParams& params, Shared& shared, int warp) {
       const Rescale rescale = softmax.absorb(p, scores);
       if (lane_id() % 4 == 0)
         shared.factors[position.stage()][quad(first_row)] = {rescale.factors[0], rescale.factors[1]};
-      RowDropout(p, work, first_row).apply(p, work, scores, {tile * KEYS});
+      RowDropout(p, work, first_row).apply(p, scores, {tile * KEYS});
 
       sync_warpgroup(0);  // every warp has read the columns that the weights replace
       Staging& weights = reinterpret_cast<Staging*>(&shared.weights(position.stage()))[warp];

@@ -101,6 +101,8 @@ class Mainloop {
     const int first_tile = uniform(work.first_tile), last_tile = uniform(work.last_tile);
     const int reach = work.seen_by_any(p, 0, p.packing.heads.quotient(first_row + WARP_ROWS - 1)).end;
     Real scales[M_TILES][2];
+    static_assert(WARP_ROWS <= 32);
+    const DropoutRow pattern = RowDropout::pattern(p, work, first_row + lane_id() % WARP_ROWS);
     UNROLL
     for (int m = 0; m < M_TILES; m++) result.sums[m].clear(), result.softmax[m].start_at(last_tile);
 
@@ -147,7 +149,7 @@ class Mainloop {
       UNROLL
       for (int m = 0; m < M_TILES && busy; m++) {
         result.softmax[m].absorb(p, scores[m], tile, {}, m).apply(p, result.sums[m]);
-        RowDropout(p, work, first_row + 16 * m).apply(p, work, scores[m], positions);
+        RowDropout(pattern, 16 * m).apply(p, scores[m], positions);
         weights[m].keep(scores[m]);
       }
       if (continues && loads_late) load_keys(upcoming, upcoming_tile, lookup);

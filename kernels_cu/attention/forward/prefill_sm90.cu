@@ -66,7 +66,7 @@ class Queries {
   // The warpgroup must meet at a barrier before its next product.
   DEVICE void fetch(const HopperParams& params, const Work& work, int first_row) {
     const AttentionParams& p = params.attention;
-    float key_scale = FLOAT8 ? p.product_scale(work.sequence, work.kv_head) : 1;
+    float key_scale = SCALED ? p.product_scale(work.sequence, work.kv_head) : 1;
     UNROLL
     for (int half = 0; half < 2; half++) {
       auto row = [&] { return Row(p, work, first_row + Accumulator<8>::row(half)); };
@@ -95,7 +95,7 @@ class Queries {
 
   DEVICE void apply_scales(Accumulator<KEYS>& products) const {
     UNROLL
-    for (int i = 0; i < KEYS / 2 && FLOAT8 && !FOLDS_SCALES; i++) products.values[i] *= factors[i / 2 % 2];
+    for (int i = 0; i < KEYS / 2 && SCALED && !FOLDS_SCALES; i++) products.values[i] *= factors[i / 2 % 2];
   }
 
   DEVICE ScoreUnits units(float key_scale) const {
@@ -169,10 +169,11 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
     queries.fetch(params, next, first_row);
     return true;
   };
+  enum { QK = 1, PV = 2 };
   // Tiles that the producer has not fenced are fenced first, while the other consumer has its turn.
-  auto await_turn = [&](bool for_qk, bool for_pv) {
-    if (CONSUMERS_FENCE && for_qk) keys.wait_again();
-    if (CONSUMERS_FENCE && for_pv) values.wait_again();
+  auto await_turn = [&](int products) {
+    if (CONSUMERS_FENCE && products & QK) keys.wait_again();
+    if (CONSUMERS_FENCE && products & PV) values.wait_again();
     if (CONSUMERS_FENCE) publish_stores();  // the queries too
     ping_pong.wait();
   };
@@ -198,7 +199,7 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
     }
     if (STAGED_ENTRIES && at.tile > first_tile) request_entries(work->next(at));
   };
-  auto drop = [&] { dropout.apply(p, *work, scores, {at.tile * KEYS}); };
+  auto drop = [&] { dropout.apply(p, scores, {at.tile * KEYS}); };
   auto await_qk = [&] { await_product<1>(scores); };  // P V stays in flight
   auto first_softmax_step = [&](auto await_qk, bool first_product) {
     score_tile(await_qk, first_product), softmax.restart(p, scores, at.tile, queries.units(key_scale)),
@@ -243,7 +244,7 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
   };
 
   if (!begin(works.wait())) return;
-  await_turn(true, false), issue_qk(), ping_pong.signal_next();
+  await_turn(QK), issue_qk(), ping_pong.signal_next();
   first_softmax_step([&] { await_product<0>(scores); }, true);
   keep_weights();
 
@@ -251,7 +252,7 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
     sums.clear();
     const int run_end = find_run_end();
     while ((at = work->next(at)).tile >= run_end) {
-      await_turn(true, true), issue_qk(), issue_pv(), ping_pong.signal_next();
+      await_turn(QK | PV), issue_qk(), issue_pv(), ping_pong.signal_next();
       const auto rescale = softmax_step();
       finish_softmax_first();
       await_pv();  // until here the tensor cores own `sums` and `weights`
@@ -262,7 +263,7 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
     if (!continues && !begin(works.wait_for_next())) break;
 
     // Between two work tiles or runs, the next one's first Q K^T overlaps this one's last P V.
-    await_turn(true, true), issue_qk(), issue_pv(), ping_pong.signal_next();
+    await_turn(QK | PV), issue_qk(), issue_pv(), ping_pong.signal_next();
     const auto last_fold = softmax.close(p);
     const auto epilogue = close(continues);
     first_softmax_step(await_qk, !continues);
@@ -273,7 +274,7 @@ DEVICE void run_consumer(const HopperParams& params, Shared& shared, int warp) {
     epilogue.store(p, sums, shared.staging + warp);
   }
 
-  await_turn(false, true), issue_pv(), ping_pong.signal_next();
+  await_turn(PV), issue_pv(), ping_pong.signal_next();
   const auto last_fold = softmax.close(p);
   const auto epilogue = close(false);
   await_pv();

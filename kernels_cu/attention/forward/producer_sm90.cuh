@@ -85,13 +85,9 @@ DEVICE void load_listed_tiles(const HopperParams& params, Shared& shared, const 
   const bool both = consumers_share_tile(work, tile);
   NO_UNROLL
   for (int consumer = 0; consumer < (both ? 1 : LISTS); consumer++) {
-    const Listing& list = work.lists[consumer];
     const Range wanted = work.seen_by_any(p, 64 * consumer, both ? TILE_ROWS : 64 * consumer + 63);
-    auto key_at = [&](int column) { return listed_key(p, list, wanted, tile * KEYS + column); };
-    load_tile<VALUES>(params, work, tiles, tiles.filled(), key_at,
-                      (tile + 1) * KEYS <= list.blocks * SPARSE_BLOCK, [&] {
-                        if (!VALUES) shared.listed_keys[tiles.index()].record(key_at);
-                      });
+    load_listed_tile<VALUES>(params, work, work.lists[consumer], wanted, tile * KEYS, tiles,
+                             shared.listed_keys[tiles.index()]);
   }
 }
 
@@ -146,9 +142,8 @@ DEVICE void load_key_tiles(const HopperParams& params, Shared& shared, Tiles til
         tiles.advance();
       } else {
         Barrier& landed = WIDENS ? shared.landed[VALUES][tiles.index()] : tiles.filled();
-        auto key_at = [&](int column) { return tile * KEYS + column; };
         if constexpr (SOURCE == PAGED) pages.load(tile, next.tile, tiles, landed);
-        if constexpr (SOURCE != PAGED) load_tile<VALUES>(params, work, tiles, landed, key_at, true, [] {});
+        if constexpr (SOURCE != PAGED) load_contiguous_tile<VALUES>(params, work, tile * KEYS, tiles, landed);
       }
       // With a stage to spare, a tile is converted while the next is on its way.
       constexpr bool SPARE_STAGE = STAGES > 2 || TRANSPOSES;

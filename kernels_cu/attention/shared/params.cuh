@@ -3,6 +3,7 @@
 // The host defines these macros:
 //   ELEMENT, STORED   the type of out and q; that of k and v, which is the same or float8
 //   EIGHT_BITS        whether q is STORED instead. That may then be i8, for what quantise.cu makes.
+//   SCALED            whether k and v have scales: they are float8, or 16-bit copies of it
 //   DIM, VALUE_DIM    the head dims of K and V, rounded up
 //   PADDED            whether either was rounded up
 //   TILE_ROWS, KEYS   the shape of a tile of scores
@@ -18,22 +19,14 @@
 #include "attention/mods/captured.cuh"
 #include "attention/shared/tile_map.cuh"
 #include "common/per_head.cuh"
+#include "common/scalar.cuh"
 #include "common/strided.cuh"
 
 using T = ELEMENT;
 using Stored = STORED;
-using Real = SumType<T>;
 [[maybe_unused]] constexpr bool FLOAT8 = SAME<Stored, e4m3>, QUANTISED = SAME<Stored, i8>;
 enum { CONTIGUOUS, PAGED, SPARSE };
 constexpr int SPARSE_BLOCK = 64;  // the rows that share a list, and the keys in one of its blocks
-
-// A number in both precisions, so that neither kind of kernel has to convert it.
-struct Scalar {
-  double as_double;
-  float as_float;
-
-  DEVICE operator Real() const { return SAME<Real, double> ? Real(as_double) : as_float; }
-};
 
 struct Dropout {
   const u64* seeds;  // by the number of a sequence in the whole call

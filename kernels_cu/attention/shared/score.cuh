@@ -66,6 +66,18 @@ struct ListedKeys {
     lowest = warp_min(low), highest = warp_max(high);
     __syncwarp();
   }
+
+  // The same for whole blocks, whose first keys go round the lanes. A block that is absent has NO_KEY.
+  DEVICE void record_blocks(int start) {
+    auto key = [](int start, int offset) -> int { return min(u32(start) + offset, NO_KEY); };
+    UNROLL
+    for (int first = 0; first < KEYS; first += 32) {
+      positions[first + lane_id()] =
+          key(__shfl_sync(ALL_LANES, start, first / SPARSE_BLOCK), first % SPARSE_BLOCK + lane_id());
+    }
+    lowest = warp_min(start), highest = key(warp_max(start), SPARSE_BLOCK - 1);
+    __syncwarp();
+  }
 };
 
 // Reads the bias and the mask straight from global memory, for a thread's i-th column of its row `half`.
@@ -205,29 +217,37 @@ DEVICE void score(const AttentionParams& p, const Work& work, Range unmasked, in
   Scorer<N, Keys>(p, work, first_row, keys, full).score(s, unmasked, entries);
 }
 
-// The dropout of a warp's 16 rows from `first_row`. A kernel with registers to spare keeps it for all tiles.
+// The dropout of a warp's 16 rows.
 class RowDropout {
   DropoutRow patterns[2];
 
  public:
+  static DEVICE DropoutRow pattern(const AttentionParams& p, const Work& work, int row_in_tile) {
+    const Row row(p, work, row_in_tile);
+    return DROPOUT ? DropoutRow::of(p, work.sequence, row.head, work.token + row.token) : DropoutRow{};
+  }
+
   RowDropout() = default;
   DEVICE RowDropout(const AttentionParams& p, const Work& work, int first_row) {
     UNROLL
+    for (int half = 0; half < 2; half++)
+      patterns[half] = pattern(p, work, first_row + Accumulator<8>::row(half));
+  }
+
+  // For a kernel that is short of registers, and keeps one row's pattern in each lane.
+  DEVICE RowDropout(DropoutRow own, int first_lane) {
+    UNROLL
     for (int half = 0; half < 2 && DROPOUT; half++) {
-      const Row row(p, work, first_row + Accumulator<8>::row(half));
-      patterns[half] = DropoutRow::of(p, work.sequence, row.head, work.token + row.token);
+      const int lane = first_lane + Accumulator<8>::row(half);
+      patterns[half] = {__shfl_sync(ALL_LANES, own.offset, lane), __shfl_sync(ALL_LANES, own.flips, lane)};
     }
   }
 
   // Comes after the softmax has summed the weights.
   template <int N>
-  DEVICE void apply(const AttentionParams& p, const Work& work, Accumulator<N, Real>& weights,
-                    ConsecutiveKeys keys) const {
+  DEVICE void apply(const AttentionParams& p, Accumulator<N, Real>& weights, ConsecutiveKeys keys) const {
     UNROLL
     for (int i = 0; i < weights.PER_ROW && DROPOUT; i++) {
-      // The hash costs more than the softmax, and half of a large tile may lie past a short sequence.
-      if (N > 96 && i == weights.PER_ROW / 2 && __all_sync(ALL_LANES, keys.first + N / 2 >= work.live.end))
-        return;
       UNROLL
       for (int half = 0; half < 2; half++) {
         if (!patterns[half].keeps(p, keys.position(i))) weights.at(half, i) = 0;

@@ -63,7 +63,7 @@ struct RunningRows {
     } else {
       softmax.absorb(p, scores[0]).apply(sums[0]);
     }
-    RowDropout(p, work, first_row).apply(p, work, scores[0], keys);
+    RowDropout(p, work, first_row).apply(p, scores[0], keys);
     Weights<T, KEYS> weights[1];
     weights[0].keep(scores[0]);
     multiply_weights<T>(sums, weights, stage.v, 0);

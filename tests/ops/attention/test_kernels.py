@@ -176,7 +176,7 @@ def test_some_tile_fits_each_card(arch):
         if arch == 90 and size == (2, 2) and widths.widest <= 256:
             sources, itemsizes = ("CONTIGUOUS", "PAGED", "SPARSE"), ((), (1,), (2,), (8, 1))
             staged = None, *itertools.starmap(tiles.Entries, itertools.product(itemsizes, flags))
-            for choice in itertools.product((1, 9999), sources, staged, flags):
+            for choice in itertools.product(sources, staged, flags, flags, flags):
                 assert tiles.hopper_tile(widths, *choice).shared_bytes(widths) <= target.shared_bytes
 
 
@@ -212,15 +212,15 @@ def test_hopper_falls_back_where_the_copy_engine_cannot_read():
 
 @pytest.mark.parametrize(("page_size", "box_keys"), [(1, 0), (4, 0), (8, 8), (16, 16), (48, 16), (256, 64)])
 def test_a_copy_never_crosses_a_page(page_size, box_keys):
-    assert paged(queries=2048, page_size=page_size).launches[0].values["box_keys"] == box_keys
+    assert paged(queries=512, page_size=page_size).launches[0].values["box_keys"] == box_keys
 
 
 def test_lengths_make_only_a_few_variants():
     lengths = [1, 2, 5, 9, 17, 100, 129, 999, 4096, 70000]
     programs = [dense(queries=m, keys=n) for m in lengths for n in lengths]
     kernels = {launch.kernel for program in programs for launch in program.launches}
-    # Five tiles of decode; blocks paired or not, keys split or not, or read once; two numbers of few keys.
-    expected = ["decode"] * 5 + ["merge_splits"] + ["prefill_sm90"] * 5 + ["short_forward"] * 2
+    # Five tiles of decode; blocks paired, keys split or read once, or a tall tile; two numbers of few keys.
+    expected = ["decode"] * 5 + ["merge_splits"] + ["prefill_sm90"] * 6 + ["short_forward"] * 2
     assert sorted(kernel.entry for kernel in kernels) == expected
 
 

@@ -39,7 +39,7 @@ def test_the_scratch_is_bounded(dim):
 def test_the_kernels_compile():
     assert_tuned(paged(queries=128, batch=1, keys=98304))
     q, cache = fake((1, 2048, 32, 128)), fake((999, 16, 8, 128), "float8_e4m3fn")
-    program = plan(ca.paged_attention, q, cache, cache, fake((1, 999), "int32"), fake((1,), "int32"))
+    program = plan(ca.paged_attention, q, cache, cache, fake((1, 9999), "int32"), fake((1,), "int32"))
     assert entries(program) == ["prefill_sm90"]
     assert_compiles(program, spills_allowed=True)
 
