@@ -12,7 +12,9 @@ _FEWEST_STEPS = 4  # of a split, or loading its keys and storing its gradients w
 _MOST_SPLITS = 32
 _MOST_SPARSE_SPLITS = 512  # these share their sums, so they cost no memory
 _TAIL_ROUNDS = 3  # of tiles; with two, the longest of them would only just finish with the rest
-_SINK_ROUNDS = 16  # sparse lists usually all name the first keys, whose tile is about as many times longer
+_FIRST_TILE_ROUNDS = (
+    16  # sparse lists mostly all name the first keys, whose tile is about as many times longer
+)
 _ALTERNATING = 4  # spaces out a head's tiles in time, so that they seldom wait on the semaphore
 
 
@@ -57,7 +59,7 @@ class KeySchedule(NamedTuple):
             "splits": self.splits,
             "alternating": _ALTERNATING if ordered else 1,
             "tail_tiles": _TAIL_ROUNDS * self.blocks * (self.tile_map or _is_triangular(problem)),
-            "led_splits": self.blocks // 2,
+            "first_tiles": self.blocks // 2,  # they miss L2, so only half of the blocks take one
         }
 
 
@@ -93,8 +95,9 @@ def _splits(problem: Problem, rows: int, tiles: int, blocks: int, tile_map: bool
     while tiles and splits < _MOST_SPLITS and steps >= 2 * splits * _FEWEST_STEPS:
         # The longest tile, in units of the mean, sets the time unless there are more rounds than that.
         rounds = 4 if batch.q_offsets else 2 if uneven else -(-tiles * splits // blocks)
-        if problem.sparse and splits <= problem.group:  # so that the scratch stays linear in the rows
-            rounds = _SINK_ROUNDS << problem.invariant  # whose other tiles wait for that one
+        # The splits' dK and dV then take no more room than the dQ accumulator.
+        if problem.sparse and 2 * splits * batch.capacity <= problem.group * batch.q_rows:
+            rounds = _FIRST_TILE_ROUNDS * (2 if problem.invariant else 1)  # whose other tiles wait for it
         if 10 * tiles * splits >= 9 * rounds * blocks:
             break
         splits *= 2

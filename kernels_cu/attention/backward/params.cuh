@@ -17,7 +17,7 @@ struct KeySchedule {
   int splits;       // of each key tile's steps; a power of two
   int alternating;  // how many head splits have their tiles scheduled in alternation
   int tail_tiles;   // the last tiles, scheduled longest first; 0 unless later keys meet fewer queries
-  int led_splits;   // the last head splits, whose first tiles are scheduled before their others
+  int first_tiles;  // how many of the last head splits have their first tile scheduled early
 };
 
 struct BackwardParams {

@@ -29,6 +29,7 @@ struct alignas(16) KeyWork {
   int position;  // of query 0, among the keys
   int bad;
   int tile, previous_tile_end;  // its number, and the end of the previous tile's queries
+  int mapped;                   // whether the tile map holds for it
 
   // Without a tile map. StepCursor serves either way.
   DEVICE Step step(const BackwardParams& g, int n) const {
@@ -56,10 +57,9 @@ struct alignas(16) KeyWork {
     return {int(u32(queries.begin) / TILE_ROWS), LISTED_BLOCKS ? min(end, p.sparse.row_groups) : end};
   }
 
-  // The map's line for this tile of keys, or for one that is `back` tiles earlier. The map's tiles start at a
-  // sequence's first key, and so do ours unless the sequence has been given unused rows before it.
+  // The map's line for this tile of keys, or for one that is `back` tiles earlier.
   DEVICE TileLine line(const AttentionParams& p, int head, int back = 0) const {
-    return {first_key % KEYS ? nullptr : p.tile_map.line(sequence, head, u32(k_row) / KEYS - back)};
+    return {mapped ? p.tile_map.line(sequence, head, u32(k_row) / KEYS - back) : nullptr};
   }
 
   // With a tile map, the splits take the query tiles round-robin. This is our share of any 32.
@@ -135,12 +135,14 @@ class KeyTileScheduler {
   // Packed keys only: the rows of k that go with the sequence which this lane last read.
   Range own_rows;
   int own_sequence, rows_taken = 0;
+  bool keys_in_order;  // or else two sequences may have written the same lines of the tile map
 
  public:
   // Describes the block's next tile, or sets `work.keys` to 0.
   DEVICE bool next(const BackwardParams& g, KeyWork& work) {
-    fetch_next(g.schedule);
     const Batch& batch = g.attention.batch;
+    if (TILE_MAP && index < 0) keys_in_order = kv_offsets_ascend(batch);
+    fetch_next(g.schedule);
     const int head_splits = g.schedule.kv_heads * g.schedule.splits;
     Sequence sequence;
     Range rows = {0, batch.capacity};
@@ -159,12 +161,12 @@ class KeyTileScheduler {
       sequence = with_keys(batch, u32(head_split) / head_splits, 0, batch.q_rows);
       head_split -= sequence.index * head_splits;
     }
-    describe(work, g, sequence, rows, tile, head_split);
+    describe(work, g, sequence, rows, tile, head_split, TILE_MAP && keys_in_order);
     return true;
   }
 
   static DEVICE void describe(KeyWork& work, const BackwardParams& g, const Sequence& sequence, Range rows,
-                              int tile, int head_split) {
+                              int tile, int head_split, bool has_map = false) {
     const AttentionParams& p = g.attention;
     const int splits = g.schedule.splits, group = g.schedule.group.value, split_bits = __ffs(splits) - 1;
     KeyWork w;
@@ -173,6 +175,8 @@ class KeyTileScheduler {
     w.first_key = w.k_row - sequence.kv_begin, w.live = live_keys(p, sequence);
     w.q_begin = sequence.q_begin, w.q_len = sequence.q_len, w.position = sequence.kv_len - sequence.q_len;
     w.bad = sequence.bad;
+    // The map's tiles start at a sequence's first key, and so do ours unless it has been given unused rows.
+    w.mapped = has_map && w.first_key % KEYS == 0;
 
     const int first = max(w.first_key, w.live.begin), last = min(w.first_key + SPAN, w.live.end) - 1;
     const Range queries = first <= last ? w.seeing_any(p, first, last) : Range{0, 0};
@@ -188,6 +192,13 @@ class KeyTileScheduler {
   }
 
  private:
+  static DEVICE bool kv_offsets_ascend(const Batch& batch) {
+    bool ascend = true;
+    for (int i = lane_id(); i < batch.count && batch.kv_offsets; i += 32)
+      ascend &= batch.kv_offsets(i) <= batch.kv_offsets(i + 1);
+    return __all_sync(ALL_LANES, ascend);
+  }
+
   static DEVICE int count_shown_steps(const BackwardParams& g, const KeyWork& work) {
     const AttentionParams& p = g.attention;
     const Range tiles = work.query_tiles(p);
@@ -225,21 +236,23 @@ class KeyTileScheduler {
   }
 
   // Many masks let every query see the first keys, whose tile then has several times the steps of any other.
-  // Scheduled among the last, it would hold up the end of the launch.
+  // It would hold up the end of the launch, so the last head splits take all their first tiles first.
   static DEVICE void order(const KeySchedule& schedule, u32 rank, u32 tiles, u32 head_splits, int& tile,
                            int& head_split) {
-    constexpr u32 FEWEST_TILES = 32;  // with fewer, too many would read their queries past L2
-    const u32 led = TILE_MAP && tiles >= FEWEST_TILES ? min(schedule.led_splits, head_splits) : 0;
-    const u32 plain = head_splits - led;
-    const bool follows = TILE_MAP && rank >= plain * tiles;
-    if (follows) rank -= plain * tiles;
-    if (follows && rank < led) {
-      tile = 0, head_split = plain + rank;
-      return;
+    constexpr u32 FEWEST_TILES = 32;  // with fewer, too many would find no queries in L2
+    const u32 last = tiles >= FEWEST_TILES && TILE_MAP ? min(schedule.first_tiles, head_splits) : 0;
+    const u32 earlier = head_splits - last;
+    const bool among_last = TILE_MAP && rank >= earlier * tiles;
+    if (among_last) {
+      rank -= earlier * tiles;
+      if (rank < last) {
+        tile = 0, head_split = earlier + rank;
+        return;
+      }
+      rank -= last, tiles--;
     }
-    order_by_head(schedule, follows ? rank - led : rank, tiles - follows, follows ? led : plain, tile,
-                  head_split);
-    if (follows) tile++, head_split += plain;
+    order_by_head(schedule, rank, tiles, among_last ? last : earlier, tile, head_split);
+    if (among_last) tile++, head_split += earlier;
   }
 
   // A head split's tiles are scheduled together, so that their blocks read the same queries at about the same

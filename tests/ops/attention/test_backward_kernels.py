@@ -99,6 +99,15 @@ def test_key_tiles_are_split_only_where_they_are_too_few(settings, splits):
     assert KeySchedule.of_key_tiles(described(**settings).problem, 64, 128, 132, False).splits == splits
 
 
+def test_sparse_lists_split_key_tiles_where_that_takes_little_room():
+    def splits(queries, keys, heads):
+        problem = described(batch=1, lengths=(queries, keys), heads=heads, sparse=True).problem
+        return KeySchedule.of_key_tiles(problem, 64, 128, 132, True).splits
+
+    assert splits(16384, 16384, (32, 8)) == 2
+    assert splits(16384, 16384, (8, 8)) == splits(2048, 131072, (16, 1)) == 1
+
+
 @pytest.mark.parametrize("length", [1, 4096, 2**20])
 def test_scratch_is_linear_in_the_rows(length):
     gradients = described(batch=300, lengths=(length, length), heads=(2, 1), invariant=True)
@@ -231,3 +240,23 @@ def test_a_bad_index_spoils_the_gradients_of_its_sequences_alone(name, spoilt, v
     for expected, actual in zip(good, gradients(), strict=True):
         for b, rows in enumerate(actual):
             torch.testing.assert_close(rows, expected[b] * (math.nan if b in spoilt else 1), equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sparse", [False, True], ids=["mask_mod", "lists"])
+def test_keys_that_overlap_after_a_bad_offset_leave_an_earlier_d_q_right(sparse):
+    """The first and the third sequence then have a line of the tile map in common."""
+    q, k, d_out = (torch.randn(n, 1, 64, device="cuda").half() for n in (192, 512, 192))
+    q_offsets = torch.tensor([0, 64, 128, 192], device="cuda")
+    blocks = torch.tensor([[256, 0, 0], [0, 0, 0], [0, 64, 320]], device="cuda").view(3, 1, 1, 3)
+    counts = torch.tensor([1, 0, 3], device="cuda").view(3, 1, 1)
+    index = ca.SparseIndex(counts, blocks, 0 * counts, blocks[..., :0])
+    function = ca.sparse_attention if sparse else ca.varlen_attention
+    options = {"index": index} if sparse else {"mask_mod": lambda b, h, i, j: (b == 2) | (j // 64 == 4)}
+
+    def d_q(*kv_offsets):
+        offsets = {"q_offsets": q_offsets, "kv_offsets": torch.tensor(kv_offsets, device="cuda")}
+        _, pullback = differentiate(CUPY, function, {"q": q, "k": k, "v": k} | offsets | options, ("q",))
+        return pullback(d_out)[0][:64]
+
+    torch.testing.assert_close(d_q(0, 384, 0, 512), d_q(0, 384, 384, 512))
