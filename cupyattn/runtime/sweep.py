@@ -31,7 +31,7 @@ Point = dict[str, int]  # a value for each size
 Kernels = frozenset[Hashable]  # that one point needs
 
 BATCH, QUERIES, KEYS = MAIN_SIZES = "batch", "queries", "keys"  # all others are further leading axes
-_COARSE = (1, 4, 16, 128, 2**10, 2**13, 2**16, 2**20)
+_COARSE = (1, 4, 16, 64, 128, 512, 2**10, 2**13, 2**16, 2**20)
 _FINE = sorted(
     {m << n for n in range(20) for m in (2, 3)}
     | {(1 << n) + extra for n in (0, 2, 6, 9, 12, 17) for extra in (0, 1, 2, 4, 8, 16)}
@@ -91,8 +91,9 @@ def sweep(
         point = fruitful.popleft()
         for size in sizes:
             scan(point, size)
-        if BATCH in point and KEYS in point:  # some kernels are for only a few sequences, and those long
-            scan(point | {KEYS: _MANY_KEYS}, BATCH)
+        for size in (BATCH, QUERIES):  # some kernels are for only a few rows, on many keys
+            if size in point and KEYS in point:
+                scan(point | {KEYS: _MANY_KEYS}, size)
         for name in optional:
             visit(point | {name: 1 - point[name]})
     rehearsal.plan(op, arrays, options, wrt)

@@ -214,6 +214,24 @@ def test_kernels_for_a_narrow_range_of_sizes_are_found(heads, sizes):
         assert set(gpu.kernels) == compiled
 
 
+@pytest.mark.parametrize(
+    ("heads", "sizes"), [(40, (1, 155, 54884)), (32, (2, 33, 583)), (2, (36, 60, 490))], ids=str
+)
+def test_kernels_for_a_narrow_range_of_two_sizes_are_found(heads, sizes):
+    def arguments(b, m, n):
+        if heads == 40:
+            return qkv(b, m, n, (heads, heads))
+        pool = fake((5000, 16, heads, 128), FLOAT8)
+        return fake((b, m, heads, 128)), pool, pool, ints(b, -(-n // 16)), ints(b)
+
+    function = ca.attention if heads == 40 else ca.paged_attention
+    with FakeGpu() as gpu, mock.patch.object(call, "find_target", lambda device: gpu.target):
+        ca.precompile(function, *arguments(1, 16, 32), causal=True)
+        compiled = set(gpu.kernels)
+        function(*arguments(*sizes), causal=True)
+        assert set(gpu.kernels) == compiled
+
+
 def test_every_function_on_arrays_is_covered():
     others = {"SparseIndex", "capture", "checked", "compat", "from_torch", "to_torch", "precompile", "vjp"}
     assert {function.__name__ for function, _ in CALLS.values()} >= set(ca.__all__) - others
