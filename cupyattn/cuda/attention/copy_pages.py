@@ -33,7 +33,8 @@ def pays(problem: Problem) -> bool:
 
 def _pays(count: int, queries: int, keys: int, window: int, group: int, row_bytes: int) -> bool:
     uses = min(queries, keys, window) * group
-    return count > 0 and uses >= _FEWEST_USES and count * (keys - queries * group) * row_bytes <= _SPARE_BYTES
+    copies, q_and_out = count * keys * row_bytes, count * queries * group * row_bytes
+    return uses >= _FEWEST_USES and 0 < copies <= q_and_out + _SPARE_BYTES
 
 
 def on_copies(program: Program, problem: Problem, lengths: Lengths) -> Problem:

@@ -66,7 +66,7 @@ def choose_tile(problem: Problem, processors: int) -> tiles.HopperTile:
     usual, tall = tiles.hopper_tile(*choice, tall=False), tiles.hopper_tile(*choice, tall=True)
     if usual == tall or needs_registers:
         return usual
-    pace = 0.9 if tall.keys > 64 or problem.dropout else 1.05
+    pace = tiles.tall_pace(tall, usual)
     return tall if tile_cost.is_cheaper(problem, processors, tall[:2], pace, than=usual[:2]) else usual
 
 
@@ -78,7 +78,7 @@ def launch(
     v_transposed: View | None = None,
 ) -> None:
     """The last two are for a problem from quantise.py."""
-    given = problem
+    given = problem  # copies of a float8 cache still need its scales
     if problem.batch.page_table and _loads_slowly(problem, program.target) and copy_pages.pays(problem):
         problem = copy_pages.on_copies(program, problem, lengths)
     q, k, v = _mapped(problem)

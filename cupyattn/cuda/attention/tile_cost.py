@@ -51,7 +51,7 @@ def _scores(
     right: int,
     processors: int,
 ) -> float:
-    """Those of the busiest multiprocessor."""
+    """How many the busiest multiprocessor computes, padding included."""
     tokens = rows // heads
     rounds = packs * -(-q_len // tokens) / processors
     # The keys that the first and the last tile of queries meet.
@@ -60,4 +60,5 @@ def _scores(
     first, last = -(-first // keys) * keys, -(-last // keys) * keys
     if first == last:
         return rows * math.ceil(rounds) * last
+    # Unequal tiles are dealt out longest first, and end about half a tile apart.
     return rows * max((rounds + 0.5) * (first + last) / 2, last)

@@ -118,7 +118,7 @@ def classify_tiles(
 def _kernel(problem: Problem) -> Kernel:
     """One variant serves both passes, and all head dims, tiles and other options."""
     unused: dict[str, Constant] = dict.fromkeys(
-        ("DIM", "VALUE_DIM", "PADDED", "VECTORS", "SOFTCAP", "PRESCALE", "DROPOUT", "EIGHT_BITS"), 0
+        ("DIM", "VALUE_DIM", "PADDED", "VECTORS", "SOFTCAP", "PRESCALE", "DROPOUT", "EIGHT_BITS", "SCALED"), 0
     )
     fixed: dict[str, Constant] = {
         "ELEMENT": sum_dtype(problem.q.dtype),

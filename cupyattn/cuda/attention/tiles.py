@@ -180,6 +180,11 @@ def hopper_tile(
     return HopperTile(128, 96 if invariant else 128, 4, q_in_registers=True)
 
 
+def tall_pace(tall: HopperTile, usual: HopperTile) -> float:
+    """As in tile_cost.py. A third consumer gains a tenth, unless it leaves room for only half the keys."""
+    return 1.05 if 2 * tall.keys <= usual.keys else 0.9
+
+
 def eight_bit_tile(
     widths: Widths, source: str, entries: Entries | None, transposes: bool, tall: bool
 ) -> HopperTile:
