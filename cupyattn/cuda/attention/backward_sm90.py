@@ -20,7 +20,7 @@ INTERLEAVED_SUMS = False
 
 
 class Tile(NamedTuple):
-    keys: int  # with 64, each consumer warpgroup keeps half of the columns of dK and dV
+    keys: int  # with 64, one consumer warpgroup keeps dV and the other dK
     rows: int  # the queries of a step
     subtile_rows: int  # as many of them as have their scores in registers at one time
     d_q_columns: int  # likewise
@@ -85,7 +85,7 @@ def launch_with_map(
         "LISTED_BLOCKS": listed_keys is not None,
     }
     d_k, d_v = parts = passes.split_gradients(schedule.splits)
-    columns = [dim if tile.keys == 128 else -(-dim // 128) * PANEL for dim in params.widths(problem)[:2]]
+    columns = tile.subtile_rows, tile.d_q_columns, *params.widths(problem)[:2]
     kernel = Kernel.of(
         "attention/backward/backward_sm90.cu",
         "backward_sm90",
@@ -95,7 +95,7 @@ def launch_with_map(
         STAGES=tile.stages,
         KEY_STAGES=tile.key_stages,
         SHARED_BYTES=target.shared_bytes,
-        WGMMA_FUNCTIONS=wgmma_functions(problem.q.dtype, tile.subtile_rows, tile.d_q_columns, *columns),
+        WGMMA_FUNCTIONS=wgmma_functions(problem.q.dtype, *columns),
     )
     q, k, v = _mapped(problem)
     query_box, key_box = (1, tile.rows, 1, PANEL), (1, tile.keys, 1, PANEL)

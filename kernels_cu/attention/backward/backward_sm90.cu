@@ -6,50 +6,63 @@
 // that computes it falls behind, and the other leads the next step. Thus one multiplies while the other
 // exponentiates.
 //
-// Where head dims are too wide for that, both consumers have the same 64 keys, and each keeps half of the
-// columns.
+// Where head dims are too wide for that, both consumers have the same 64 keys. The first forms P^T, keeps dV,
+// and hands P^T over. The second forms dP^T and dS^T, and keeps dK. They share each step's dQ by columns.
 #include "attention/backward/producer_sm90.cuh"
 #include "common/staging.cuh"
 #include "sm90/wgmma.cuh"
 
-constexpr bool SAME_KEYS = KEYS == 64;
-
-// A consumer's columns of dK or dV. Halves are whole panels, and overlap if there is an odd number of those.
+// Scales and stores a warp's 16 rows of dK or dV.
 template <int COLUMNS>
-struct KeyGradient {
-  static constexpr int PANELS = ceil_div(COLUMNS, PANEL);
-  static constexpr int OWN = SAME_KEYS ? ceil_div(PANELS, CONSUMERS) * PANEL : COLUMNS;
-  Accumulator<OWN> sums;
-  int first_column;
-
-  DEVICE explicit KeyGradient(int consumer)
-      : first_column(SAME_KEYS ? consumer * (PANELS * PANEL - OWN) : 0) {}
-
-  // Starts adding left right, for a sub-tile of `right` from `first_row`.
-  DEVICE void add(const LeftOperand<SUBTILE_ROWS>& left, const Tile<TILE_ROWS, COLUMNS>& right,
-                  int first_row) {
-    issue_add(sums, left, right, {first_row, first_column});
-  }
-
-  // Scales and stores a warp's 16 rows.
-  DEVICE void store(float factor, const Strided& array, int columns, const KeyWork& work, int first_row,
-                    Staging& staging) {
+DEVICE void store_gradient(Accumulator<COLUMNS>& sums, float factor, const Strided& array, int columns,
+                           const KeyWork& work, int first_row, Staging& staging) {
+  UNROLL
+  for (int i = 0; i < COLUMNS / 2; i++) sums.values[i] *= factor;
+  LeftOperand<COLUMNS> values;
+  values.template narrow_from<T>(sums);
+  const int row = first_row + lane_id() / 8, rows = work.keys - row;
+  T* const target = array.at<T>(work.sequence, work.k_row + row, work.out_head);
+  store_in_chunks(values, staging, [&](int i, int column, uint4 chunk) {
+    using Piece = Choose<HALF_CHUNKS, uint2, uint4>;
+    Piece* const to = reinterpret_cast<Piece*>(target + 4 * i * array.strides[1] + column);
     UNROLL
-    for (int i = 0; i < OWN / 2; i++) sums.values[i] *= factor;
-    LeftOperand<OWN> values;
-    values.template narrow_from<T>(sums);
-    const int row = first_row + lane_id() / 8, rows = work.keys - row;
-    T* const target = array.at<T>(work.sequence, work.k_row + row, work.out_head) + first_column;
-    store_in_chunks(values, staging, [&](int i, int column, uint4 chunk) {
-      using Piece = Choose<HALF_CHUNKS, uint2, uint4>;
-      Piece* const to = reinterpret_cast<Piece*>(target + 4 * i * array.strides[1] + column);
-      UNROLL
-      for (int n = 0; n < 16 / PIECE_BYTES; n++) {
-        if (4 * i < rows && first_column + column + n * CHUNK / 2 < columns)
-          __stwb(to + n, reinterpret_cast<const Piece*>(&chunk)[n]);
-      }
-    });
+    for (int n = 0; n < 16 / PIECE_BYTES; n++) {
+      if (4 * i < rows && column + n * CHUNK / 2 < columns)
+        __stwb(to + n, reinterpret_cast<const Piece*>(&chunk)[n]);
+    }
+  });
+}
+
+// With SAME_KEYS: passes each thread's weights to the same thread of the second consumer. The first cannot
+// overwrite them too soon, because its part of dQ waits for their dS.
+class Handover {
+  using Weights = Accumulator<SUBTILE_ROWS>;
+  Shared& shared;
+  float4* own;
+  u32 parity = 0;
+
+ public:
+  DEVICE Handover(Shared& shared, int warp) : shared(shared), own(shared.weights[warp % 4]) {}
+
+  DEVICE void give(const Weights& s) {
+    UNROLL
+    for (int i = 0; i < SUBTILE_ROWS / 8; i++)
+      own[32 * i + lane_id()] = {s.values[4 * i], s.values[4 * i + 1], s.values[4 * i + 2],
+                                 s.values[4 * i + 3]};
+    __syncwarp(), shared.weights_filled.arrive();
   }
+
+  DEVICE void take(Weights& s) {
+    shared.weights_filled.wait(parity), parity ^= 1;
+    UNROLL
+    for (int i = 0; i < SUBTILE_ROWS / 8; i++) {
+      const float4 x = own[32 * i + lane_id()];
+      s.values[4 * i] = x.x, s.values[4 * i + 1] = x.y, s.values[4 * i + 2] = x.z, s.values[4 * i + 3] = x.w;
+    }
+  }
+
+  // Free between steps.
+  DEVICE Staging* room() { return reinterpret_cast<Staging*>(own); }
 };
 
 // A consumer's end of the path from dS to the dQ accumulator. Each of its barriers completes once a step.
@@ -57,7 +70,7 @@ class QueryGradient {
   static constexpr int M_TILES = TILE_ROWS / 64;
   Shared& shared;
   int warp;
-  u32 parity = 0;  // of the step, and so the consumer that computes its dQ
+  u32 parity = 0;  // of the step
 
  public:
   DEVICE QueryGradient(Shared& shared, int warp) : shared(shared), warp(warp) {}
@@ -65,7 +78,7 @@ class QueryGradient {
   // The warp's own rows in the first panel of dS, once the last step's dQ has read them.
   DEVICE Staging* await_room() {
     shared.d_scores_emptied.wait(parity ^ 1);
-    return reinterpret_cast<Staging*>(&shared.d_scores) + warp;
+    return reinterpret_cast<Staging*>(&shared.d_scores) + warp % KEY_WARPS;
   }
 
   DEVICE void store_d_scores(const LeftOperand<SUBTILE_ROWS>& d_scores, int first_column) {
@@ -73,28 +86,30 @@ class QueryGradient {
     UNROLL
     for (int i = 0; i < SUBTILE_ROWS / 16; i++) {
       const int column = first_column + 16 * i;
-      store_block(room[column / PANEL * 4 * CONSUMERS], column % PANEL / 16, d_scores.blocks[i]);
+      store_block(room[column / PANEL * KEY_WARPS], column % PANEL / 16, d_scores.blocks[i]);
     }
   }
 
   DEVICE void publish_d_scores() { publish_stores(), __syncwarp(), shared.d_scores_filled.arrive(); }
 
   // Called once dK and dV are done with `stage`. Its first row has `index` in the dQ accumulator.
+  // With SAME_KEYS, PART is the consumer's number.
+  template <int PART>
   DEVICE void finish_step(const KeyTile& keys, int stage, int index) {
+    constexpr int FIRST = PART * D_Q_COLUMNS, STRIDE = D_Q_PARTS * D_Q_COLUMNS;
     shared.queries_read.arrive();
-    if (parity == warp / 4) {
+    if (SAME_KEYS ? PART < D_Q_PARTS : parity == warp / 4) {
       shared.d_scores_filled.wait(parity);
       UNROLL
-      for (int column = 0; column < DIM; column += D_Q_COLUMNS) {
+      for (int column = FIRST; column < DIM; column += STRIDE) {
         Accumulator<D_Q_COLUMNS> d_q[M_TILES];
         UNROLL
         for (int m = 0; m < M_TILES; m++)
-          issue_left_transposed(d_q[m], shared.d_scores, {SAME_KEYS ? warp / 4 * 64 : 0, 64 * m}, keys,
-                                column);
-        if (column == 0) shared.queries_read.wait(parity);
+          issue_left_transposed(d_q[m], shared.d_scores, {0, 64 * m}, keys, column);
+        if (column == FIRST) shared.queries_read.wait(parity);
         UNROLL
         for (int m = 0; m < M_TILES; m++) await_product<0>(d_q[m]);
-        if (column + D_Q_COLUMNS == DIM) shared.d_scores_emptied.arrive();
+        if (column + STRIDE >= DIM) shared.d_scores_emptied.arrive();
         UNROLL
         for (int m = 0; m < M_TILES; m++)
           store(shared.queries[stage].d_q, d_q[m], {64 * m + warp % 4 * 16, column}, index);
@@ -118,7 +133,8 @@ class QueryGradient {
   }
 };
 
-// `warp` counts from the first consumer's first warp.
+// Keeps dK, dV or both. `warp` counts from the first consumer's first warp.
+template <bool D_K, bool D_V>
 DEVICE void run_consumer(const BackwardParams& g, Shared& shared, int warp) {
   const AttentionParams& p = g.attention;
   const int consumer_row = SAME_KEYS ? 0 : warp / 4 * 64, first_row = consumer_row + warp % 4 * 16;
@@ -127,8 +143,9 @@ DEVICE void run_consumer(const BackwardParams& g, Shared& shared, int warp) {
   Pipeline values(shared.values, shared.value_barriers);
   Pipeline queries(shared.queries, shared.query_barriers);
   QueryGradient d_q(shared, warp);
-  KeyGradient<DIM> d_k(warp / 4);
-  KeyGradient<VALUE_DIM> d_v(warp / 4);
+  Handover handover(shared, warp);
+  Accumulator<DIM> d_k;
+  Accumulator<VALUE_DIM> d_v;
 
   // The sub-tile of a step's queries from `first`.
   auto add_subtile = [&](const KeyWork& work, Step step, int first, bool last_step) {
@@ -136,31 +153,32 @@ DEVICE void run_consumer(const BackwardParams& g, Shared& shared, int warp) {
     const RowTerms<SUBTILE_ROWS>& terms = shared.terms[queries.index()][first / SUBTILE_ROWS];
     const bool last_subtile = first + SUBTILE_ROWS == TILE_ROWS;
     Accumulator<SUBTILE_ROWS> s, d_p;
-    issue_transposed(s, keys.current(), tiles.q, consumer_row, first);
-    issue_transposed(d_p, values.current(), tiles.d_out, consumer_row, first);
+    if (D_V) issue_transposed(s, keys.current(), tiles.q, consumer_row, first);
+    if (D_K) issue_transposed(d_p, values.current(), tiles.d_out, consumer_row, first);
     const int key = work.first_key + first_row + s.row(0);
     Scores<SUBTILE_ROWS> scores(g, work, {step.query + first, step.head, step.full}, key, key + 8);
     if (LISTED_BLOCKS) scores.count_listings(&shared.listings[queries.index()][first_row + s.row(0)]);
-    await_product<1>(s);
-    scores.compute_weights(s, terms);
-    await_product<0>(d_p);
-    values.emptied().arrive(1, last_step && last_subtile);
-    scores.differentiate(s, d_p, terms, !SAME_KEYS || warp < 4);
+    if (D_V) await_product<D_K>(s), scores.compute_weights(s, terms);
+    if (!D_K) handover.give(s), d_p.clear();  // of what follows, only the weights are used
+    if (!D_V) scores.skip_weights(), handover.take(s);
+    if (D_K) await_product<0>(d_p), values.emptied().arrive(1, last_step && last_subtile);
+    scores.differentiate(s, d_p, terms, D_K);
 
     LeftOperand<SUBTILE_ROWS> weights, d_scores;
-    weights.narrow_from<T>(s), d_scores.narrow_from<T>(d_p);
-    d_q.store_d_scores(d_scores, first);
-    d_v.add(weights, tiles.d_out, first);
-    if (last_subtile) d_q.publish_d_scores();
-    d_k.add(d_scores, tiles.q, first);
-    await_product<0>(d_k.sums), pin(d_v.sums);
+    if (D_V) weights.narrow_from<T>(s);
+    if (D_K) d_scores.narrow_from<T>(d_p), d_q.store_d_scores(d_scores, first);
+    if (D_V) issue_add(d_v, weights, tiles.d_out, {first});
+    if (D_K && last_subtile) d_q.publish_d_scores();
+    if (D_K) issue_add(d_k, d_scores, tiles.q, {first}), await_product<0>(d_k);
+    if (D_V) await_product<0>(d_v);
   };
 
   for (;; works.release()) {
     const KeyWork work = uniform(works.wait());
     if (work.keys == 0) return;
-    d_k.sums.clear(), d_v.sums.clear();
-    if (work.steps) keys.wait(), values.wait();
+    d_k.clear(), d_v.clear();
+    if (work.steps) keys.wait();
+    if (work.steps && D_K) values.wait();
     NO_UNROLL
     for (int n = 0; n < work.steps; n++) {
       queries.wait();
@@ -169,16 +187,16 @@ DEVICE void run_consumer(const BackwardParams& g, Shared& shared, int warp) {
       UNROLL
       for (int first = 0; first < TILE_ROWS; first += SUBTILE_ROWS)
         add_subtile(work, step, first, n == work.steps - 1);
-      d_q.finish_step(keys.current(), queries.index(), work.row_index(g, step));
+      d_q.finish_step<!D_V>(keys.current(), queries.index(), work.row_index(g, step));
       queries.advance();
     }
     if (work.steps) keys.release(), values.advance();
 
     const KeyWork& done = works.current();  // spares the loop some registers
     const float one = done.bad ? NOT_A_NUMBER : 1;
-    Staging& staging = *d_q.await_room();
-    d_v.store(one * p.value_scale, g.d_v, p.value_columns(), done, first_row, staging);
-    d_k.store(one * g.scale, g.d_k, p.key_columns(), done, first_row, staging);
+    Staging& staging = D_K ? *d_q.await_room() : *handover.room();
+    if (D_V) store_gradient(d_v, one * p.value_scale, g.d_v, p.value_columns(), done, first_row, staging);
+    if (D_K) store_gradient(d_k, one * g.scale, g.d_k, p.key_columns(), done, first_row, staging);
     __syncwarp();
   }
 }
@@ -198,6 +216,10 @@ extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
     run_producer(params, shared, warp);
   } else {
     grow_registers_to<232>();
-    run_consumer(params.backward, shared, warp - 4);
+    if (SAME_KEYS && warp < 8) {
+      run_consumer<!SAME_KEYS, true>(params.backward, shared, warp - 4);
+    } else {
+      run_consumer<true, !SAME_KEYS>(params.backward, shared, warp - 4);
+    }
   }
 }

@@ -8,6 +8,10 @@
 constexpr int CONSUMERS = 2;                        // consumer warpgroups
 constexpr int SUBTILES = TILE_ROWS / SUBTILE_ROWS;  // a consumer has one's scores in registers at a time
 constexpr int WORK_SLOTS = 4;
+constexpr int KEY_WARPS = KEYS / 16;  // those that form dS
+constexpr bool SAME_KEYS = KEY_WARPS < 4 * CONSUMERS;
+constexpr int D_Q_PARTS = SAME_KEYS && D_Q_COLUMNS < DIM ? CONSUMERS : 1;  // of a step
+static_assert(!SAME_KEYS || SUBTILES == 1);
 static_assert(!LISTED_BLOCKS || (TILE_MAP && TILE_ROWS == SPARSE_BLOCK && !HALF_CHUNKS));
 
 struct HopperBackwardParams {
@@ -33,16 +37,17 @@ struct Shared {
   KeyTile keys[KEY_STAGES];
   ValueTile values[1];
   QueryTiles queries[STAGES];
-  Tile<64 * CONSUMERS, TILE_ROWS> d_scores;
-  RowTerms<SUBTILE_ROWS> terms[STAGES][SUBTILES];  // these three go with the queries
-  Step steps[STAGES];                              // with a tile map
+  Tile<KEYS, TILE_ROWS> d_scores;
+  float4 weights[4][SAME_KEYS ? 4 * TILE_ROWS : 1];  // on their way between the consumers
+  RowTerms<SUBTILE_ROWS> terms[STAGES][SUBTILES];    // these three go with the queries
+  Step steps[STAGES];                                // with a tile map
   float listings[LISTED_BLOCKS ? STAGES : 1][KEYS];
   KeyWork works[WORK_SLOTS];
   PipelineBarriers<KEY_STAGES> key_barriers;
   PipelineBarriers<1> value_barriers;
   PipelineBarriers<STAGES> query_barriers;  // emptied once dQ has left
   PipelineBarriers<WORK_SLOTS> work_barriers;
-  Barrier d_scores_filled, d_scores_emptied, queries_read, d_q_filled[STAGES], work_wanted;
+  Barrier weights_filled, d_scores_filled, d_scores_emptied, queries_read, d_q_filled[STAGES], work_wanted;
 
   // A warp's n-th step, whose queries are in `stage`.
   DEVICE Step step(const BackwardParams& g, const KeyWork& work, int n, int stage) const {
@@ -53,11 +58,12 @@ struct Shared {
   }
 
   DEVICE void init() {
-    key_barriers.init(4 * CONSUMERS), value_barriers.init(4 * CONSUMERS), query_barriers.init(1);
+    key_barriers.init(4 * CONSUMERS), value_barriers.init(KEY_WARPS), query_barriers.init(1);
     work_barriers.init(4 * CONSUMERS + 3), work_wanted.init(1);
-    d_scores_filled.init(4 * CONSUMERS), d_scores_emptied.init(4), queries_read.init(4 * CONSUMERS);
+    weights_filled.init(4), d_scores_filled.init(KEY_WARPS), d_scores_emptied.init(4 * D_Q_PARTS);
+    queries_read.init(4 * CONSUMERS);
     UNROLL
-    for (int stage = 0; stage < STAGES; stage++) d_q_filled[stage].init(4);
+    for (int stage = 0; stage < STAGES; stage++) d_q_filled[stage].init(4 * D_Q_PARTS);
     publish_barriers();
   }
 };

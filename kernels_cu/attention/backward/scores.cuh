@@ -128,19 +128,20 @@ class Scores {
         x = KEEPS_SCORES ? capped(p, x) : weight(x, shift, remainder, half, i);
       }
     }
-    // A mask of keys leaves all of a key's bits, or none.
-    const bool shown = !(MASK || MASK_MOD || LISTED_BLOCKS) && visible[0] && visible[1];
-    const bool unmasked = work.unmasked.holds(step.query, N) && (step.full || shown);
-    // The vote tells the compiler that the warp cannot diverge here.
-    if (__builtin_expect(__all_sync(ALL_LANES, unmasked), true)) return;
+    if (__builtin_expect(is_unmasked(), true)) return;
     UNROLL
     for (int half = 0; half < 2; half++) {
-      const Range queries =
-          work.live.holds(keys[half]) ? work.seeing_any(p, keys[half], keys[half]) : Range{0, 0};
-      visible[half] &= ConsecutiveKeys{step.query}.bits_in<u32, N / 4>(queries);
+      hide_by_position(half);
       UNROLL
       for (int i = 0; i < s.PER_ROW && !KEEPS_SCORES; i++) s.at(half, i) = counted(s.at(half, i), half, i);
     }
+  }
+
+  // In place of compute_weights(), for a warp that is given another's result.
+  DEVICE void skip_weights() {
+    if (!KEEPS_SCORES) return;
+    distance_terms.distribute();
+    if (!is_unmasked()) hide_by_position(0), hide_by_position(1);
   }
 
   // Follows compute_weights(). Leaves in `s` the weights for dV / p.value_scale, and turns V dO^T into the
@@ -188,6 +189,19 @@ class Scores {
   }
   DEVICE Pair pair(int half, int i) const {
     return pair_with(ConsecutiveKeys{step.query}.position(i), keys[half]);
+  }
+
+  DEVICE bool is_unmasked() const {
+    // A mask of keys leaves all of a key's bits, or none.
+    const bool shown = !(MASK || MASK_MOD || LISTED_BLOCKS) && visible[0] && visible[1];
+    // The vote tells the compiler that the warp cannot diverge here.
+    return __all_sync(ALL_LANES, work.unmasked.holds(step.query, N) && (step.full || shown));
+  }
+
+  DEVICE void hide_by_position(int half) {
+    const Range queries =
+        work.live.holds(keys[half]) ? work.seeing_any(p, keys[half], keys[half]) : Range{0, 0};
+    visible[half] &= ConsecutiveKeys{step.query}.bits_in<u32, N / 4>(queries);
   }
 
   DEVICE void find_visible_pairs() {

@@ -15,14 +15,15 @@ from cupyattn.cuda.attention.backward_passes import Passes
 from cupyattn.cuda.attention.key_schedule import KeySchedule
 from cupyattn.jit.program import Program
 from cupyattn.jit.target import Target
-from tests.support.cases import MEDIUM, SMALL, Case, Inputs, draw_lengths
+from tests.support import functions
+from tests.support.cases import LARGE, MEDIUM, SMALL, Case, Inputs, draw_lengths, each_size
 from tests.support.compiling import assert_compiles, exhaustive
 from tests.support.gradient_cases import check_gradients, differentiate, training_forms
 from tests.support.kinds import KINDS
+from tests.support.sparse_lists import Lists
 from tests.support.storage import WILD
 
 CUPY = KINDS["cupy"]
-each_size = pytest.mark.parametrize("size", [SMALL, MEDIUM], ids=["64", "128"])
 
 
 def described(
@@ -191,6 +192,25 @@ def test_fewer_tiles_than_blocks(invariant):
 )
 def test_options_and_head_dims(options):
     check_gradients(CUPY, *training_forms(window=(150, 30), **options))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dropout": 0.25, "alibi_slopes": "h"},
+        {"bias": "hqk", "mask": "bqk"},
+        {"softcap": 4.0, "mask": "bk", "dropout": 0.25},
+        {"score_mod": functions.every_table, "mask_mod": functions.same_document},
+        {"score_mod": functions.relative, "softcap": 4.0, "dim": 192},
+        {"lists": Lists("different")},
+        {"lists": Lists("band"), "softcap": 4.0},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_options_where_one_consumer_hands_its_weights_to_the_other(options):
+    case = Case("dense", [(200, 270)] * 2, **LARGE | options)
+    check_gradients(CUPY, case, replace(case, causal=True))
 
 
 @pytest.mark.gpu
