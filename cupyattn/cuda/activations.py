@@ -38,8 +38,9 @@ def gated(
     for start, length in _pieces(operands, columns):
         piece = _narrowed(operands, start, length)
         width = _width(piece)
-        # Of each input, per thread. The gradient of two whole vectors takes registers that cost occupancy.
-        vectors = 4 if width * inputs[0].dtype.itemsize < VECTOR_BYTES else 1 if backward else 2
+        narrow = width * inputs[0].dtype.itemsize < VECTOR_BYTES
+        # Of each input, per thread. The gradient of more would take registers that cost occupancy.
+        vectors = (1 if backward else 2) * (2 if narrow else 1)
         kernel = Kernel.of(
             "rowwise/activations.cu", "gated", ELEMENT=inputs[0].dtype, WIDTH=width, VECTORS=vectors,
             ACTIVATION=activation, FACTORS=factors, BACKWARD=backward, CLAMPED=clamped, WANTED=wanted,
