@@ -90,6 +90,29 @@ DEVICE Block load_block(const AnyTile& tile, int row, u32 step) {
   return block;
 }
 
+// Some rows of a tile, kept in a warp's registers to be a left operand.
+template <int ROWS, int COLUMNS>
+struct RegisterTile {
+  static constexpr int WIDTH = COLUMNS;
+  Block blocks[ROWS / 16][COLUMNS / 16];
+
+  template <class AnyTile>
+  DEVICE RegisterTile(const AnyTile& tile, int first_row) {
+    UNROLL
+    for (int i = 0; i < ROWS / 16; i++) {
+      UNROLL
+      for (int step = 0; step < COLUMNS / 16; step++)
+        blocks[i][step] = load_block<Role::LEFT>(tile, first_row + 16 * i, step);
+    }
+  }
+};
+
+template <Role ROLE, int ROWS, int COLUMNS>
+DEVICE Block load_block(const RegisterTile<ROWS, COLUMNS>& tile, int row, u32 step) {
+  static_assert(ROLE == Role::LEFT);
+  return tile.blocks[row / 16][step];
+}
+
 // Puts a block in the first 16 rows of `tile`, at column 16 * step of its first panel.
 template <class AnyTile>
 DEVICE void store_block(AnyTile& tile, int step, const Block& block) {

@@ -203,3 +203,29 @@ DEVICE void gather_rows(AnyTile& tile, int first_row, int columns, i64 stride, c
     }
   }
 }
+
+// The same for consecutive rows, with no shuffles to wait for. The tile's row 0 is `row` strides from
+// `origin`. Rows before `begin` or from `end` on become zeros.
+template <int COUNT, bool ALIGNED, class AnyTile, class Item>
+DEVICE void copy_rows(AnyTile& tile, int first_row, int columns, const i64 (&strides)[4], const Item* origin,
+                      int row, int begin, int end) {
+  constexpr bool DIRECT = ALIGNED && AnyTile::SWIZZLED;
+  const int chunk = lane_id() % 8, own = DIRECT ? lane_id() / 8 : lane_id() % COUNT;
+  row += first_row + own;
+  const Item* from = origin + row * strides[1];
+  if constexpr (DIRECT) {
+    UNROLL
+    for (int step = 0; step < COUNT; step += 4, from += 4 * strides[1]) {
+      const bool absent = u32(row - begin + step) >= u32(end - begin);
+      UNROLL
+      for (int panel = 0; panel < AnyTile::PANELS; panel++) {
+        const int column = (panel * 8 + chunk) * int(16 / sizeof(Item));
+        const u32 to = tile.address(first_row + step / 8 * 8, panel) + swizzled(step % 8 + own, chunk);
+        copy_async(to, from + column, absent || column >= columns);
+      }
+    }
+  } else {
+    gather_rows<COUNT, ALIGNED>(tile, first_row, columns, strides[3],
+                                row >= begin && row < end ? from : nullptr);
+  }
+}

@@ -67,8 +67,11 @@ class Tile(NamedTuple):
 def choose_tile(needs: Needs, target: Target) -> Tile:
     """The largest that fits. Where two blocks of that size do, each fills the other's waits."""
     shapes = _SHAPES if needs.keeps_keys else _SHAPES[1:]
+    pairs = [shapes[0]]
+    if needs.keeps_keys and needs.widths.itemsize == 2 and needs.widths.widest <= 64:
+        pairs.append((32, 128))  # on an A100, two of the largest leave no room for dropout's terms
     choices = [
-        Tile(*shapes[0], blocks=2),
+        *[Tile(*shape, blocks=2) for shape in pairs],
         *[Tile(*shape) for shape in shapes],
         *[Tile(size, size, in_global_memory=True) for size in (32, 16)],
     ]

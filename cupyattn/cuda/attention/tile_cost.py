@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from ...core.problem import Problem
 from ...core.tracing import computed, least, most
@@ -24,7 +25,7 @@ def is_cheaper(problem: Problem, processors: int, tile: Shape, pace: float, than
     packs = batch.count * problem.q.shape[2] // heads
     if tile[0] > than[0] and packs * -(-batch.q_rows * heads // than[0]) <= processors:
         return False  # said without the keys, since often only they change from call to call
-    sizes = packs, heads, batch.q_rows, batch.capacity, problem.left, problem.right, processors
+    sizes = _Prefill(packs, heads, batch.q_rows, batch.capacity, problem.left, problem.right, processors)
     return bool(computed(_is_cheaper, *tile, pace, *than, *sizes))
 
 
@@ -36,29 +37,30 @@ def is_long(problem: Problem, processors: int) -> bool:
     return rows * least(all_rows // (128 * processors), 1) >= _LONG_ROWS
 
 
+class _Prefill(NamedTuple):
+    packs: int  # of heads that share a tile, in all sequences
+    heads: int  # in a pack
+    q_len: int
+    kv_len: int
+    left: int
+    right: int
+    processors: int
+
+    def scores(self, rows: int, keys: int) -> float:
+        """How many the busiest multiprocessor computes in such tiles, padding included."""
+        tokens = rows // self.heads
+        rounds = self.packs * -(-self.q_len // tokens) / self.processors
+        # The keys that the first and the last tile of queries meet. A window starts anywhere in a tile.
+        last = min(self.kv_len, self.left + self.right + tokens + keys // 2)
+        first = min(last, max(self.kv_len - self.q_len + self.right + tokens, 1))
+        first, last = -(-first // keys) * keys, -(-last // keys) * keys
+        if first == last:
+            return rows * math.ceil(rounds) * last
+        # Unequal tiles are dealt out longest first, and end about half a tile apart.
+        return rows * max((rounds + 0.5) * (first + last) / 2, last)
+
+
 def _is_cheaper(rows: int, keys: int, pace: float, other_rows: int, other_keys: int, *sizes: int) -> bool:
-    return pace * _scores(rows, keys, *sizes) < _scores(other_rows, other_keys, *sizes)
-
-
-def _scores(
-    rows: int,
-    keys: int,
-    packs: int,
-    heads: int,
-    q_len: int,
-    kv_len: int,
-    left: int,
-    right: int,
-    processors: int,
-) -> float:
-    """How many the busiest multiprocessor computes, padding included."""
-    tokens = rows // heads
-    rounds = packs * -(-q_len // tokens) / processors
-    # The keys that the first and the last tile of queries meet.
-    last = min(kv_len, left + right + tokens + keys // 2)  # a window starts anywhere in a tile
-    first = min(last, max(kv_len - q_len + right + tokens, 1))
-    first, last = -(-first // keys) * keys, -(-last // keys) * keys
-    if first == last:
-        return rows * math.ceil(rounds) * last
-    # Unequal tiles are dealt out longest first, and end about half a tile apart.
-    return rows * max((rounds + 0.5) * (first + last) / 2, last)
+    """Takes bare numbers, since a plan calls it anew for each set of lengths."""
+    prefill = _Prefill(*sizes)
+    return pace * prefill.scores(rows, keys) < prefill.scores(other_rows, other_keys)

@@ -211,12 +211,14 @@ _TUNED = {
     2: {64: [WarpTile(128, 128, 4)], 128: [WarpTile(128, 64, 4)], 256: [WarpTile(128, 96, 8)]},
     4: {64: [WarpTile(128, 32, 4)], 128: [WarpTile(256, 32, 8), WarpTile(128, 32, 4)]},
 }
-# For 16 bits, by the widest head dim: a tile with less padding, and its pace as in tile_cost.py.
+# For 16 bits, by the widest head dim: dropout's hash has no registers beside 128 keys.
+_WITH_DROPOUT = {32: WarpTile(128, 64, 4, most_threads=384), 64: WarpTile(128, 64, 4)}
+# Likewise: a tile with less padding, and its pace as in tile_cost.py.
 _SMALL = {
     64: (WarpTile(64, 64, 4, most_threads=512), 1.15),
     128: (WarpTile(64, 64, 4, most_threads=384), 1.1),
     192: (WarpTile(64, 64, 4), 0.95),
-    256: (WarpTile(64, 32, 4), 1.15),
+    256: (WarpTile(64, 32, 4), 1.2),
 }
 
 
@@ -229,12 +231,16 @@ def small_prefill_tile(widths: Widths, target: Target) -> tuple[WarpTile, float]
 
 
 @functools.cache
-def prefill_tile(widths: Widths, target: Target, sparse: bool, latent: bool) -> WarpTile:
+def prefill_tile(
+    widths: Widths, target: Target, sparse: bool, latent: bool, dropout: bool = False
+) -> WarpTile:
     """The best that fits the card."""
 
     def choices() -> Iterator[WarpTile]:
         columns = widths.fewest_column_warps
         if not sparse and target.arch >= 80:
+            if dropout and widths[2:] == (2, 2) and widths.widest in _WITH_DROPOUT:
+                yield _WITH_DROPOUT[widths.widest]
             yield from _TUNED.get(widths.itemsize, {}).get(max(64, 1 << (widths.widest - 1).bit_length()), ())
         most_keys = 32 if widths.itemsize > 2 or target.arch < 80 else 64
         for rows, keys in ((128, 64), (128, 32), (64, 64), (64, 32), (32, 32), (32, 16), (16, 16)):

@@ -13,6 +13,31 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 // At the widest heads, a warp's share of dQ does not fit beside dK and dV all at once.
 using QueryPart = Gradient<DIM, TILE_ROWS, (DIM > 256 ? 2 * TEMPORARY_BLOCKS : ONE_PER_WARP), false>;
 
+// Shared memory limits the speed, so V stays in registers where a warp has one fragment and room for it.
+constexpr bool HOLDS_VALUES = sizeof(T) == 2 && ON_TENSOR_CORES<T> && !IN_GLOBAL_MEMORY &&
+                              ScoreFragment::COUNT == WARPS && DIM + VALUE_DIM <= 192 && VALUE_DIM <= 96;
+
+DEVICE decltype(auto) values_for_steps(const Inputs& inputs) {
+  if constexpr (HOLDS_VALUES) {
+    return RegisterTile<16 * ScoreFragment::M_TILES, VALUE_DIM>(inputs.v, ScoreFragment().row);
+  } else {
+    return (inputs.v);
+  }
+}
+
+// Leaves this warp's last part of a step's dQ in `d_q`. It adds that to memory too, unless `late`.
+DEVICE void compute_d_q(QueryPart& d_q, const BackwardParams& g, const Inputs& inputs,
+                        const ScoreTile& scores, Step step, bool late) {
+  NO_UNROLL
+  for (u32 next = WARPS;; next += WARPS) {
+    const bool last = next >= QueryPart::COUNT;
+    d_q.add(inputs.k, scores, D_SCORES);
+    if (!last || !late) add_to_sums(d_q, g, inputs.work, step);
+    if (last) return;
+    d_q = QueryPart(next + threadIdx.x / 32);
+  }
+}
+
 DEVICE void differentiate_tile(const BackwardParams& g, Inputs& inputs, ScoreTile& scores) {
   const AttentionParams& p = g.attention;
   const KeyWork& work = inputs.work;
@@ -25,11 +50,12 @@ DEVICE void differentiate_tile(const BackwardParams& g, Inputs& inputs, ScoreTil
   if (steps) inputs.load_keys(p, position), inputs.load_queries(g, {g, work, following});
   await_copies();
   __syncthreads();
+  const auto& values = values_for_steps(inputs);
 
   NO_UNROLL
   for (int n = 0; n < steps; n++) {
     const Step step = TILE_MAP ? following : work.step(g, n);
-    inputs.fill(scores, g, step, position);
+    inputs.fill(scores, g, step, values, position);
     __syncthreads();
     // Computed early, so that it overlaps the products. The last step loads its own rows again.
     following = !TILE_MAP ? work.step(g, min(n + 1, steps - 1)) : n + 1 < steps ? cursor.next(g, work) : step;
@@ -41,13 +67,13 @@ DEVICE void differentiate_tile(const BackwardParams& g, Inputs& inputs, ScoreTil
 
     // dQ needs neither Q nor dO, so it hides the next ones' loads.
     inputs.load_queries(g, next);
-    QueryPart::for_own_fragments([&](u32 number) {
-      QueryPart d_q(number);
-      d_q.add(inputs.k, scores, D_SCORES);
-      add_to_sums(d_q, g, work, step);
-    });
+    // Of two warps that share a warp scheduler, one adds to memory while the other multiplies.
+    const bool late = DIM > 64 && !g.rows.semaphores && warp_id() >= 4;
+    QueryPart d_q;
+    compute_d_q(d_q, g, inputs, scores, step, late);
     await_copies();
     __syncthreads();
+    if (late) add_to_sums(d_q, g, work, step);
     if (g.rows.semaphores && threadIdx.x == 0) work.release_semaphore(g, step);
     __syncwarp();
   }

@@ -35,7 +35,7 @@ DEVICE void add_steps(const BackwardParams& g, int head, Range query_tiles, Shar
     shared.inputs.load_queries(g, {g, work, step});
     await_copies();
     __syncthreads();
-    shared.inputs.compute_weights(g, step, position, add);
+    shared.inputs.compute_weights(g, step, shared.inputs.v, position, add);
     __syncthreads();
   }
 }

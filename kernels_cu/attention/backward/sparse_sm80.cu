@@ -119,7 +119,7 @@ DEVICE void differentiate_step(const BackwardParams& g, const KeyWork& work, Ste
     }
     await_copies();
     __syncthreads();
-    shared.inputs.fill(shared.scores, g, step, position);
+    shared.inputs.fill(shared.scores, g, step, shared.inputs.v, position);
     __syncthreads();
     add_to_keys<D_V>(g, shared), add_to_keys<D_K>(g, shared);
     d_q.add(shared.inputs.k, shared.scores, D_SCORES);

@@ -12,33 +12,26 @@ __device__ __noinline__ void next_key_tile(KeyTileScheduler& scheduler, const Ba
   scheduler.next(g, work);
 }
 
+// The rows of a tile that this warp loads. The last warps may have none.
 template <int ROWS>
-constexpr int ROWS_PER_WARP = ROWS / WARPS < 8 ? 8 : ROWS / WARPS;
+struct OwnRows {
+  static constexpr int COUNT = ROWS / WARPS < 8 ? 8 : ROWS / WARPS;
+  const int first = threadIdx.x / 32 * COUNT;
 
-template <int ROWS>
-DEVICE int row_to_load() {
-  return (threadIdx.x / 32 * ROWS_PER_WARP<ROWS> + threadIdx.x % ROWS_PER_WARP<ROWS>) % ROWS;
-}
+  DEVICE bool exist() const { return COUNT * WARPS == ROWS || first < ROWS; }
+};
 
-// `start` is that of this lane's row_to_load(), or null for a row of zeros.
-template <int ROWS, class AnyTile>
-DEVICE void load_rows(AnyTile& tile, const Strided& array, int columns, const T* start) {
-  const int first = threadIdx.x / 32 * ROWS_PER_WARP<ROWS>;
-  if (ROWS_PER_WARP<ROWS> * WARPS == ROWS || first < ROWS)
-    gather_rows<ROWS_PER_WARP<ROWS>, VECTORS>(tile, first, columns, array.strides[3], start);
-}
-
-// Where this lane's row of a step starts, in q and in d_out.
+// Where a step's queries are. Made early, it leaves little to compute when their tiles are free.
 struct QuerySource {
-  const T *q = nullptr, *d_out = nullptr;
+  KeyWork work;  // a copy, so that the few fields in use are in registers
   Step step;
+  const T *q, *d_out;  // at the sequence's first query
 
-  DEVICE QuerySource(const BackwardParams& g, const KeyWork& work, Step step) : step(step) {
-    const int query = step.query + row_to_load<TILE_ROWS>();
-    const T* in_q = g.attention.q.at<T>(work.sequence, work.q_begin + query, step.head);
-    const T* in_d_out = g.d_out.at<T>(work.sequence, work.q_begin + query, step.head);
-    if (query < work.q_len) q = in_q, d_out = in_d_out;
-  }
+  DEVICE QuerySource(const BackwardParams& g, const KeyWork& work, Step step)
+      : work(work),
+        step(step),
+        q(g.attention.q.at<T>(work.sequence, work.q_begin, step.head)),
+        d_out(g.d_out.at<T>(work.sequence, work.q_begin, step.head)) {}
 };
 
 // In shared memory. The whole block calls its methods, whose `position(row)` is that of a row of k and v.
@@ -59,31 +52,41 @@ struct Inputs {
 
   template <class Position>
   DEVICE void load_keys(const AttentionParams& p, Position position) {
-    const int key = position(row_to_load<KEYS>());
-    auto start = [&](const Strided& array) {
-      return work.live.holds(key) ? array.at<T>(work.sequence, work.row_of(key), work.kv_head) : nullptr;
+    const OwnRows<KEYS> own;
+    if (!own.exist()) return;
+    const int key = position(own.first + threadIdx.x % own.COUNT);
+    auto load = [&](auto& tile, const Strided& array, int columns) {
+      const T* row =
+          work.live.holds(key) ? array.at<T>(work.sequence, work.row_of(key), work.kv_head) : nullptr;
+      gather_rows<OwnRows<KEYS>::COUNT, VECTORS>(tile, own.first, columns, array.strides[3], row);
     };
-    load_rows<KEYS>(k, p.k, p.key_columns(), start(p.k));
-    load_rows<KEYS>(v, p.v, p.value_columns(), start(p.v));
+    load(k, p.k, p.key_columns()), load(v, p.v, p.value_columns());
   }
 
   DEVICE void load_queries(const BackwardParams& g, const QuerySource& source) {
     const AttentionParams& p = g.attention;
-    load_rows<TILE_ROWS>(q, p.q, p.key_columns(), source.q);
-    load_rows<TILE_ROWS>(d_out, g.d_out, p.value_columns(), source.d_out);
+    const OwnRows<TILE_ROWS> own;
+    auto load = [&](auto& tile, const Strided& array, const T* origin, int columns) {
+      copy_rows<OwnRows<TILE_ROWS>::COUNT, VECTORS>(tile, own.first, columns, array.strides, origin,
+                                                    source.step.query, 0, source.work.q_len);
+    };
+    if (own.exist())
+      load(d_out, g.d_out, source.d_out, p.value_columns()), load(q, p.q, source.q, p.key_columns());
     const int warp = threadIdx.x / 32;
     if (warp < ScoreFragment::FRAGMENTS_PER_ROW)
-      terms[warp].fetch(g, work, {source.step.query + warp * ScoreFragment::WIDTH, source.step.head});
+      terms[warp].fetch(g, source.work, {source.step.query + warp * ScoreFragment::WIDTH, source.step.head});
   }
 
   // Calls `use(scores, terms, s, d_p, row, column)` for each 16 rows of this warp's fragments. By then `s`
-  // holds the weights, and `scores` is ready to differentiate.
-  template <class Position, class Use>
-  DEVICE void compute_weights(const BackwardParams& g, Step step, Position position, Use use) const {
+  // holds the weights, and `scores` is ready to differentiate. `values` is v, or a warp's copy of its rows.
+  template <class Values, class Position, class Use>
+  DEVICE void compute_weights(const BackwardParams& g, Step step, const Values& values, Position position,
+                              Use use) const {
     ScoreFragment::for_own_fragments([&](u32 number) {
       ScoreFragment s(number), d_p(number);
       multiply_transposed<T>(s.m_tiles, k, opaque(s.row), q, opaque(s.column));
-      multiply_transposed<T>(d_p.m_tiles, v, opaque(s.row), d_out, opaque(s.column));
+      multiply_transposed<T>(d_p.m_tiles, values, SAME<Values, decltype(v)> ? opaque(s.row) : 0, d_out,
+                             opaque(s.column));
       const Step columns = {step.query + int(s.column), step.head, step.full};
       const auto& own_terms = terms[s.column / s.WIDTH];
       UNROLL
@@ -96,9 +99,10 @@ struct Inputs {
     });
   }
 
-  template <class Position>
-  DEVICE void fill(ScoreTile& tile, const BackwardParams& g, Step step, Position position) const {
-    compute_weights(g, step, position,
+  template <class Values, class Position>
+  DEVICE void fill(ScoreTile& tile, const BackwardParams& g, Step step, const Values& values,
+                   Position position) const {
+    compute_weights(g, step, values, position,
                     [&](const auto& scores, const auto& terms, auto& s, auto& d_p, u32 row, u32 column) {
                       scores.differentiate(s, d_p, terms);
                       store_m_tile(tile, s, row, WEIGHTS + column),

@@ -13,6 +13,7 @@ constexpr int LOADED_KEYS = ceil_div(KEYS, 8 * WARPS) * 8;  // per warp; the las
 constexpr int ROUNDS = ceil_div(LOADED_KEYS, 32), ROUND_KEYS = LOADED_KEYS / ROUNDS;  // a key to a lane
 // Where reading K and V is the bottleneck, a warp skips the key tiles that are in the future of all its rows.
 constexpr bool SKIP_IDLE_WARPS = ROW_WARPS == 8 && M_TILES == 1 && SOURCE != SPARSE;
+constexpr bool LOOKS_UP_KEYS = SOURCE != CONTIGUOUS;  // else they are found by their stride
 constexpr bool PREPARES_QUERIES = FLOAT8 && sizeof(T) == 2;
 using Factor = Choose<PREPARES_QUERIES, f16, T>;  // the type of the products
 static_assert(SOURCE != SPARSE || (KEY_WARPS == 1 && LISTS == 1 && !LATENT));
@@ -42,6 +43,19 @@ union TileMetadata {
   float query_scales[PREPARES_QUERIES ? TILE_ROWS : 1];
 };
 
+// Where contiguous keys are. It is kept in registers, so that a tile's loads wait for no read of the work.
+struct KeyRows {
+  const Stored *k, *v;  // at position 0
+  Range live;
+
+  static DEVICE KeyRows of(const AttentionParams& p, const Work& work) {
+    const int sequence = uniform(work.sequence), row = uniform(work.kv_begin), head = uniform(work.kv_head);
+    return {p.k.at<Stored>(sequence, row, head),
+            p.v.at<Stored>(sequence, row, head),
+            {uniform(work.live.begin), uniform(work.live.end)}};
+  }
+};
+
 class Mainloop {
   const AttentionParams& p;
   MainloopTiles& tiles;
@@ -50,7 +64,9 @@ class Mainloop {
   const bool latent = LATENT && p.k.data == p.v.data;
   bool swapped = false;  // then the other tile has the keys
   bool just_started;     // then V is loading too
-  Slot slots[ROUNDS];    // of the keys that this lane last loaded
+  Slot slots[ROUNDS];    // of the keys that this lane last loaded, if they are looked up
+  KeyRows rows;          // otherwise
+  int loaded_tile;
 
  public:
   const int key_warp = warp / COLUMN_WARPS % KEY_WARPS, first_key = key_warp * WARP_KEYS;
@@ -86,10 +102,11 @@ class Mainloop {
 
   // Starts the first loads, given the lookup of the last tile.
   DEVICE void start(const Work& work, const Lookup& lookup) {
+    if (!LOOKS_UP_KEYS) rows = KeyRows::of(p, work);
     load_queries(work);
     load_keys(work, work.last_tile, lookup);
     end_group();
-    if (!latent) load(value_tile(), p.v, p.value_columns(), work);
+    if (!latent) load_values(work);
     end_group();
     just_started = true;
   }
@@ -122,12 +139,14 @@ class Mainloop {
         __syncthreads();
       } else {
         await_tile(tile == last_tile);
-        if (!latent) load(value_tile(), p.v, p.value_columns(), work);
+        if (!latent) load_values(work);
       }
       just_started = false;
+      if (!LOOKS_UP_KEYS && switches) rows = KeyRows::of(p, upcoming);
       if (FLOAT8 && tile == last_tile) find_scales(work, scales);
       UNROLL
-      for (int i = 0; i < ROUNDS; i++) result.met_bad_page |= slots[i].outer == Slot::BAD_PAGE;
+      for (int i = 0; i < ROUNDS && LOOKS_UP_KEYS; i++)
+        result.met_bad_page |= slots[i].outer == Slot::BAD_PAGE;
       const KeyTile& keys = key_tile();
       swapped ^= latent;
       if (latent && continues) load_keys(upcoming, upcoming_tile, lookup);
@@ -193,19 +212,30 @@ class Mainloop {
   DEVICE void load_keys(const Work& work, int tile, const Lookup& lookup) {
     UNROLL
     for (int i = 0; i < ROUNDS; i++) slots[i] = lookup.rounds[i].slot(p);
-    load(key_tile(), p.k, p.key_columns(), work);
+    loaded_tile = tile;
+    load(key_tile(), p.k, rows.k, p.key_columns(), work);
     if constexpr (SOURCE == SPARSE) {
       if (warp == 0) metadata.keys.record([&](int column) { return key_at(work, tile, column); });
     }
   }
 
+  DEVICE void load_values(const Work& work) const {
+    load(value_tile(), p.v, rows.v, p.value_columns(), work);
+  }
+
   template <class AnyTile>
-  DEVICE void load(AnyTile& to, const Strided& array, int columns, const Work& work) const {
+  DEVICE void load(AnyTile& to, const Strided& array, const Stored* origin, int columns,
+                   const Work& work) const {
     if (LOADED_KEYS * WARPS > KEYS && warp * LOADED_KEYS >= KEYS) return;
     UNROLL
     for (int i = 0; i < ROUNDS; i++) {
-      gather_rows<ROUND_KEYS, VECTORS>(to, warp * LOADED_KEYS + i * ROUND_KEYS, columns, array.strides[3],
-                                       slots[i].in(array, work));
+      const int first = warp * LOADED_KEYS + i * ROUND_KEYS;
+      if constexpr (LOOKS_UP_KEYS) {
+        gather_rows<ROUND_KEYS, VECTORS>(to, first, columns, array.strides[3], slots[i].in(array, work));
+      } else {
+        copy_rows<ROUND_KEYS, VECTORS>(to, first, columns, array.strides, origin, loaded_tile * KEYS,
+                                       rows.live.begin, rows.live.end);
+      }
     }
   }
 

@@ -13,6 +13,7 @@ from cupyattn.core.views import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, sum_
 from cupyattn.cuda.attention import backward, step_sm80, tiles
 from cupyattn.jit.program import Program
 from cupyattn.jit.target import SHARED_KIB, Target
+from tests.support import functions
 from tests.support.cases import LARGE, MEDIUM, SMALL, Case, Inputs, draw_lengths, sparse_forms
 from tests.support.compiling import assert_compiles, assert_launch_compiles, exhaustive
 from tests.support.gradient_cases import check_gradients, differentiate, training_forms
@@ -48,6 +49,8 @@ def planned(arch, bias=None, sparse=False, **settings):
         (75, {"dim": 128, "dtype": FLOAT16}),
         exhaustive(75, {"dim": 256, "dtype": FLOAT32, "sparse": True}),
         (80, {"dim": 128}),
+        (80, {"dim": 96}),
+        (80, {"dim": 32, "dropout": True}),
         exhaustive(80, {"dim": 64, "dtype": FLOAT16}),
         (86, {"dim": 7, "value_dim": 80, "dtype": FLOAT64, "bias": (4096,)}),
         (89, {"dim": 192, "value_dim": 128, "softcap": 3.0, "dropout": True}),
@@ -81,8 +84,9 @@ def test_some_tile_fits_each_card(arch):
         assert not tile.in_global_memory or size > 2 or arch == 75
 
 
-def test_two_blocks_fit_an_a100_at_head_dim_64():
-    assert planned(80, dim=64).launches[0].blocks == 2 * Target.of(80).processors
+@pytest.mark.parametrize("options", [{}, {"dropout": True}], ids=str)
+def test_two_blocks_fit_an_a100_at_head_dim_64(options):
+    assert planned(80, dim=64, **options).launches[0].blocks == 2 * Target.of(80).processors
 
 
 @pytest.mark.parametrize(
@@ -151,6 +155,25 @@ def test_amperes_tiles(force_arch, size, invariant):
         Case("dense", [(1100, 1400)] * 3, heads=(15, 5), causal=True, **options),
         Case("dense", [(600, 600)], heads=(12, 1), **options),
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("arch", "settings"), [(80, {"dim": 96}), (80, {"dim": 72, "value_dim": 24}), (86, SMALL)], ids=str
+)
+def test_values_that_stay_in_registers(force_arch, arch, settings):
+    force_arch(arch)
+    many = Case("dense", [(130, 300)] * 25, heads=(4, 2), **settings)  # so that a block takes several tiles
+    check_gradients(CUPY, *training_forms(causal=True, **settings), many)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [32, 64])
+def test_amperes_tiles_for_dropout(force_arch, dim):
+    force_arch(80)
+    options = {"dropout": 0.25, "dim": dim}
+    masked = Case("dense", [(600, 700)], mask_mod=functions.same_document, invariant=True, **options)
+    check_gradients(CUPY, *training_forms(window=(70, 130), **options), masked)
 
 
 @pytest.mark.gpu

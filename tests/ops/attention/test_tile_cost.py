@@ -38,6 +38,10 @@ def tile_of(program):
         ((1, 2048, 128, 12), {"causal": True}, (128, 128)),  # the longest tile would set the time
         ((124, 133, 64), {"arch": 80}, (64, 64)),
         ((8, 2048, 64), {"arch": 80}, (128, 128)),
+        ((8, 2048, 64), {"arch": 80, **DROPOUT}, (128, 64)),
+        ((8, 2048, 64), {"arch": 80, "invariant": True, **DROPOUT}, (128, 128)),
+        ((16, 1024, 256), {"arch": 80, "causal": True}, (128, 96)),
+        ((32, 512, 256), {"arch": 80, "causal": True}, (64, 32)),
         ((8, 2048, 192), {"arch": 80}, (64, 64)),
         ((8, 2048, 192), {"arch": 86}, (128, 64)),  # which has no room for two small ones
     ],
@@ -57,6 +61,11 @@ def test_many_short_sequences(kernels, size):
     case = Case("dense", [(133, 150)] * 18, heads=(4, 4), **size)
     grouped = replace(case, lengths=[(75, 129)] * 36, heads=(4, 2), causal=True)
     check(kernels, case, grouped, replace(case, lengths=[(385, 385)] * 11), replace(case, dropout=0.25))
+
+
+@pytest.mark.parametrize("dim", [32, 64])
+def test_dropout_in_the_usual_tiles(kernels, dim):
+    check(kernels, Case("dense", [(256, 320)] * 2, dim=dim, dropout=0.25))
 
 
 def test_many_short_sequences_with_a_cap_and_masks(kernels):
