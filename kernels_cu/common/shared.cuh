@@ -205,7 +205,7 @@ DEVICE void gather_rows(AnyTile& tile, int first_row, int columns, i64 stride, c
 }
 
 // The same for consecutive rows, with no shuffles to wait for. The tile's row 0 is `row` strides from
-// `origin`. Rows before `begin` or from `end` on become zeros.
+// `origin`. Rows before `begin` or from `end` on, which must not be less, become zeros.
 template <int COUNT, bool ALIGNED, class AnyTile, class Item>
 DEVICE void copy_rows(AnyTile& tile, int first_row, int columns, const i64 (&strides)[4], const Item* origin,
                       int row, int begin, int end) {

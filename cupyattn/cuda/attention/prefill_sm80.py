@@ -21,7 +21,7 @@ def choose_tile(problem: Problem, target: Target) -> tiles.WarpTile:
         # Another layout of the same call runs there. The same keys to a tile give the same bits.
         return tiles.WarpTile(64, prefill_sm90.choose_tile(problem, target.processors).keys, 4)
     widths = params.widths(problem)
-    dropout = bool(problem.dropout) and not problem.invariant  # whose keys to a tile are fixed
+    dropout = bool(problem.dropout) and not problem.invariant  # an invariant call keeps one tile
     usual = tiles.prefill_tile(widths, target, bool(problem.sparse), params.may_be_latent(problem), dropout)
     small = tiles.small_prefill_tile(widths, target)
     needs_registers = problem.bias or problem.score_mod or (problem.mask and not params.has_key_mask(problem))

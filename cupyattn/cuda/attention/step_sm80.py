@@ -46,7 +46,7 @@ class Tile(NamedTuple):
             for rows in (self.rows, self.keys)
             for dim in widths[:2]
         )
-        terms = (self.rows * needs.row_bytes + 511) // 1024 * 1024 + 1024  # with the work
+        terms = (self.rows * needs.row_bytes + 255) // 1024 * 1024 + 1024  # with the work
         # With their scales; or else the padding of the bias's totals.
         positions = 0 if needs.keeps_keys else 256 * widths.sum_size
         return inputs + terms + tile_bytes(self.keys, 2 * self.rows, widths.itemsize) + positions
@@ -65,7 +65,7 @@ class Tile(NamedTuple):
 
 @functools.cache
 def choose_tile(needs: Needs, target: Target) -> Tile:
-    """The largest that fits. Where two blocks of that size do, each fills the other's waits."""
+    """The largest that fits. Two blocks come first, since each fills the other's waits."""
     shapes = _SHAPES if needs.keeps_keys else _SHAPES[1:]
     pairs = [shapes[0]]
     if needs.keeps_keys and needs.widths.itemsize == 2 and needs.widths.widest <= 64:

@@ -213,7 +213,7 @@ _TUNED = {
 }
 # For 16 bits, by the widest head dim: dropout's hash has no registers beside 128 keys.
 _WITH_DROPOUT = {32: WarpTile(128, 64, 4, most_threads=384), 64: WarpTile(128, 64, 4)}
-# Likewise: a tile with less padding, and its pace as in tile_cost.py.
+# For 16 bits, by the widest head dim: a tile with less padding, and its pace as in tile_cost.py.
 _SMALL = {
     64: (WarpTile(64, 64, 4, most_threads=512), 1.15),
     128: (WarpTile(64, 64, 4, most_threads=384), 1.1),

@@ -14,7 +14,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 using QueryPart = Gradient<DIM, TILE_ROWS, (DIM > 256 ? 2 * TEMPORARY_BLOCKS : ONE_PER_WARP), false>;
 
 // Shared memory limits the speed, so V stays in registers where a warp has one fragment and room for it.
-constexpr bool HOLDS_VALUES = sizeof(T) == 2 && ON_TENSOR_CORES<T> && !IN_GLOBAL_MEMORY &&
+constexpr bool HOLDS_VALUES = sizeof(T) == 2 && ON_TENSOR_CORES<T> && !IN_GLOBAL_MEMORY && !HAS_BIAS &&
                               ScoreFragment::COUNT == WARPS && DIM + VALUE_DIM <= 192 && VALUE_DIM <= 96;
 
 DEVICE decltype(auto) values_for_steps(const Inputs& inputs) {

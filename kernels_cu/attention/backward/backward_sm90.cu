@@ -7,7 +7,8 @@
 // exponentiates.
 //
 // Where head dims are too wide for that, both consumers have the same 64 keys. The first forms P^T, keeps dV,
-// and hands P^T over. The second forms dP^T and dS^T, and keeps dK. They share each step's dQ by columns.
+// and hands P^T over. The second forms dP^T and dS^T, and keeps dK. They share each step's dQ by
+// columns, if it is wide too.
 #include "attention/backward/producer_sm90.cuh"
 #include "common/staging.cuh"
 #include "sm90/wgmma.cuh"
@@ -133,9 +134,12 @@ class QueryGradient {
   }
 };
 
-// Keeps dK, dV or both. `warp` counts from the first consumer's first warp.
-template <bool D_K, bool D_V>
+enum class Keeps { D_K, D_V, BOTH };
+
+// `warp` counts from the first consumer's first warp.
+template <Keeps KEEPS>
 DEVICE void run_consumer(const BackwardParams& g, Shared& shared, int warp) {
+  constexpr bool D_K = KEEPS != Keeps::D_V, D_V = KEEPS != Keeps::D_K;
   const AttentionParams& p = g.attention;
   const int consumer_row = SAME_KEYS ? 0 : warp / 4 * 64, first_row = consumer_row + warp % 4 * 16;
   Pipeline works(shared.works, shared.work_barriers);
@@ -158,7 +162,7 @@ DEVICE void run_consumer(const BackwardParams& g, Shared& shared, int warp) {
     const int key = work.first_key + first_row + s.row(0);
     Scores<SUBTILE_ROWS> scores(g, work, {step.query + first, step.head, step.full}, key, key + 8);
     if (LISTED_BLOCKS) scores.count_listings(&shared.listings[queries.index()][first_row + s.row(0)]);
-    if (D_V) await_product<D_K>(s), scores.compute_weights(s, terms);
+    if (D_V) await_product<D_K ? 1 : 0>(s), scores.compute_weights(s, terms);
     if (!D_K) handover.give(s), d_p.clear();  // of what follows, only the weights are used
     if (!D_V) scores.skip_weights(), handover.take(s);
     if (D_K) await_product<0>(d_p), values.emptied().arrive(1, last_step && last_subtile);
@@ -187,7 +191,7 @@ DEVICE void run_consumer(const BackwardParams& g, Shared& shared, int warp) {
       UNROLL
       for (int first = 0; first < TILE_ROWS; first += SUBTILE_ROWS)
         add_subtile(work, step, first, n == work.steps - 1);
-      d_q.finish_step<!D_V>(keys.current(), queries.index(), work.row_index(g, step));
+      d_q.finish_step<D_V ? 0 : 1>(keys.current(), queries.index(), work.row_index(g, step));
       queries.advance();
     }
     if (work.steps) keys.release(), values.advance();
@@ -216,10 +220,9 @@ extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
     run_producer(params, shared, warp);
   } else {
     grow_registers_to<232>();
-    if (SAME_KEYS && warp < 8) {
-      run_consumer<!SAME_KEYS, true>(params.backward, shared, warp - 4);
-    } else {
-      run_consumer<true, !SAME_KEYS>(params.backward, shared, warp - 4);
+    if constexpr (SAME_KEYS) {
+      if (warp < 8) return run_consumer<Keeps::D_V>(params.backward, shared, warp - 4);
     }
+    run_consumer<SAME_KEYS ? Keeps::D_K : Keeps::BOTH>(params.backward, shared, warp - 4);
   }
 }

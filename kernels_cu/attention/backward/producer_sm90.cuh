@@ -1,5 +1,5 @@
 // The producer warpgroup of the Hopper backward pass. One warp runs the tile scheduler and loads K and V, one
-// loads Q and dO, and one for each consumer adds that consumer's dQ to the accumulator in global memory.
+// loads Q and dO, and two take turns to add each step's dQ to the accumulator in global memory.
 #include "attention/backward/listed_blocks.cuh"
 #include "attention/backward/scores.cuh"
 #include "attention/shared/half_chunks.cuh"
@@ -8,8 +8,8 @@
 constexpr int CONSUMERS = 2;                        // consumer warpgroups
 constexpr int SUBTILES = TILE_ROWS / SUBTILE_ROWS;  // a consumer has one's scores in registers at a time
 constexpr int WORK_SLOTS = 4;
-constexpr int KEY_WARPS = KEYS / 16;  // those that form dS
-constexpr bool SAME_KEYS = KEY_WARPS < 4 * CONSUMERS;
+constexpr int KEY_WARPS = KEYS / 16;                   // those that form dS
+constexpr bool SAME_KEYS = KEY_WARPS < 4 * CONSUMERS;  // in both consumers: see backward_sm90.cu
 constexpr int D_Q_PARTS = SAME_KEYS && D_Q_COLUMNS < DIM ? CONSUMERS : 1;  // of a step
 static_assert(!SAME_KEYS || SUBTILES == 1);
 static_assert(!LISTED_BLOCKS || (TILE_MAP && TILE_ROWS == SPARSE_BLOCK && !HALF_CHUNKS));
@@ -228,12 +228,12 @@ DEVICE void load_queries(const HopperBackwardParams& params, Shared& shared) {
   }
 }
 
-// `n` counts from the first step of a tile of keys, while the consumers alternate across tiles.
-DEVICE void add_d_q(const BackwardParams& g, Shared& shared, int consumer) {
+// `n` counts from the first step of a tile of keys, while the two warps' turns carry on across tiles.
+DEVICE void add_d_q(const BackwardParams& g, Shared& shared, int turn) {
   Pipeline works(shared.works, shared.work_barriers);
   Pipeline queries(shared.queries, shared.query_barriers);
-  queries.advance(consumer);
-  for (int n = consumer;; works.release()) {
+  queries.advance(turn);
+  for (int n = turn;; works.release()) {
     const KeyWork work = uniform(works.wait());
     if (work.keys == 0) return;
     for (; n < work.steps; n += CONSUMERS, queries.advance(CONSUMERS)) {

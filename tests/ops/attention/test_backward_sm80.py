@@ -84,9 +84,12 @@ def test_some_tile_fits_each_card(arch):
         assert not tile.in_global_memory or size > 2 or arch == 75
 
 
-@pytest.mark.parametrize("options", [{}, {"dropout": True}], ids=str)
-def test_two_blocks_fit_an_a100_at_head_dim_64(options):
-    assert planned(80, dim=64, **options).launches[0].blocks == 2 * Target.of(80).processors
+@pytest.mark.parametrize(
+    ("row_bytes", "rows"), [(8, 64), (12, 64), (16, 32)], ids=["plain", "bias", "dropout"]
+)
+def test_two_blocks_fit_an_a100_at_head_dim_64(row_bytes, rows):
+    needs = step_sm80.Needs(tiles.Widths(64, 64), row_bytes, keeps_keys=True)
+    assert step_sm80.choose_tile(needs, Target.of(80)) == step_sm80.Tile(rows, 128, blocks=2)
 
 
 @pytest.mark.parametrize(
@@ -174,6 +177,12 @@ def test_amperes_tiles_for_dropout(force_arch, dim):
     options = {"dropout": 0.25, "dim": dim}
     masked = Case("dense", [(600, 700)], mask_mod=functions.same_document, invariant=True, **options)
     check_gradients(CUPY, *training_forms(window=(70, 130), **options), masked)
+
+
+@pytest.mark.gpu
+def test_amperes_two_blocks_with_a_bias(force_arch):
+    force_arch(80)
+    check_gradients(CUPY, *training_forms(bias="hqk", causal=True, **SMALL)[:3])
 
 
 @pytest.mark.gpu
