@@ -3,6 +3,9 @@
 //
 // The tile scheduler's key tile is here a whole sequence, with many splits. With FIXED_POINT the sums are
 // those of fixed_sums.cuh, and otherwise d_k and d_v themselves.
+#if IN_GLOBAL_MEMORY
+#define FEW_SPARE_REGISTERS
+#endif
 #include "attention/backward/step_sm80.cuh"
 
 struct Shared {

@@ -54,7 +54,7 @@ struct Inputs {
   DEVICE void load_keys(const AttentionParams& p, Position position) {
     const OwnRows<KEYS> own;
     if (!own.exist()) return;
-    const int key = position(own.first + threadIdx.x % own.COUNT);
+    const int key = position(own.first + lane_id() % own.COUNT);
     auto load = [&](auto& tile, const Strided& array, int columns) {
       const T* row =
           work.live.holds(key) ? array.at<T>(work.sequence, work.row_of(key), work.kv_head) : nullptr;

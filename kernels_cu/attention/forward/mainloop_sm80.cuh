@@ -66,7 +66,6 @@ class Mainloop {
   bool just_started;     // then V is loading too
   Slot slots[ROUNDS];    // of the keys that this lane last loaded, if they are looked up
   KeyRows rows;          // otherwise
-  int loaded_tile;
 
  public:
   const int key_warp = warp / COLUMN_WARPS % KEY_WARPS, first_key = key_warp * WARP_KEYS;
@@ -106,7 +105,7 @@ class Mainloop {
     load_queries(work);
     load_keys(work, work.last_tile, lookup);
     end_group();
-    if (!latent) load_values(work);
+    if (!latent) load_values(work, work.last_tile);
     end_group();
     just_started = true;
   }
@@ -139,7 +138,7 @@ class Mainloop {
         __syncthreads();
       } else {
         await_tile(tile == last_tile);
-        if (!latent) load_values(work);
+        if (!latent) load_values(work, tile);
       }
       just_started = false;
       if (!LOOKS_UP_KEYS && switches) rows = KeyRows::of(p, upcoming);
@@ -212,20 +211,19 @@ class Mainloop {
   DEVICE void load_keys(const Work& work, int tile, const Lookup& lookup) {
     UNROLL
     for (int i = 0; i < ROUNDS; i++) slots[i] = lookup.rounds[i].slot(p);
-    loaded_tile = tile;
-    load(key_tile(), p.k, rows.k, p.key_columns(), work);
+    load(key_tile(), p.k, rows.k, p.key_columns(), work, tile);
     if constexpr (SOURCE == SPARSE) {
       if (warp == 0) metadata.keys.record([&](int column) { return key_at(work, tile, column); });
     }
   }
 
-  DEVICE void load_values(const Work& work) const {
-    load(value_tile(), p.v, rows.v, p.value_columns(), work);
+  DEVICE void load_values(const Work& work, int tile) const {
+    load(value_tile(), p.v, rows.v, p.value_columns(), work, tile);
   }
 
   template <class AnyTile>
-  DEVICE void load(AnyTile& to, const Strided& array, const Stored* origin, int columns,
-                   const Work& work) const {
+  DEVICE void load(AnyTile& to, const Strided& array, const Stored* origin, int columns, const Work& work,
+                   int tile) const {
     if (LOADED_KEYS * WARPS > KEYS && warp * LOADED_KEYS >= KEYS) return;
     UNROLL
     for (int i = 0; i < ROUNDS; i++) {
@@ -233,7 +231,7 @@ class Mainloop {
       if constexpr (LOOKS_UP_KEYS) {
         gather_rows<ROUND_KEYS, VECTORS>(to, first, columns, array.strides[3], slots[i].in(array, work));
       } else {
-        copy_rows<ROUND_KEYS, VECTORS>(to, first, columns, array.strides, origin, loaded_tile * KEYS,
+        copy_rows<ROUND_KEYS, VECTORS>(to, first, columns, array.strides, origin, tile * KEYS,
                                        rows.live.begin, rows.live.end);
       }
     }
