@@ -85,6 +85,13 @@ def test_a_whole_group_replaces_rows_that_it_no_longer_has(tmp_path):
     assert records.merge([old, new])["groups"]["paged"]["rated"] == 2
 
 
+def test_a_run_goes_with_its_last_row(tmp_path):
+    titles = {"a": ["paged"], "b": ["decode"], "c": ["paged"]}
+    record = records.merge([records.load(Path(saved_run(tmp_path / f"{x}.json", titles[x]))) for x in titles])
+    assert [run["commit"] for run in record["runs"]] == ["b", "c"]
+    assert [record["groups"][title]["rows"][0]["run"] for title in ("decode", "paged")] == [0, 1]
+
+
 def test_a_new_peer_on_another_card_is_no_loss_of_speed(tmp_path):
     old, new = (records.load(Path(saved_run(tmp_path / f"{x}.json", ["paged"], card=x))) for x in "XY")
     for row in new["groups"]["paged"]["rows"]:

@@ -94,7 +94,16 @@ def merge(records: list[Json]) -> Json:
             rows = [row | {"run": row["run"] + len(merged["runs"])} for row in group["rows"]]
             put_group(merged, title, group | {"rows": rows})
         merged["runs"] += record["runs"]
+    _drop_unused_runs(merged)
     return merged
+
+
+def _drop_unused_runs(record: Json) -> None:
+    rows = [row for group in record["groups"].values() for row in group["rows"]]
+    used = sorted({row["run"] for row in rows})
+    record["runs"] = [record["runs"][index] for index in used]
+    for row in rows:
+        row["run"] = used.index(row["run"])
 
 
 class RowPair(NamedTuple):
